@@ -1,0 +1,131 @@
+"""`compare` and `assert_gradients`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gradoracle._arguments import as_list, prepare
+from gradoracle._case import Case
+from gradoracle._expected import Answers
+from gradoracle._frameworks import choose
+from gradoracle._observe import Observer
+from gradoracle._op import Op, resolve
+from gradoracle.adapters.base import Adapter
+from gradoracle.verdict.judge import judge
+from gradoracle.verdict.report import GradientError, Report
+from gradoracle.verdict.reproduce import reproducer
+
+
+def compare(
+    op: str | Op | Callable[..., Any],
+    inputs: Any,
+    *,
+    candidate: Callable[..., Any] | str | None = None,
+    framework: str | Adapter | None = None,
+    order: int = 1,
+    mode: str = "reverse",
+    params: Mapping[str, Any] | None = None,
+    wrt: int | Sequence[int] | None = None,
+    cotangents: Sequence[Any] | None = None,
+    precision: Any = None,
+    strict: bool = False,
+    seed: int | None = None,
+    device: str | None = None,
+) -> Report:
+    """Check a framework's gradients against the reference, within derived rounding bounds.
+
+    Args:
+        op: A catalogue name, an `Op`, or a jax.numpy function.
+        inputs: One array or number for each argument, or one bare array.
+        candidate: The function under test, called as `candidate(*inputs, **params)`.
+            Default: the framework's own operator.
+        framework: A name or an `Adapter`. Default: the inputs' own, and JAX for NumPy arrays.
+        order: Every order from 0, the value, up to this one is checked.
+        mode: "reverse", "forward" or "both".
+        params: Keyword arguments that are not arrays, under the catalogue's names.
+        wrt: Positions of the inputs to differentiate. Default: every floating one.
+        cotangents: One entry an order. The first mirrors the outputs, and later ones the `wrt`
+            inputs. A missing or None entry is drawn from `seed`.
+        precision: The arithmetic inside the kernel, such as "float32" or "tf32".
+            Default: the arrays' dtypes, summing in float32 or better.
+        strict: Also demand relative accuracy in saturated tails, and 0 for a zero cotangent at
+            a singular point.
+        seed: Default: the environment's GRADORACLE_SEED, else 0.
+        device: Where the oracle and the framework run. Default: where the inputs are.
+    """
+    operator, given = resolve(op), as_list(inputs)
+    if candidate is not None and not callable(candidate) and not isinstance(candidate, str):
+        raise TypeError(f"candidate must be a function, not {candidate!r}")
+    adapter = choose(framework, given, device)
+    case, definition, devices = prepare(
+        operator,
+        given,
+        order=order,
+        mode=mode,
+        params=params,
+        wrt=wrt,
+        cotangents=cotangents,
+        precision=precision,
+        strict=strict,
+        seed=seed,
+        adapter=adapter,
+    )
+    from gradoracle.ops import is_listed
+    from gradoracle.oracle import answer
+    from gradoracle.oracle.devices import choose_device
+
+    listed = isinstance(op, str) or is_listed(operator)
+    if candidate is None and not listed:
+        if adapter.name != "jax":
+            raise ValueError(
+                f"{operator.name} is not in the catalogue, so {adapter.name} has no operator for "
+                "it; pass the function to check as candidate="
+            )
+        candidate = operator.function
+    answers = answer.answer(definition, case, choose_device(device, (adapter.device, *devices)))
+    source = repr(operator.name) if listed else _source_name(operator.function, "my_definition")
+    return try_candidate(
+        case, answers, lambda: answer.relaxed(definition, case), adapter, candidate, devices, source
+    )
+
+
+def try_candidate(
+    case: Case,
+    answers: Answers,
+    relaxed: Callable[[], Answers | None],
+    adapter: Adapter,
+    candidate: Callable[..., Any] | str | None,
+    devices: Sequence[str | None] = (),
+    source: str | None = None,
+) -> Report:
+    """Judge a candidate against the oracle's answers, live or stored. This needs no JAX."""
+    report = judge(
+        case, answers, relaxed, Observer(adapter, case, candidate, devices), adapter.name
+    )
+    report = replace(report, notes=(*report.notes, *adapter.notes()))
+    if not report.findings:
+        return report
+    arguments = {"framework": repr(adapter.name)}
+    if candidate is not None:
+        arguments["candidate"] = _source_name(candidate, "my_kernel")
+    first = min(report.findings, key=lambda found: found.verdict is not report.verdict)
+    return replace(report, reproducer=reproducer(case, first, source or repr(case.op), arguments))
+
+
+def _source_name(function: Any, fallback: str) -> str:
+    """What the caller's code probably calls a function."""
+    if isinstance(function, str):
+        return repr(function)
+    name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+    if not name.isidentifier():
+        return fallback
+    return f"{owner.__name__}.{name}" if isinstance(owner, type) else name
+
+
+def assert_gradients(op: str | Op | Callable[..., Any], inputs: Any, **options: Any) -> Report:
+    """`compare`, with the same arguments, which raises `GradientError` unless it passes."""
+    __tracebackhide__ = True
+    report = compare(op, inputs, **options)
+    if not report.ok:
+        raise GradientError(report)
+    return report

@@ -1,0 +1,67 @@
+"""The oracle's answer to a case: plain arrays, from which a verdict needs no JAX."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gradoracle._case import Part
+
+ELEMENT_SIGMAS = 8.0
+"""An element fails beyond this many σ. Sound kernels stay below 3."""
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """What one part should be. Arrays have the part's shape; None stands for all false."""
+
+    value: np.ndarray
+    """The reference, in float64 or complex128. Not finite where there is none."""
+    sigma: np.ndarray
+    """The scale of the rounding error that a sound kernel may show."""
+    unchecked: np.ndarray | None = None
+    """Where passing proves nothing. An error beyond the bound still fails."""
+    exempt: np.ndarray | None = None
+    """Where no right answer exists, so nothing fails. A subset of `unchecked`."""
+    excused: np.ndarray | None = None
+    """Where a sound kernel may give NaN or infinity."""
+    low: np.ndarray | None = None
+    high: np.ndarray | None = None
+    """The range of valid answers, if any element is on a kink. Equal to `value` off the kinks."""
+    ends: np.ndarray | None = None
+    """Jumps: only `low` and `high` themselves are valid, and nothing between them."""
+    estimated: bool = False
+    """Whether σ comes from random probes of some primitive, for want of a rule."""
+
+
+@dataclass(frozen=True, eq=False)
+class Ties:
+    """What valid subgradients have in common, beyond each element's own range.
+
+    Indices point into the first-order reverse gradients, flattened and joined in `wrt` order.
+    """
+
+    span_index: np.ndarray
+    """(groups, members): elements whose errors are judged together."""
+    span_basis: np.ndarray
+    """(groups, members, rank): orthonormal directions in which error/σ is free."""
+    sum_index: np.ndarray
+    sum_label: np.ndarray
+    """Elements with one label share a gradient among themselves: their sum is fixed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Expected:
+    """The targets of one case."""
+
+    targets: dict[Part, Target] = field(default_factory=dict)
+    ties: Ties | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """Everything that the oracle says about a case and its probes."""
+
+    main: Expected
+    broadcast: Expected | None
+    """For `Case.broadcast_probe()`; None without reverse mode."""
+    device: str = "cpu"

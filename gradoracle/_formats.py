@@ -1,0 +1,103 @@
+"""Floating-point formats: their names, their roundoff and their range."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Format:
+    """What rounding to one format can do to a number."""
+
+    name: str
+    unit: float
+    """The largest relative error of one rounding. For float64 it includes the reference's own."""
+    floor: float
+    """The largest absolute error of underflow: kernels flush subnormals, except in float16."""
+    largest: float
+
+
+BFLOAT16 = Format("bfloat16", 2.0**-8, 2.0**-126, float(ml_dtypes.finfo(ml_dtypes.bfloat16).max))
+FLOAT16 = Format("float16", 2.0**-11, 2.0**-24, 65504.0)
+FLOAT32 = Format("float32", 2.0**-24, 2.0**-126, float(np.finfo(np.float32).max))
+FLOAT64 = Format("float64", 2.0**-52.5, 2.0**-1022, float(np.finfo(np.float64).max))
+TF32 = Format("tf32", 2.0**-11, FLOAT32.floor, FLOAT32.largest)
+
+REAL_DTYPES = ("bfloat16", "float16", "float32", "float64")
+COMPLEX_DTYPES = ("complex64", "complex128")
+
+_FORMATS = {
+    np.dtype(ml_dtypes.bfloat16): BFLOAT16,
+    np.dtype(np.float16): FLOAT16,
+    np.dtype(np.float32): FLOAT32,
+    np.dtype(np.float64): FLOAT64,
+    np.dtype(np.complex64): FLOAT32,
+    np.dtype(np.complex128): FLOAT64,
+}
+_SPELLINGS = {
+    "bf16": "bfloat16",
+    **dict.fromkeys(("f16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("f32", "fp32", "single"), "float32"),
+    **dict.fromkeys(("f64", "fp64", "double"), "float64"),
+    **dict.fromkeys(("c64", "cfloat"), "complex64"),
+    **dict.fromkeys(("c128", "cdouble"), "complex128"),
+    "tensorfloat32": "tf32",
+}
+
+
+def _spell(dtype: Any) -> str:
+    if dtype is float:
+        return "float64"
+    text = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
+    text = text.strip().lower().rpartition(".")[2]
+    return _SPELLINGS.get(text, text)
+
+
+def parse_dtype(dtype: Any) -> np.dtype:
+    """Read a dtype in any common spelling: "fp16", "half", `torch.float16`, `np.float16`."""
+    name = _spell(dtype)
+    if name not in REAL_DTYPES + COMPLEX_DTYPES:
+        choices = ", ".join(REAL_DTYPES + COMPLEX_DTYPES)
+        raise ValueError(f"unknown dtype {dtype!r}; choose from {choices}")
+    return np.dtype(name)
+
+
+def parse_precision(precision: Any) -> Format:
+    """Read the `precision` argument: a real dtype or "tf32"."""
+    name = _spell(precision)
+    if name == TF32.name:
+        return TF32
+    if name not in REAL_DTYPES:
+        choices = ", ".join((*REAL_DTYPES, TF32.name))
+        raise ValueError(f"unknown precision {precision!r}; choose from {choices}")
+    return format_of(np.dtype(name))
+
+
+def is_floating(dtype: np.dtype) -> bool:
+    """Whether arrays of this dtype are differentiated: real or complex floating point."""
+    return dtype in _FORMATS
+
+
+def format_of(dtype: np.dtype) -> Format:
+    """The format of a floating dtype, or of each half of a complex one."""
+    return _FORMATS[dtype]
+
+
+def coarsest(formats: Iterable[Format]) -> Format:
+    """The format that rounds most."""
+    return max(formats, key=lambda format: (format.unit, format.floor))
+
+
+def finest(formats: Iterable[Format]) -> Format:
+    """The format that rounds least."""
+    return min(formats, key=lambda format: format.unit)
+
+
+def widen(array: np.ndarray) -> np.ndarray:
+    """The same numbers as float64 or complex128. Integers and booleans stay as they are."""
+    if not is_floating(array.dtype):
+        return array
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)

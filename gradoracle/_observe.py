@@ -1,0 +1,72 @@
+"""Ask a framework for every part of a case."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradoracle._arrays import to_data
+from gradoracle._case import Arrays, Case, Part
+from gradoracle.adapters.base import Adapter, Data, Job
+from gradoracle.verdict.probes import Observed
+
+
+class Observer:
+    """Runs a candidate, or a framework's own operator, on a case and on its probes."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        case: Case,
+        candidate: Callable[..., Any] | str | None = None,
+        devices: Sequence[str | None] = (),
+    ) -> None:
+        self.adapter, self.strided = adapter, adapter.strided
+        self.devices = list(devices) or [None] * len(case.inputs)
+        if adapter.device:
+            self.devices = [None] * len(case.inputs)
+        self.job = Job(
+            candidate or case.op,
+            [to_data(x, device=device) for x, device in zip(case.inputs, self.devices)],
+            case.params if candidate else {**case.defaults, **case.params},
+            case.wrt,
+            conjugate=case.conjugate,
+        )
+        self.outputs: list[Data] = []
+
+    def values(self) -> list[np.ndarray]:
+        """The floating outputs. This comes first: cotangents take the outputs' dtypes."""
+        self.outputs = [y for y in self.adapter.evaluate(self.job) if y is not None]
+        return [y.values for y in self.outputs]
+
+    def reverse(self, cotangents: Sequence[Arrays]) -> Observed:
+        """The reverse-mode parts of order `len(cotangents)`."""
+        order, wrt = len(cotangents), self.job.wrt
+        heads = [to_data(v, y.dtype, y.device) for v, y in zip(cotangents[0], self.outputs)]
+        results = self.adapter.evaluate(
+            self.job._replace(vectors=[heads, *map(self._like_inputs, cotangents[1:])])
+        )
+        parts = [Part(order, "reverse", "input", wrt=i) for i in wrt]
+        parts += [Part(order, "reverse", "cotangent", output=k) for k in range(len(heads))]
+        return _named(parts if order > 1 else parts[: len(wrt)], results)
+
+    def forward(self, tangents: Sequence[Arrays]) -> Observed:
+        """The forward-mode parts of order `len(tangents)`."""
+        vectors, observed = list(map(self._like_inputs, tangents)), {}
+        for i in self.job.wrt:
+            results = self.adapter.evaluate(self.job._replace(vectors=vectors, forward=i))
+            parts = [
+                Part(len(tangents), "forward", "input", i, k) for k in range(len(self.outputs))
+            ]
+            observed.update(_named(parts, results))
+        return observed
+
+    def _like_inputs(self, entry: Arrays) -> list[Data]:
+        inputs = [self.job.inputs[i] for i in self.job.wrt]
+        return [to_data(v, x.dtype, x.device) for v, x in zip(entry, inputs)]
+
+
+def _named(parts: list[Part], results: list[Data | None]) -> Observed:
+    if len(results) != len(parts):
+        raise RuntimeError(f"the adapter returned {len(results)} arrays for {len(parts)} parts")
+    return {part: None if y is None else y.values for part, y in zip(parts, results)}

@@ -1,0 +1,212 @@
+"""What an adapter provides, and how any order is built from its one VJP and JVP.
+
+This file also runs in interpreters that have only an old NumPy and one framework.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+Function = Callable[[list[Any]], list[Any]]
+
+
+class Unsupported(Exception):
+    """The framework declines this operator, order, mode or dtype."""
+
+
+class Data(NamedTuple):
+    """An array on its way into or out of a framework."""
+
+    values: np.ndarray
+    """The elements. For bfloat16, which NumPy lacks, the same numbers as float32."""
+    dtype: str
+    strides: tuple[int, ...] | None = None
+    """The layout, counted in elements. None is row-major."""
+    device: str | None = None
+    """None is the adapter's device."""
+
+    @property
+    def floating(self) -> bool:
+        """Whether the dtype is real or complex floating point."""
+        return "float" in self.dtype or "complex" in self.dtype
+
+
+class Job(NamedTuple):
+    """One derivative to take."""
+
+    function: str | Callable[..., Any]
+    """A catalogue name, for the framework's own operator, or a candidate."""
+    inputs: Sequence[Data]
+    params: Mapping[str, Any]
+    wrt: Sequence[int] = ()
+    vectors: Sequence[Sequence[Data]] = ()
+    """One entry an order. In reverse mode the first mirrors the outputs; all others mirror `wrt`."""
+    forward: int | None = None
+    """None for reverse mode. In forward mode, the input that the first tangent moves."""
+    conjugate: bool = False
+    """Whether complex gradients are wanted in PyTorch's convention rather than JAX's."""
+
+
+class Adapter:
+    """A framework, as gradoracle sees it. Subclasses give `array`, `data` and `vjp`."""
+
+    name: str
+    device: str | None = None
+    operators: ClassVar[Mapping[str, Callable[..., Any]]] = {}
+    """The framework's own operators by catalogue name, called as `operator(*inputs, **params)`."""
+    dtypes: Sequence[str] = ("bfloat16", "float16", "float32", "float64")
+    conjugate = False
+    """Whether the framework's complex VJPs are the conjugates of JAX's."""
+    strided = False
+    """Whether `array` honours `Data.strides`."""
+    declines: str | None = None
+    """A pattern for the messages with which the framework says that it lacks something."""
+
+    def __init__(self, device: str | None = None) -> None:
+        if device not in (None, "cpu"):
+            raise ValueError(f"the {self.name} adapter runs on the CPU only, not on {device!r}")
+        self.device = device
+
+    def __repr__(self) -> str:
+        return f"<gradoracle.Adapter {self.name}>"
+
+    def array(self, data: Data) -> Any:
+        """A new array of the framework's, which shares no memory with `data`."""
+        raise NotImplementedError
+
+    def data(self, array: Any) -> Data:
+        """The elements of one of the framework's arrays."""
+        raise NotImplementedError
+
+    def is_floating(self, array: Any) -> bool:
+        """Whether an output, which may be a tracer, is differentiated."""
+        return bool(re.search("float|complex|half|double", str(array.dtype)))
+
+    def vjp(
+        self, function: Function, primals: list[Any], cotangents: list[Any], nested: bool
+    ) -> Sequence[Any]:
+        """The gradient of Σ ⟨function(primals), cotangents⟩ for each primal, or None for zero.
+
+        With `nested`, an outer call will differentiate the result.
+        """
+        raise NotImplementedError
+
+    def jvp(
+        self, function: Function, primals: list[Any], tangents: list[Any], nested: bool
+    ) -> Sequence[Any]:
+        """The derivative of each output along `tangents`. With `nested`, calls stand in calls."""
+        raise Unsupported(f"{self.name} has no forward mode")
+
+    def conj(self, array: Any) -> Any:
+        """The differentiable complex conjugate."""
+        return array.conj()
+
+    def context(self, job: Job) -> AbstractContextManager[Any]:
+        """Settings under which a job runs, which leave the framework as they found it."""
+        return nullcontext()
+
+    def notes(self) -> list[str]:
+        """Settings of the framework that a report should name."""
+        return []
+
+    def evaluate(self, job: Job) -> list[Data | None]:
+        """Run a job, and return its highest order alone.
+
+        Order 0 and forward mode give one array for each floating output. Reverse mode gives one
+        for each of `wrt` and, from order 2, one more for each output's cotangent.
+        """
+        for x in job.inputs:
+            if x.floating and x.dtype not in self.dtypes:
+                raise Unsupported(f"{self.name} has no {x.dtype}")
+        if isinstance(job.function, str) and job.function not in self.operators:
+            raise Unsupported(f"{self.name} has no operator for {job.function}")
+        try:
+            with self.context(job):
+                return [None if y is None else self.data(y) for y in self._derive(job)]
+        except Exception as error:
+            if self.declines and re.search(self.declines, str(error)):
+                raise Unsupported(str(error).strip().splitlines()[0]) from error
+            raise
+
+    def _derive(self, job: Job) -> Sequence[Any]:
+        call = self.operators[job.function] if isinstance(job.function, str) else job.function
+        inputs = [self.array(x) for x in job.inputs]
+        vectors = [[self.array(v) for v in entry] for entry in job.vectors]
+
+        def function(varied: list[Any]) -> list[Any]:
+            given = dict(zip(job.wrt, varied))
+            result = call(*(given.get(i, x) for i, x in enumerate(inputs)), **job.params)
+            return [y for y in _leaves(result) if self.is_floating(y)]
+
+        varied = [inputs[i] for i in job.wrt]
+        if not vectors:
+            return function(varied)
+        if job.forward is not None:
+            return self._forward(job, function, vectors, varied)
+        return self._reverse(job, function, vectors, [*varied, *vectors[0]])
+
+    def _reverse(self, job: Job, function: Function, vectors: list, primals: list) -> list[Any]:
+        """Order k is the VJP of order k − 1. `primals` are the varied inputs and the first cotangent."""
+        count = len(job.wrt)
+
+        def lower(primals: list[Any]) -> list[Any]:
+            gradients = self._reverse(job, function, vectors[:-1], primals)[:count]
+            return [
+                self._zeros(job.inputs[i]) if g is None else g for i, g in zip(job.wrt, gradients)
+            ]
+
+        def convert(arrays: Sequence[Any]) -> list[Any]:
+            if job.conjugate == self.conjugate:
+                return list(arrays)
+            return [
+                self.conj(x) if x is not None and "complex" in str(x.dtype) else x for x in arrays
+            ]
+
+        nested = len(vectors) < len(job.vectors)
+        if len(vectors) == 1:
+            return convert(self.vjp(function, primals[:count], convert(primals[count:]), nested))
+        return convert(self.vjp(lower, primals, convert(vectors[-1]), nested))
+
+    def _forward(self, job: Job, function: Function, vectors: list, varied: list) -> list[Any]:
+        nested = len(job.vectors) > 1
+        if len(vectors) > 1:
+
+            def lower(varied: list[Any]) -> list[Any]:
+                return self._forward(job, function, vectors[:-1], varied)
+
+            return list(self.jvp(lower, varied, vectors[-1], nested))
+        k = list(job.wrt).index(job.forward)  # type: ignore[arg-type]
+
+        def along(moved: list[Any]) -> list[Any]:
+            return function([*varied[:k], *moved, *varied[k + 1 :]])
+
+        return list(self.jvp(along, [varied[k]], [vectors[0][k]], nested))
+
+    def _zeros(self, like: Data) -> Any:
+        return self.array(Data(np.zeros_like(like.values), like.dtype, device=like.device))
+
+
+def _leaves(result: Any) -> list[Any]:
+    if isinstance(result, Mapping):
+        result = [result[key] for key in sorted(result)]
+    if isinstance(result, list | tuple):
+        return [leaf for item in result for leaf in _leaves(item)]
+    return [result] if hasattr(result, "dtype") else []
+
+
+def storage(data: Data) -> np.ndarray:
+    """A flat buffer that holds the elements at `data.strides`.
+
+    It is as long as a dense array, and its gaps hold other numbers, so a kernel that ignores the
+    strides reads wrong values, always the same ones, and never runs off the end.
+    """
+    values, strides = data.values, data.strides
+    assert strides is not None
+    span = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides))
+    buffer = np.full(max(span, values.size), 3 if data.floating else 0, values.dtype)
+    steps = [stride * values.itemsize for stride in strides]
+    np.lib.stride_tricks.as_strided(buffer, values.shape, steps)[...] = values
+    return buffer

@@ -1,0 +1,1 @@
+"""Reference derivatives and their rounding bounds. The only code that reads jaxprs."""

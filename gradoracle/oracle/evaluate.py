@@ -1,0 +1,120 @@
+"""Walk a case's derivatives: the value and σ of every part."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradoracle._case import Case, Part
+from gradoracle._formats import FLOAT16, Format, format_of, is_floating, parse_precision, widen
+from gradoracle.oracle.trace import Derivatives
+from gradoracle.oracle.walk import Arithmetic, Number, Walk
+
+
+class Reading(NamedTuple):
+    """One part, as a walk found it."""
+
+    value: Any
+    stable: Any
+    """σ under the stable formula."""
+    sigma: Any
+    """The largest σ under any accepted formula."""
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A case with its program, ready to be walked."""
+
+    derivatives: Derivatives
+    case: Case
+    claimed: Format | None
+
+    @classmethod
+    def of(cls, derivatives: Derivatives, case: Case) -> "Problem":
+        """The problem in the precision that the case claims."""
+        return cls(derivatives, case, parse_precision(case.precision) if case.precision else None)
+
+    def arithmetic(self, part: Part) -> Arithmetic:
+        """How a kernel is taken to compute a part."""
+        return Arithmetic(self.case.format_of(part), self.claimed, self.case.strict)
+
+    def arrays(self) -> list[np.ndarray]:
+        """The program's arguments, in their own dtypes."""
+        vectors = (*self.case.cotangents, *self.case.tangents)
+        return [*self.case.inputs, *(v for entry in vectors for v in entry)]
+
+    def numbers(self, walk: Walk, values: Sequence[Any], zero_vectors: bool) -> list[Number]:
+        """The program's arguments. With `zero_vectors`, zeros in cotangents are structural."""
+        case, numbers = self.case, []
+        heads = range(len(case.inputs), len(case.inputs) + case.outputs * bool(case.cotangents))
+        for k, (array, value) in enumerate(zip(self.arrays(), values, strict=True)):
+            number = Number(value, active=k in case.wrt)
+            if is_floating(array.dtype):
+                number.format = (
+                    walk.arithmetic.target if k in heads else case.format_of_array(array)
+                )
+                if walk.noisy:
+                    number.sigma = _loading_error(
+                        walk, value, format_of(array.dtype), number.format
+                    )
+                if walk.careful and zero_vectors and k >= len(case.inputs):
+                    number.zero = value == 0
+            numbers.append(number)
+        return numbers
+
+    def read(
+        self, walk: Walk, values: Sequence[Any] | None = None, *, zero_vectors: bool = True
+    ) -> dict[Part, Reading]:
+        """Run one walk. Without σ, only the stable formula is computed."""
+        xp, parts = walk.xp, self.derivatives.parts
+        values = values or [widen(array) for array in self.arrays()]
+        program = self.derivatives.program if walk.noisy else self.derivatives.stable
+        results = walk.run(program, self.numbers(walk, values, zero_vectors))
+        readings = {}
+        for k, part in enumerate(parts):
+            first, *others = results[k :: len(parts)]
+            shape = values[0].shape if self.derivatives.flat else first.value.shape
+            value = xp.broadcast_to(first.value, shape)
+            if not walk.noisy:
+                readings[part] = Reading(value, None, None)
+                continue
+            sigma = stable = _stored(walk, value, first.sigma)
+            for other in others:
+                if other is not first and other.sigma is not None:
+                    # A formula that is not finite at a point earns nothing there.
+                    finite = xp.isfinite(other.value) & xp.isfinite(other.sigma)
+                    sigma = xp.maximum(sigma, xp.where(finite, other.sigma, 0.0))
+            readings[part] = Reading(value, stable, sigma)
+        return readings
+
+    def subset(self, index: Any) -> "Problem":
+        """Some elements of a flat problem."""
+        return replace(self, case=self.case.map_arrays(lambda array: array[index]))
+
+
+def _loading_error(walk: Walk, value: Any, stored: Format, held: Format) -> Any:
+    """Inputs are exact, unless a kernel flushes them or reads them in a coarser format."""
+    held = walk.arithmetic.claimed or held
+    size = abs(value)
+    if held.unit > stored.unit:
+        return size * held.unit + walk.xp.minimum(size, held.floor)
+    if stored is FLOAT16 or (walk.xp is np and not np.any(size[size < stored.floor])):
+        return None
+    return walk.xp.where(size < stored.floor, size, 0.0)
+
+
+def _stored(walk: Walk, value: Any, sigma: Any) -> Any:
+    """σ of a result. It is rounded to its own format at least once, and may underflow."""
+    xp, arithmetic = walk.xp, walk.arithmetic
+    last = abs(value) * arithmetic.target.unit
+    if sigma is None:
+        return last + arithmetic.target.floor
+    if arithmetic.claimed:
+        return xp.hypot(sigma, last) + arithmetic.target.floor
+    return xp.maximum(sigma, last) + arithmetic.target.floor
+
+
+def is_finite(readings: dict[Part, Reading]) -> bool:
+    """Whether every value and σ is finite."""
+    return all(np.isfinite(np.max(r.sigma, initial=0.0)) for r in readings.values())

@@ -1,0 +1,79 @@
+"""The tables of rules, and the one way to write a smooth one.
+
+A rule is called as `rule(*operands, **params)` in place of a primitive, or as `rule(*operands)`
+in place of a call to a JAX library function. It may return `NotImplemented` to decline.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+Rule = Callable[..., Any]
+R = TypeVar("R", bound=Rule)
+
+STABLE: dict[str, Rule] = {}
+"""Accurate everywhere. These give the reference."""
+TEXTBOOK: dict[str, Rule] = {}
+"""What sound kernels commonly compute. These only widen σ, and not under `strict`."""
+COMPOSED: dict[str, Rule] = {}
+"""Textbook rules for a function that is one step of a longer formula, not the whole operator."""
+COMPLEX: set[str] = set()
+"""The names whose rules also take complex operands."""
+
+
+def rule(table: dict[str, Rule], *names: str, complex: bool = False) -> Callable[[R], R]:
+    """Register a rule for primitives ("tanh") or JAX library functions ("hypot()")."""
+
+    def register(function: R) -> R:
+        table.update(dict.fromkeys(names, function))
+        COMPLEX.update(names if complex else ())
+        return function
+
+    return register
+
+
+def with_slopes(value: Rule, *slopes: Rule | None) -> Rule:
+    """An elementwise function with the given partial derivatives.
+
+    Each slope is called as `slope(*operands, result)`, and only if its operand is being
+    differentiated. None stands for zero. Higher orders differentiate the slopes.
+    """
+
+    def tangent(y: Array, operands: Any, tangents: Any) -> Array:
+        terms = [
+            t * slope(*operands, y)
+            for slope, t in zip(slopes, tangents, strict=True)
+            if slope and not isinstance(t, SymbolicZero)
+        ]
+        return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
+
+    return with_tangent(value, tangent)
+
+
+def with_tangent(value: Rule, tangent: Rule) -> Rule:
+    """An elementwise function whose JVP is `tangent(result, operands, tangents)`.
+
+    A tangent that is known to be zero arrives as a `SymbolicZero`.
+    """
+    function = jax.custom_jvp(lambda *operands: value(*operands))
+
+    def jvp(operands: Any, tangents: Any) -> tuple[Array, Array]:
+        y = function(*operands)
+        return y, jnp.broadcast_to(tangent(y, operands, tangents), jnp.shape(y))
+
+    function.defjvp(jvp, symbolic_zeros=True)
+
+    def call(*operands: Any, **_params: Any) -> Array:
+        dtype = jnp.result_type(*operands, float)
+        return function(*(jnp.asarray(x, dtype) for x in operands))
+
+    return call
+
+
+def nan_where(condition: Array) -> Array:
+    """A factor that makes a derivative undetermined outside the domain, and changes no other."""
+    return jnp.where(condition, jnp.nan, 1.0)

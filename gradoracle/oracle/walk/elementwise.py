@@ -1,0 +1,228 @@
+"""How error passes through the elementwise primitives."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradoracle._formats import coarsest, format_of, is_floating
+from gradoracle.oracle.walk.branches import REACH_SIGMAS, jump
+from gradoracle.oracle.walk.core import Site, rule
+from gradoracle.oracle.walk.number import Number, is_inexact, quadrature, scaled, total
+
+LIBRARY: dict[str, tuple[float, float]] = {
+    **dict.fromkeys(("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh"), (2.0, 0.0)),
+    **dict.fromkeys(("cos", "cosh", "erf", "exp", "exp2", "expm1", "logistic"), (2.0, 0.0)),
+    **dict.fromkeys(("log", "log1p", "pow", "sin", "sinh", "tan", "tanh", "cbrt"), (2.0, 0.0)),
+    **dict.fromkeys(("bessel_i0e", "bessel_i1e", "erf_inv", "erfc"), (4.0, 0.0)),
+    **dict.fromkeys(("digamma", "lgamma", "polygamma", "zeta"), (8.0, 1.0)),
+    **dict.fromkeys(("igamma", "igammac", "igamma_grad_a"), (64.0, 0.0)),
+    "regularized_incomplete_beta": (64.0, 0.0),
+}
+"""For each library function, the `roundings` and `absolute` that `markers.Atom` describes."""
+
+_PERIODIC = ("cos", "sin")
+_POLES: dict[str, Callable[[Any, Any], Any]] = {
+    # The distance from the argument to the nearest pole, given the argument and the result.
+    "atanh": lambda x, y: abs(1 - abs(x)),
+    "log": lambda x, y: abs(x),
+    "log1p": lambda x, y: abs(1 + x),
+    "tan": lambda x, y: 1 / abs(y),
+}
+
+
+def _drift(x: Number, result: Any) -> Any:
+    """An operand that is broadcast hands all of its error to many elements at once."""
+    return x.sigma if x.value.shape != result.shape else x.drift
+
+
+def _either(a: Any, b: Any) -> Any:
+    return b if a is None else a if b is None else a | b
+
+
+def _near_pole(xp: Any, ratio: Any) -> Any:
+    """What a first-order error grows by, when σ is `ratio` times the distance to a pole."""
+    if xp is np and np.max(ratio, initial=0.0) < 1e-3:
+        return 1.0
+    return xp.where(ratio >= 1, np.inf, 1 / xp.maximum(1 - 2 * ratio, 1 / 32))
+
+
+def _unit(site: Site, value: Any) -> float:
+    return site.format.unit * (2 if value.dtype.kind == "c" else 1)
+
+
+@rule("add", "add_any", "sub", elementwise=True)
+def _add(site: Site, a: Number, b: Number) -> Number:
+    sign = -1.0 if site.step.name == "sub" else 1.0
+    y = a.value - b.value if sign < 0 else a.value + b.value
+    zero = None if a.zero is None or b.zero is None else a.zero & b.zero
+    drift = total(_drift(a, y), scaled(sign, _drift(b, y)))
+    return site.rounded(y, a.sigma, b.sigma, drift=drift, zero=zero)
+
+
+@rule("mul", elementwise=True)
+def _mul(site: Site, a: Number, b: Number) -> Number:
+    y = a.value * b.value
+    if a is b:
+        return _power(site, a, y, 2)
+    result = site.rounded(
+        y,
+        None if a.sigma is None else a.sigma * abs(b.value),
+        None if b.sigma is None else b.sigma * abs(a.value),
+        None if a.sigma is None else scaled(a.sigma, b.sigma),
+        unit=0 if a.dyadic or b.dyadic else _unit(site, y),
+        drift=total(scaled(b.value, _drift(a, y)), scaled(a.value, _drift(b, y))),
+        zero=_either(a.zero, b.zero),
+    )
+    result.dyadic = a.dyadic and b.dyadic
+    return result
+
+
+@rule("div", elementwise=True)
+def _div(site: Site, a: Number, b: Number) -> Number:
+    y = a.value / b.value
+    errors = [None if a.sigma is None else a.sigma / abs(b.value)]
+    if b.sigma is not None:
+        ratio = b.sigma / abs(b.value)
+        size = quadrature(site.xp, abs(y), errors[0])
+        errors.append(size * ratio * _near_pole(site.xp, ratio))
+    drift = total(_drift(a, y), scaled(-y, _drift(b, y)))
+    return site.rounded(
+        y,
+        *errors,
+        unit=0 if b.dyadic else _unit(site, y),
+        drift=None if drift is None else drift / b.value,
+        zero=a.zero,
+    )
+
+
+@rule("square", "integer_pow", "sqrt", "rsqrt", elementwise=True)
+def _fixed_power(site: Site, x: Number) -> Number:
+    exponent = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(site.step.name)
+    return _power(site, x, site.apply(x.value), exponent or site.step.params["y"])
+
+
+def _power(site: Site, x: Number, y: Any, p: float) -> Number:
+    xp, error, drift = site.xp, None, None
+    if p == 0 or p == 1:
+        return replace(x) if p else Number(y)
+    if x.sigma is not None and p > 1:
+        # Taken at a point one σ further out, the slope also covers the stationary point at 0.
+        size = abs(x.value) + x.sigma
+        error = p * x.sigma * (size if p == 2 else size ** (p - 1))
+    elif x.sigma is not None and p > 0:
+        error = x.sigma / (2 * abs(y) + xp.sqrt(x.sigma) / 2 + 1e-300)
+    elif x.sigma is not None:
+        ratio = x.sigma / abs(x.value)
+        error = -p * abs(y) * ratio * _near_pole(xp, ratio) ** max(1, -p)
+    if x.drift is not None:
+        drift = xp.where(x.value == 0, 0.0, p * y / x.value * x.drift)
+    # A whole power takes several multiplications, and a root may come from a fast approximation.
+    unit = _unit(site, y) * max(1, abs(p) - 1) ** 0.5
+    unit = math.hypot(unit, site.accumulator.unit) if p == -0.5 else unit
+    return site.rounded(y, error, unit=unit, drift=drift)
+
+
+@rule(*LIBRARY, "atom", elementwise=True)
+def _library(site: Site, *operands: Number) -> Number:
+    xp, name = site.xp, site.step.name
+    if name == "atom":
+        atom = site.step.params["atom"]
+        evaluate = atom.host if xp is np else atom.on_device
+        roundings, absolute = atom.roundings, atom.absolute
+    else:
+        evaluate, (roundings, absolute) = site.apply, LIBRARY[name]
+    values = [x.value for x in operands]
+    y = evaluate(*values)
+    errors, drift = [], None
+    for k, x in enumerate(operands):
+        if x.sigma is None:
+            continue
+        # Secants across ±2σ take in curvature, so they also serve at a stationary point.
+        step = xp.maximum(2 * x.sigma, 2.0**-50 * abs(x.value))
+        step = xp.minimum(step, 1.0) if name in _PERIODIC else step
+        up = evaluate(*values[:k], x.value + step, *values[k + 1 :]) - y
+        down = y - evaluate(*values[:k], x.value - step, *values[k + 1 :])
+        error = xp.fmax(abs(up), abs(down)) * (x.sigma / step)
+        if name in _POLES:
+            error = error * _near_pole(xp, x.sigma / _POLES[name](x.value, y))
+        errors.append(xp.where(x.sigma == 0, 0.0, error))
+        if (shared := _drift(x, y)) is not None:
+            moved = (up + down) * (shared / (2 * step))
+            drift = total(drift, xp.where(xp.isfinite(moved), moved, 0.0))
+    inside = roundings * site.accumulator.unit
+    if absolute and site.walk.noisy:
+        errors.append(inside * absolute)
+    return site.rounded(y, *errors, unit=math.hypot(_unit(site, y), inside), drift=drift)
+
+
+@rule("neg", "conj", "real", "imag", elementwise=True)
+def _exact_linear(site: Site, x: Number) -> Number:
+    drift = None if x.drift is None else site.apply(x.drift + 0 * x.value)
+    return replace(x, value=site.apply(x.value), drift=drift)
+
+
+@rule("abs", elementwise=True)
+def _abs(site: Site, x: Number) -> Number:
+    drift = None if x.drift is None else (site.xp.sign(x.value).conj() * x.drift).real
+    return replace(x, value=abs(x.value), drift=drift)
+
+
+@rule("complex", elementwise=True)
+def _complex(site: Site, real: Number, imag: Number) -> Number:
+    zero = None if real.zero is None or imag.zero is None else real.zero & imag.zero
+    value = site.apply(*site.xp.broadcast_arrays(real.value, imag.value))
+    return Number(value, quadrature(site.xp, real.sigma, imag.sigma), zero=zero)
+
+
+@rule("max", "min", elementwise=True)
+def _extreme(site: Site, a: Number, b: Number) -> Number:
+    xp, y = site.xp, site.apply(a.value, b.value)
+    sigma, drift = None, None
+    for x in (a, b):
+        if x.sigma is not None:
+            reach = REACH_SIGMAS * quadrature(xp, a.sigma, b.sigma)
+            own = xp.where(abs(y - x.value) > reach, 0.0, x.sigma)
+            sigma = own if sigma is None else xp.maximum(sigma, own)
+        if (shared := _drift(x, y)) is not None:
+            drift = total(drift, xp.where(y == x.value, shared, 0.0))
+    return site.settled(Number(y, sigma, drift))
+
+
+@rule("is_finite")
+def _is_finite(site: Site, x: Number) -> Number:
+    return Number(site.xp.isfinite(x.value))
+
+
+@rule("exact", elementwise=True)
+def _exact(site: Site, x: Number) -> Number:
+    return Number(x.value)
+
+
+@rule("accumulated", elementwise=True)
+def _accumulated(site: Site, x: Number) -> Number:
+    return site.rounded(x.value, x.sigma, unit=site.accumulator.unit, drift=x.drift, zero=x.zero)
+
+
+@rule("convert_element_type", elementwise=True)
+def _convert(site: Site, x: Number) -> Number:
+    """Values stay in float64. A cast in the definition only tells where a kernel rounds."""
+    dtype, xp = np.dtype(site.step.params["new_dtype"]), site.xp
+    if not is_floating(dtype):
+        if is_inexact(x.value) and dtype.kind != "b":
+            x = jump(site, x, xp.trunc)
+        return Number(x.value.astype(dtype))
+    value = x.value if dtype.kind == "c" or x.value.dtype.kind != "c" else x.value.real
+    value = value.astype(np.complex128 if dtype.kind == "c" else np.float64)
+    if not is_inexact(x.value):
+        if x.value.dtype.kind == "b":
+            return Number(value, zero=~x.value if site.walk.careful else None, dyadic=True)
+        return site.walk.converted(value)
+    drift = x.drift if x.drift is None or dtype.kind == "c" else x.drift.real
+    format = coarsest([site.format, format_of(dtype)])
+    if format is site.format:
+        return replace(x, value=value, drift=drift)
+    site.format = format
+    return replace(site.rounded(value, x.sigma, drift=drift, zero=x.zero), format=format)

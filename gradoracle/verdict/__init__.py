@@ -1,0 +1,1 @@
+"""Judging, diagnosis and the report. Nothing here needs JAX or a framework."""

@@ -1,0 +1,177 @@
+"""Hold one array against its target: the element test, the RMS test and the test of ties."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gradoracle._case import Arrays
+from gradoracle._expected import ELEMENT_SIGMAS, Target, Ties
+from gradoracle._formats import widen
+
+_RMS_SIGMAS = 2.0
+_NOISE_SIGMAS = 3.0
+"""The most that a sound kernel's own error can hide of a fault, in one element."""
+_SAMPLE = 512
+
+
+def _rms_limit(count: int) -> float:
+    return _RMS_SIGMAS + 6 / np.sqrt(count)
+
+
+def _flat(mask: np.ndarray | None) -> Any:
+    return np.False_ if mask is None else mask.reshape(-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    """The errors of one array, flattened."""
+
+    target: Target
+    got: np.ndarray
+    """In float64, and of the target's shape."""
+    largest: float
+    """The largest number of the array's format, at which a kernel may saturate."""
+    inputs: Arrays = ()
+    """The inputs, if each element of the array depends on its own alone."""
+
+    @cached_property
+    def nearest(self) -> np.ndarray:
+        """For each element, the valid answer that is nearest to the candidate's."""
+        target, got = self.target, self.got.reshape(-1)
+        if target.low is None or target.high is None:
+            return target.value.reshape(-1)
+        low, high = target.low.reshape(-1), target.high.reshape(-1)
+        end = np.where(abs(got - low) <= abs(got - high), low, high)
+        nearest = np.where(_flat(target.ends), end, np.clip(got.real, low, high))
+        return np.where(np.isnan(nearest), target.value.reshape(-1), nearest)
+
+    @cached_property
+    def error(self) -> np.ndarray:
+        """|got − nearest|. Zero where nothing can be judged, and infinite for a NaN that can."""
+        got, nearest, target = self.got.reshape(-1), self.nearest, self.target
+        error = abs(got - nearest)
+        if target.unchecked is None and np.isfinite(np.max(error, initial=0.0)):
+            return error
+        if got.dtype.kind == "f":
+            saturated = (abs(nearest) > self.largest) & (got * np.sign(nearest) >= self.largest)
+            error = np.where(saturated, 0.0, error)
+        error = np.where(np.isfinite(got), error, np.where(_flat(target.excused), 0.0, np.inf))
+        unjudged = ~np.isfinite(nearest) | ~np.isfinite(self.sigma) | _flat(target.exempt)
+        return np.where(unjudged, 0.0, error)
+
+    @property
+    def sigma(self) -> np.ndarray:
+        """Each element's σ."""
+        return self.target.sigma.reshape(-1)
+
+    @cached_property
+    def ratio(self) -> np.ndarray:
+        """error / σ."""
+        ratio = self.error / self.sigma
+        return ratio if self.target.unchecked is None else np.where(self.error == 0, 0.0, ratio)
+
+    @cached_property
+    def checked(self) -> Any:
+        """Where the candidate has been put to a real test, or True for everywhere."""
+        target = self.target
+        checked = True if target.unchecked is None else ~_flat(target.unchecked)
+        if target.excused is not None:
+            checked = checked & ~(_flat(target.excused) & ~np.isfinite(self.got.reshape(-1)))
+        return checked
+
+    @property
+    def count(self) -> int:
+        """How many elements are checked."""
+        return self.got.size if self.checked is True else int(np.count_nonzero(self.checked))
+
+    @cached_property
+    def on_kink(self) -> Any:
+        """Where more than one answer is valid."""
+        target = self.target
+        return False if target.low is None else (target.low < target.high).reshape(-1)
+
+    @cached_property
+    def peak(self) -> float:
+        """The largest error / σ."""
+        return float(np.max(self.ratio, initial=0.0))
+
+    @cached_property
+    def biased(self) -> bool:
+        """Whether the errors, each within its bound, are too large together."""
+        if self.peak <= _RMS_SIGMAS:
+            return False
+        for index in self._panels:
+            if np.sqrt(np.mean(np.square(self.ratio[index]))) > _rms_limit(len(index)):
+                return True
+        return False
+
+    @property
+    def passes(self) -> bool:
+        """Whether rounding explains every error."""
+        return self.peak <= ELEMENT_SIGMAS and not self.biased
+
+    @cached_property
+    def _panels(self) -> list[np.ndarray]:
+        """The sets of elements whose RMS is tested: all, and the sharpest quarter and sixteenth.
+
+        A sample stands for a large array. Elements that repeat one computation repeat one error,
+        and count once. Which elements are chosen never depends on the candidate's errors.
+        """
+        value, usable = self.target.value.reshape(-1), self.checked & ~np.asarray(self.on_kink)
+        index = np.flatnonzero(usable) if np.ndim(usable) else np.arange(value.size)
+        if len(index) > 8 * _SAMPLE:
+            # Steps of the golden ratio meet all rows and columns alike.
+            index = index[
+                (np.arange(8 * _SAMPLE) * 0.6180339887498949 % 1 * len(index)).astype(int)
+            ]
+        identity = abs(value[index])
+        if self.inputs:
+            identity = sum(widen(x.flat[index]) * np.pi**k for k, x in enumerate(self.inputs))
+        index = index[np.unique(identity, return_index=True)[1]]
+        index = index[np.argsort(self.sigma[index] / abs(value[index]), kind="stable")]
+        index = index[: max(np.count_nonzero(value[index]), min(len(index), 1))]
+        sizes = [
+            len(index),
+            *(len(index) // share for share in (4, 16) if len(index) >= 32 * share),
+        ]
+        return [index[:size] for size in sizes if size]
+
+    def power(self) -> float | None:
+        """The smallest error, as a share of every element, that is sure to fail."""
+        value = abs(self.target.value.reshape(-1))
+        if self.target.low is not None:
+            value = np.where(self.on_kink, 0.0, value)
+        sharpness = value / self.sigma
+        sharpest = np.max(sharpness, initial=0.0, where=self.checked)
+        if not sharpest > 0:
+            return None
+        power = (ELEMENT_SIGMAS + _NOISE_SIGMAS) / sharpest
+        if power > 1e-4:  # Below that, a finer figure is not worth a sort.
+            for index in self._panels:
+                rms = np.sqrt(np.mean(np.square(sharpness[index])))
+                power = min(power, (_rms_limit(len(index)) + 1.5) / rms)
+        return float(power)
+
+
+def broken_ties(ties: Ties, gradients: list[Measurement]) -> np.ndarray:
+    """The elements, in the joined gradients, that each lie in range but are not valid together."""
+    error = np.concatenate([(m.got - m.target.value).reshape(-1) for m in gradients])
+    error = np.where(np.isfinite(error), error, 0.0)
+    sigma = np.concatenate([m.sigma for m in gradients])
+    whitened = np.nan_to_num(error[ties.span_index] / sigma[ties.span_index])
+    free = np.einsum("gmr,gm->gr", ties.span_basis, whitened)
+    rest = abs(whitened - np.einsum("gmr,gr->gm", ties.span_basis, free))
+    # Projecting in float64 has an error of its own, which matters if the candidate is as precise.
+    slack = 2.0**-48 * np.linalg.norm(whitened, axis=-1, keepdims=True)
+    outside = ties.span_index[rest > ELEMENT_SIGMAS + slack]
+
+    def sums(terms: np.ndarray) -> np.ndarray:
+        return np.bincount(ties.sum_label, terms[ties.sum_index])
+
+    # Equal shares are rounded alike, so their errors may add up in full.
+    leaking = abs(sums(error)) > np.maximum(
+        ELEMENT_SIGMAS * np.sqrt(sums(sigma**2)), 2 * sums(sigma)
+    )
+    return np.union1d(outside, ties.sum_index[leaking[ties.sum_label]]).astype(int)
