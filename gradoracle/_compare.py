@@ -20,7 +20,7 @@ def compare(
     op: str | Op | Callable[..., Any],
     inputs: Any,
     *,
-    candidate: Callable[..., Any] | str | None = None,
+    candidate: Any = None,
     framework: str | Adapter | None = None,
     order: int = 1,
     mode: str = "reverse",
@@ -38,7 +38,8 @@ def compare(
         op: A catalogue name, an `Op`, or a jax.numpy function.
         inputs: One array or number for each argument, or one bare array.
         candidate: The function under test, called as `candidate(*inputs, **params)`.
-            Default: the framework's own operator.
+            Or a NumPy pair `(forward, backward)`, or "module:function" for another
+            interpreter. Default: the framework's own operator.
         framework: A name or an `Adapter`. Default: the inputs' own, and JAX for NumPy arrays.
         order: Every order from 0, the value, up to this one is checked.
         mode: "reverse", "forward" or "both".
@@ -54,7 +55,9 @@ def compare(
         device: Where the oracle and the framework run. Default: where the inputs are.
     """
     operator, given = resolve(op), as_list(inputs)
-    if candidate is not None and not callable(candidate) and not isinstance(candidate, str):
+    if isinstance(candidate, tuple):
+        framework = framework or "numpy"
+    elif candidate is not None and not callable(candidate) and not isinstance(candidate, str):
         raise TypeError(f"candidate must be a function, not {candidate!r}")
     adapter = choose(framework, given, device)
     case, definition, devices = prepare(
@@ -94,7 +97,7 @@ def try_candidate(
     answers: Answers,
     relaxed: Callable[[], Answers | None],
     adapter: Adapter,
-    candidate: Callable[..., Any] | str | None,
+    candidate: Any,
     devices: Sequence[str | None] = (),
     source: str | None = None,
 ) -> Report:
@@ -116,6 +119,8 @@ def _source_name(function: Any, fallback: str) -> str:
     """What the caller's code probably calls a function."""
     if isinstance(function, str):
         return repr(function)
+    if isinstance(function, tuple):
+        return f"({', '.join(_source_name(member, fallback) for member in function)})"
     name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
     if not name.isidentifier():
         return fallback

@@ -1,6 +1,6 @@
 """Ask a framework for every part of a case."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ class Observer:
         self,
         adapter: Adapter,
         case: Case,
-        candidate: Callable[..., Any] | str | None = None,
+        candidate: Any = None,
         devices: Sequence[str | None] = (),
     ) -> None:
         self.adapter, self.strided = adapter, adapter.strided

@@ -115,7 +115,7 @@ def _spread(samples: list[Reading], base: Reading, first: int, own_format: bool)
         if own_format and sample.sigma is not None:
             sigma = np.maximum(sigma, np.where(np.isfinite(sample.sigma), sample.sigma, 0.0))
     if values.dtype.kind == "c":
-        # Complex answers have no order. Their spread counts as error, which may leave them unchecked.
+        # Complex answers have no order. Their spread counts as error instead.
         sigma = sigma + np.max(abs(values - base.value), 0) / 4
         values = np.broadcast_to(base.value.real, values.shape)
     valid = values[first:]

@@ -210,7 +210,7 @@ def _negligible(problem: Problem, part: Part) -> float:
 
 
 def _overflows(problem: Problem, part: Part, size: np.ndarray, bound: np.ndarray) -> Any:
-    """Where a part, or the derivative in it before a small cotangent scales it, cannot be stored."""
+    """Where a part, or its derivative before a small cotangent scales it, cannot be stored."""
     largest = problem.case.format_of(part).largest
     if np.max(size, initial=0.0) < largest * 2.0**-part.order / 2:
         return np.False_

@@ -55,8 +55,8 @@ def conclude(
                 )
             elif part.order and (exempt := _count(target.exempt)):
                 notes.append(
-                    f"{part.describe()}: {exempt:,} of {found.size:,} elements are on a singularity, "
-                    "a kink or a branch of the definition, and have no right answer"
+                    f"{part.describe()}: {exempt:,} of {found.size:,} elements are on a "
+                    "singularity, a kink or a branch of the definition, and have no right answer"
                 )
             concluded.append(found)
         elif found:

@@ -178,8 +178,8 @@ class _Trial:
             return
         if np.any(excused & ~np.isfinite(measured.got) & (measured.target.value == 0)):
             self.notes.append(
-                "the candidate is not finite under a zero cotangent where the derivative is singular "
-                "or overflows; strict=True demands 0 at a singular point"
+                "the candidate is not finite under a zero cotangent where the derivative is "
+                "singular or overflows; strict=True demands 0 at a singular point"
             )
 
     def fail(self, part: Part, measured: Measurement, probe: Probe | None) -> None:

@@ -207,7 +207,7 @@ class Site:
         return self.settled(Number(value, sigma, drift, zero))
 
     def settled(self, number: Number) -> Number:
-        """In a careful walk: a structural zero is 0, and neither it nor an infinity has an error."""
+        """In a careful walk: a structural zero is 0, and it and infinities have no error."""
         if not self.walk.careful:
             return number
         xp, exact = self.xp, self.xp.isinf(number.value)

@@ -1,4 +1,4 @@
-"""How error passes through sums: reductions, scans, scatters, products of matrices, convolutions."""
+"""How error passes through sums: reductions, scans, scatters, matrix products, convolutions."""
 
 from collections.abc import Callable
 from typing import Any
