@@ -1,0 +1,79 @@
+"""A hand-written forward and backward on NumPy arrays, such as the wrappers of a C kernel.
+
+`forward(*inputs, **params)` returns an array or a tuple of arrays.
+`backward(cotangent, *inputs, **params)` returns one gradient an input, with None for zero.
+The cotangent is a tuple if there are several floating outputs.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .base import Adapter, Data, Job, Unsupported, storage
+
+_PAIR = "candidate=(forward, backward)"
+
+
+class Numpy(Adapter):
+    name = "numpy"
+    dtypes = (*Adapter.dtypes, "complex64", "complex128")
+    conjugate = True
+    strided = True
+
+    def array(self, data: Data) -> Any:
+        try:
+            dtype = np.dtype(data.dtype)
+        except TypeError:
+            raise Unsupported(f"NumPy has no {data.dtype} until ml_dtypes is imported") from None
+        if not data.strides:
+            return np.array(data.values, dtype, order="C")
+        buffer = storage(data).astype(dtype).view(np.uint8)
+        steps = [stride * dtype.itemsize for stride in data.strides]
+        return np.ndarray(data.values.shape, dtype, buffer.data, strides=steps)
+
+    def data(self, array: Any) -> Data:
+        values = np.array(array, order="C")  # A copy: a kernel may reuse its buffer.
+        dtype = values.dtype.name
+        return Data(values.astype(np.float32) if dtype == "bfloat16" else values, dtype)
+
+    def evaluate(self, job: Job) -> list[Data | None]:
+        pair: Any = job.function
+        if isinstance(pair, str):
+            raise Unsupported(f"NumPy has no gradients of its own; pass {_PAIR}")
+        if not (isinstance(pair, tuple) and len(pair) == 2 and all(map(callable, pair))):
+            raise TypeError(f"the numpy adapter needs two functions, {_PAIR}, not {pair!r}")
+        if job.vectors and job.forward is not None:
+            raise Unsupported("a forward and backward pair has no forward mode")
+        if len(job.vectors) > 1:
+            raise Unsupported("a forward and backward pair gives the first order only")
+        inputs = [self.array(x) for x in job.inputs]
+        if job.vectors:
+            return self._backward(pair[1], inputs, job)
+        outputs = [self._read(y, "forward") for y in _several(pair[0](*inputs, **job.params))]
+        return [y for y in outputs if y.floating]
+
+    def _backward(self, backward: Any, inputs: list[Any], job: Job) -> list[Data | None]:
+        def convert(data: Data) -> Data:
+            same = job.conjugate == self.conjugate or "complex" not in data.dtype
+            return data if same else data._replace(values=np.asarray(data.values.conj()))
+
+        heads = tuple(self.array(convert(v)) for v in job.vectors[0])
+        result = backward(heads[0] if len(heads) == 1 else heads, *inputs, **job.params)
+        gradients = _several(result)
+        if len(gradients) != len(inputs):
+            raise ValueError(
+                f"backward must return one gradient for each of the {len(inputs)} inputs, with "
+                f"None where there is none, but it returned {len(gradients)}"
+            )
+        wanted = [gradients[i] for i in job.wrt]
+        return [None if g is None else convert(self._read(g, "backward")) for g in wanted]
+
+    def _read(self, result: Any, source: str) -> Data:
+        data = self.data(result)
+        if data.values.dtype.kind not in "biufc":
+            raise TypeError(f"{source} must return NumPy arrays, not {type(result).__name__}")
+        return data
+
+
+def _several(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]
