@@ -2,9 +2,9 @@
 
 import difflib
 import os
-from importlib import import_module
 from typing import Any, NamedTuple
 
+from gradoracle.adapters._load import make_adapter
 from gradoracle.adapters.base import Adapter
 
 
@@ -30,6 +30,7 @@ FRAMEWORKS = {
     "torch": Framework("Torch", ("torch",), "pip install torch"),
 }
 _ALIASES = {"pytorch": "torch"}
+ENTRY_POINT_GROUP = "gradoracle.adapters"
 
 
 def adapter(
@@ -38,28 +39,52 @@ def adapter(
     """The adapter for a framework.
 
     Args:
-        name: "torch", "jax", or another of the frameworks in docs/frameworks.md.
-        python: Another interpreter to run the framework in. It needs only that and NumPy.
+        name: "torch", "jax", another of the frameworks in docs/frameworks.md, or a name in the
+            entry point group "gradoracle.adapters".
+        python: Another interpreter to run the framework in. It needs only that and NumPy. Its
+            process lasts as long as the adapter, so make one and use it for many calls.
         device: Where the framework computes, such as "cuda:0". Default: where the inputs are.
     """
     if not isinstance(name, str):
         raise TypeError(f"framework must be a name or an Adapter, not {name!r}")
     key = _ALIASES.get(name.lower(), name.lower())
-    if key not in FRAMEWORKS:
-        nearest = difflib.get_close_matches(key, FRAMEWORKS, 1)
-        hint = (
-            f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(FRAMEWORKS)}"
-        )
-        raise ValueError(f"unknown framework {name!r}; {hint}")
-    framework = FRAMEWORKS[key]
+    framework = FRAMEWORKS.get(key)
+    target = f"gradoracle.adapters.{key}:{framework.adapter}" if framework else _registered(name)
     try:
-        module = import_module(f"gradoracle.adapters.{key}")
+        if python is None:
+            return make_adapter(target, device)
+        if os.name != "posix":
+            raise ValueError("python= needs a POSIX system, such as Linux or macOS")
+        from gradoracle.remote.client import Remote
+
+        return Remote(key, target, python, device)
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in framework.packages:
+        if not framework or error.name not in framework.packages:
             raise
-        message = f"{key} is not installed; install it with: {framework.install}"
+        where = "" if python is None else f" in {os.fspath(python)}"
+        message = f"{key} is not installed{where}; install it with: {framework.install}"
+        if key == "mxnet" and python is None:
+            message = (
+                "mxnet needs an older NumPy than JAX does, so it runs in an interpreter of its "
+                f"own: there, {framework.install}; here, name that one with python= or --python"
+            )
         raise ModuleNotFoundError(message, name=error.name) from None
-    return getattr(module, framework.adapter)(device)
+
+
+def _registered(name: str) -> str:
+    """The "module:Class" that an installed distribution registers under a name."""
+    from importlib.metadata import entry_points
+
+    points = entry_points(group=ENTRY_POINT_GROUP)
+    targets = sorted({f"{p.module}:{p.attr}" for p in points if p.name.lower() == name.lower()})
+    if len(targets) > 1:
+        raise ValueError(f"the adapter {name!r} is registered twice: {' and '.join(targets)}")
+    if targets:
+        return targets[0]
+    names = list(dict.fromkeys([*FRAMEWORKS, *sorted(p.name.lower() for p in points)]))
+    nearest = difflib.get_close_matches(name.lower(), names, 1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
+    raise ValueError(f"unknown framework {name!r}; {hint}")
 
 
 def owner(array: Any) -> str | None:

@@ -1,7 +1,9 @@
 """What an adapter provides, and how any order is built from its one VJP and JVP.
 
-This file also runs in interpreters that have only an old NumPy and one framework.
+This file also runs in interpreters that have only Python 3.9, an old NumPy and one framework.
 """
+
+from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +11,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+
+from ._load import load_candidate
 
 Function = Callable[[list[Any]], list[Any]]
 
@@ -38,12 +42,12 @@ class Job(NamedTuple):
     """One derivative to take."""
 
     function: str | Callable[..., Any]
-    """A catalogue name, for the framework's own operator, or a candidate."""
+    """A catalogue name, for the framework's own operator, or a candidate, or "module:function"."""
     inputs: Sequence[Data]
     params: Mapping[str, Any]
     wrt: Sequence[int] = ()
     vectors: Sequence[Sequence[Data]] = ()
-    """One entry an order. In reverse mode the first mirrors the outputs; all others mirror `wrt`."""
+    """One entry an order. In reverse mode the first mirrors the outputs; the rest, `wrt`."""
     forward: int | None = None
     """None for reverse mode. In forward mode, the input that the first tangent moves."""
     conjugate: bool = False
@@ -55,6 +59,8 @@ class Adapter:
 
     name: str
     device: str | None = None
+    python: str | None = None
+    """The other interpreter that the framework runs in, if any."""
     operators: ClassVar[Mapping[str, Callable[..., Any]]] = {}
     """The framework's own operators by catalogue name, called as `operator(*inputs, **params)`."""
     dtypes: Sequence[str] = ("bfloat16", "float16", "float32", "float64")
@@ -118,6 +124,7 @@ class Adapter:
         Order 0 and forward mode give one array for each floating output. Reverse mode gives one
         for each of `wrt` and, from order 2, one more for each output's cotangent.
         """
+        job = job._replace(function=load_candidate(job.function))
         for x in job.inputs:
             if x.floating and x.dtype not in self.dtypes:
                 raise Unsupported(f"{self.name} has no {x.dtype}")
@@ -149,7 +156,7 @@ class Adapter:
         return self._reverse(job, function, vectors, [*varied, *vectors[0]])
 
     def _reverse(self, job: Job, function: Function, vectors: list, primals: list) -> list[Any]:
-        """Order k is the VJP of order k − 1. `primals` are the varied inputs and the first cotangent."""
+        """Order k is the VJP of order k − 1. `primals`: the varied inputs, the first cotangent."""
         count = len(job.wrt)
 
         def lower(primals: list[Any]) -> list[Any]:
@@ -192,7 +199,7 @@ class Adapter:
 def _leaves(result: Any) -> list[Any]:
     if isinstance(result, Mapping):
         result = [result[key] for key in sorted(result)]
-    if isinstance(result, list | tuple):
+    if isinstance(result, (list, tuple)):
         return [leaf for item in result for leaf in _leaves(item)]
     return [result] if hasattr(result, "dtype") else []
 

@@ -1,0 +1,70 @@
+"""Find the objects that strings name. This file also runs in other interpreters."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+import types
+import zlib
+from typing import Any
+
+
+def load_candidate(function: Any) -> Any:
+    """A job's function, with each "module:function" or "file.py:function" in it loaded."""
+    if isinstance(function, tuple):
+        return tuple(map(load_candidate, function))
+    if not isinstance(function, str) or function.isidentifier():
+        return function
+    found = _find(function)
+    if not callable(found) and not isinstance(found, tuple):
+        raise TypeError(f"the candidate {function!r} is {type(found).__name__}, not a function")
+    return found
+
+
+def make_adapter(target: str, device: str | None) -> Any:
+    """An instance of the adapter class named "module:Class"."""
+    from .base import Adapter
+
+    cls = _find(target)
+    if not (isinstance(cls, type) and issubclass(cls, Adapter)):
+        raise TypeError(f"{target} is not a subclass of gradoracle.Adapter")
+    if not isinstance(getattr(made := cls(device), "name", None), str):
+        raise TypeError(f"the adapter {target} has no name")
+    return made
+
+
+def _find(text: str) -> Any:
+    place, _, name = text.rpartition(":")
+    is_file = place.endswith(".py")
+    if not all(map(str.isidentifier, name.split("."))) or not (
+        is_file or all(map(str.isidentifier, place.split(".")))
+    ):
+        raise ValueError(f"{text!r} must have the form 'module:function' or 'file.py:function'")
+    if is_file:
+        path = os.path.abspath(os.path.expanduser(place))
+        with open(path, "rb") as file:
+            module = _run_file(path, file.read())
+    else:
+        if place not in sys.modules:
+            importlib.invalidate_caches()
+        module = importlib.import_module(place)
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise ValueError(f"{place} defines no {name!r}") from None
+
+
+@functools.lru_cache(maxsize=64)
+def _run_file(path: str, source: bytes) -> types.ModuleType:
+    """A file runs once for each text it has had, and can import its neighbours as it does."""
+    module = types.ModuleType(f"_gradoracle_candidate_{zlib.crc32(os.fsencode(path)):08x}")
+    module.__file__ = path
+    sys.modules[module.__name__] = module
+    sys.path.append(directory := os.path.dirname(path))
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    finally:
+        sys.path.remove(directory)
+    return module
