@@ -1,0 +1,57 @@
+"""Factorisations as the catalogue compares them: free of signs, phases and a preferred triangle.
+
+Each wrapper uses only the methods that the arrays of NumPy, PyTorch and JAX share.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Kernel = Callable[..., Any]
+
+
+def symmetric(kernel: Kernel) -> Kernel:
+    """A kernel for Hermitian matrices, as a function of (a + aᴴ) / 2."""
+    return lambda a, **params: kernel((a + a.conj().swapaxes(-1, -2)) / 2, **params)
+
+
+def eigh(kernel: Kernel) -> Kernel:
+    """Multiply each eigenvector v by Σ v̄."""
+
+    def free(a: Any, **params: Any) -> Any:
+        values, vectors = kernel(a, **params)
+        return values, vectors * vectors.sum(-2).conj()[..., None, :]
+
+    return symmetric(free)
+
+
+def svd(kernel: Kernel) -> Kernel:
+    """Keep the reduced factors, and multiply each pair of singular vectors u and v by Σ ū."""
+
+    def free(a: Any, **params: Any) -> Any:
+        u, s, vh = kernel(a, **params)
+        u, vh = u[..., : s.shape[-1]], vh[..., : s.shape[-1], :]
+        sums = u.sum(-2)
+        return u * sums.conj()[..., None, :], s, sums[..., None] * vh
+
+    return free
+
+
+def qr(kernel: Kernel) -> Kernel:
+    """Make the diagonal of R positive."""
+
+    def free(a: Any, **params: Any) -> Any:
+        q, r = kernel(a, **params)
+        signs = 1 - 2 * (r.diagonal(0, -2, -1).real < 0)
+        return q * signs[..., None, :], signs[..., None] * r
+
+    return free
+
+
+WRAPPERS: dict[str, Callable[[Kernel], Kernel]] = {
+    "cholesky": symmetric,
+    "eigh": eigh,
+    "eigvalsh": symmetric,
+    "qr": qr,
+    "svd": svd,
+}
+"""For each operator that needs it, what turns a plain kernel into the catalogue's function."""
