@@ -47,6 +47,8 @@ class Ties:
     sum_index: np.ndarray
     sum_label: np.ndarray
     """Elements with one label share a gradient among themselves: their sum is fixed."""
+    sum_sigma: np.ndarray
+    """Their σ when they share evenly. A larger share has a larger error, up to the target's σ."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,8 +60,10 @@ _division = _primitive("division", partial(compute_division, jnp), many=True)
 _switch = _primitive("switch", lambda a, b, equal: a == b if equal else a > b)
 _exact = _primitive("exact", lambda x: x)
 _accumulated = _primitive("accumulated", lambda x: x)
+_stored = _primitive("stored", lambda x, offset: x)
 _atom = _primitive("atom", lambda *operands, atom: atom.on_device(*operands))
 ad.deflinear2(_accumulated, lambda cotangent, _: [cotangent])
+ad.defjvp(_stored, lambda tangent, x, offset: tangent, None)
 
 
 def side(a: Any, b: Any, kink: str) -> Array:
@@ -100,6 +102,11 @@ def exact(x: Array) -> Array:
 def accumulated(x: Array) -> Array:
     """x, stored once more in the accumulator's precision."""
     return _accumulated.bind(x)
+
+
+def stored(x: Array, offset: Any) -> Array:
+    """x, as a backward recovers it from the output x + offset, which was rounded when stored."""
+    return _stored.bind(x, *_frozen(jnp.asarray(offset, x.dtype)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -145,15 +145,21 @@ def _open_kinks(
             opened[part] = replace(opened[part], low=None, high=None, ends=None)
     if survey.gradients is None:
         return opened, None
-    return opened, _tie(problem, opened, index, survey)
+    return opened, _tie(problem, targets, opened, index, survey)
 
 
-def _tie(problem: Problem, targets: dict[Part, Target], index: Any, survey: kinks.Survey) -> Ties:
+def _tie(
+    problem: Problem,
+    plain: dict[Part, Target],
+    targets: dict[Part, Target],
+    index: Any,
+    survey: kinks.Survey,
+) -> Ties:
     """The ties among the first-order gradients. Their targets are updated in place."""
     case = problem.case
     parts = [Part(1, "reverse", "input", i) for i in case.wrt]
 
-    def joined(name: str) -> np.ndarray:
+    def joined(name: str, targets: dict[Part, Target] = targets) -> np.ndarray:
         return np.concatenate([getattr(targets[p], name)[index].ravel() for p in parts])
 
     deviations = np.where(joined("exempt"), 0.0, survey.gradients - joined("value"))
@@ -180,7 +186,12 @@ def _tie(problem: Problem, targets: dict[Part, Target], index: Any, survey: kink
         low, high = np.minimum(low, least[label]), np.maximum(high, most[label])
         unchecked, varies = unchecked | (~varies & (high > low)), high > low
     found, held = ties.coupled(
-        survey, deviations, joined("sigma"), labels, varies & ~joined("exempt")
+        survey,
+        deviations,
+        joined("sigma"),
+        joined("sigma", plain),
+        labels,
+        varies & ~joined("exempt"),
     )
     cuts = np.cumsum([targets[p].value.size for p in parts])[:-1]
     for part, *pieces in zip(parts, *(np.split(a, cuts) for a in (low, high, unchecked & ~held))):
@@ -204,8 +215,8 @@ def _negligible(problem: Problem, part: Part) -> float:
     arithmetic = problem.arithmetic(part)
     format = coarsest([arithmetic.target, arithmetic.claimed or arithmetic.target])
     relative = _NEGLIGIBLE_ROUNDINGS * format.unit
-    # Each order multiplies the terms of a formula. Allow for that while it stays far from a fault.
-    relative = max(relative, min(relative * 4 ** (part.order - 1), 1e-3))
+    # Terms that cancel multiply with each order. Allow for them while that is far below any fault.
+    relative = max(relative, min(relative * 3 ** max(part.order, 1), 1e-3))
     return relative * scale(problem, part) + 4 * ELEMENT_SIGMAS * format.floor
 
 

@@ -1,5 +1,7 @@
 """What all valid subgradients share. Ranges alone would let every tied maximum have it all."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gradoracle._expected import Ties
@@ -10,7 +12,7 @@ _NO_INDEX = np.zeros(0, np.int64)
 
 def no_ties() -> Ties:
     """Ties that constrain nothing."""
-    return Ties(np.zeros((0, 0), np.int64), np.zeros((0, 0, 0)), _NO_INDEX, _NO_INDEX)
+    return Ties(np.zeros((0, 0), np.int64), np.zeros((0, 0, 0)), _NO_INDEX, _NO_INDEX, np.zeros(0))
 
 
 def _basis(deviations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -34,19 +36,20 @@ def per_element(deviations: np.ndarray, sigma: np.ndarray, inputs: int) -> tuple
     basis, _ = _basis(np.moveaxis(_whitened(deviations, sigma)[:, index], 0, 1))
     padded = np.zeros((len(index), inputs, inputs))
     padded[..., : basis.shape[-1]] = basis
-    return Ties(index, padded, _NO_INDEX, _NO_INDEX), index
+    return replace(no_ties(), span_index=index, span_basis=padded), index
 
 
 def coupled(
     survey: Survey,
     deviations: np.ndarray,
     sigma: np.ndarray,
+    even: np.ndarray,
     labels: np.ndarray,
     varies: np.ndarray,
 ) -> tuple[Ties, np.ndarray]:
     """For any other function: one span while the samples suffice, and sums over equal inputs.
 
-    Returns the ties, and a mask of the elements that they constrain.
+    `even` is σ at the reference itself. Returns the ties, and a mask of the elements that they constrain.
     """
     index, ties = np.flatnonzero(varies), no_ties()
     held = np.zeros(len(varies), bool)
@@ -65,4 +68,4 @@ def coupled(
     closed &= (np.bincount(label) > 1) & survey.contested | (np.bincount(label) > 2)
     members = closed[label]
     held[index[members]] = True
-    return Ties(span_index, span_basis, index[members], label[members]), held
+    return Ties(span_index, span_basis, index[members], label[members], even[index[members]]), held

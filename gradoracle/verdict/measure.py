@@ -167,11 +167,15 @@ def broken_ties(ties: Ties, gradients: list[Measurement]) -> np.ndarray:
     slack = 2.0**-48 * np.linalg.norm(whitened, axis=-1, keepdims=True)
     outside = ties.span_index[rest > ELEMENT_SIGMAS + slack]
 
-    def sums(terms: np.ndarray) -> np.ndarray:
-        return np.bincount(ties.sum_label, terms[ties.sum_index])
-
+    index, label = ties.sum_index, ties.sum_label
+    if not len(index):
+        return np.unique(outside)
+    ranges = [(m.target.low, m.target.high) for m in gradients]
+    width = np.concatenate([np.ravel(np.subtract(high, low)) for low, high in ranges])  # type: ignore[arg-type]
+    own = ties.sum_sigma + sigma[index] * np.minimum(3 * abs(error[index]) / width[index], 1)
     # Equal shares are rounded alike, so their errors may add up in full.
-    leaking = abs(sums(error)) > np.maximum(
-        ELEMENT_SIGMAS * np.sqrt(sums(sigma**2)), 2 * sums(sigma)
+    allowed = np.maximum(
+        ELEMENT_SIGMAS * np.sqrt(np.bincount(label, own**2)), 2 * np.bincount(label, own)
     )
-    return np.union1d(outside, ties.sum_index[leaking[ties.sum_label]]).astype(int)
+    leaking = abs(np.bincount(label, error[index])) > allowed
+    return np.union1d(outside, index[leaking[label]])

@@ -206,6 +206,23 @@ def _accumulated(site: Site, x: Number) -> Number:
     return site.rounded(x.value, x.sigma, unit=site.accumulator.unit, drift=x.drift, zero=x.zero)
 
 
+@rule("stored", elementwise=True)
+def _stored(site: Site, x: Number, offset: Number) -> Number:
+    if not site.walk.noisy:
+        return replace(x)
+    xp, output = site.xp, x.value + offset.value
+    error = abs(output) * site.format.unit
+    if site.format.unit > site.accumulator.unit:
+        # In half precision this one rounding can swamp the rest, but it is known and need not
+        # be estimated. A whole row shares it, so it has to stay under the limit of the RMS test.
+        reach, digits = REACH_SIGMAS * total(x.sigma, 0.0), -round(math.log2(site.format.unit))
+        ends = [xp.frexp(output + sign * reach) for sign in (-1, 1)]
+        low, high = (xp.ldexp(xp.round(m * 2**digits), e - digits) for m, e in ends)
+        error = xp.maximum(abs(low - output), abs(high - output)) / 1.9
+    sigma = quadrature(xp, x.sigma, error, site.accumulator.unit * output)
+    return site.settled(Number(x.value, sigma, x.drift))
+
+
 @rule("convert_element_type", elementwise=True)
 def _convert(site: Site, x: Number) -> Number:
     """Values stay in float64. A cast in the definition only tells where a kernel rounds."""

@@ -30,7 +30,7 @@ def _inherited(xp: Any, independent: Any, *coherent: Any) -> Any:
     """Errors cancel in a sum only if they are independent, and like terms err alike."""
     for error in coherent:
         if error is not None:
-            independent = xp.fmax(independent, _COHERENCE * abs(error))
+            independent = xp.maximum(independent, xp.fmax(_COHERENCE * abs(error), 0.0))
     return independent
 
 

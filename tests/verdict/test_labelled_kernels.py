@@ -1,0 +1,20 @@
+"""One seed of the accuracy benchmark."""
+
+import pytest
+
+from benchmarks.accuracy import others, verdict_of
+from benchmarks.kernels import CASES
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_the_verdict_matches_the_label(case):
+    for dtype in case.dtypes:
+        report = verdict_of(case, dtype, seed=0)
+        assert report.findings if case.faulty else report.ok, report
+
+
+def test_the_other_checks_tell_a_gross_fault_from_a_sound_kernel():
+    cases = {case.name: case for case in CASES}
+    sound = others(cases["swiglu/upcast"], "float64", seed=0)
+    assert sum(sound.values()) >= 3
+    assert not any(others(cases["swiglu/product_term_dropped"], "float64", seed=0).values())
