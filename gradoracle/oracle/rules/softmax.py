@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from gradoracle.oracle.markers import above, accumulated, exact
+from gradoracle.oracle.markers import above, accumulated, exact, stored
 from gradoracle.oracle.program import Step
 
 Axes = tuple[int, ...]
@@ -156,8 +155,7 @@ def _logsumexp_jvp(axes: Axes, textbook: bool, primals: Any, tangents: Any) -> t
     z, shift = primals
     y = _logsumexp(z, shift, axes, textbook)
     if textbook:  # exp(x − output), from the output as it was rounded.
-        shift = exact(jnp.asarray(shift, np.dtype(z.dtype)))
-        probabilities = lax.exp(z - ((y + shift) - shift))
+        probabilities = lax.exp(z - stored(y, shift))
     else:
         probabilities = softmax(z, axes, False)
     return y, _sum(probabilities * tangents[0], axes)
