@@ -1,0 +1,5 @@
+"""`python -m gradoracle`."""
+
+from gradoracle.cli import main
+
+main(prog_name="gradoracle")

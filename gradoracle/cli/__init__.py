@@ -1,0 +1,58 @@
+"""The command line. A command's module loads only when it is called, so `--help` is instant."""
+
+import io
+import sys
+import traceback
+from importlib import import_module
+from typing import Any
+
+import click
+
+from gradoracle import __version__
+
+_COMMANDS = {
+    "ops": "List the operators of the catalogue.",
+    "check": "Check a framework's own operators.",
+    "fixtures": "Write golden files, or verify a framework against them.",
+    "bench": "Time the oracle and the frameworks.",
+}
+"""Each is defined under its own name in the module of that name."""
+
+
+class _CannotRun(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return getattr(import_module(f"{__name__}.{name}"), name) if name in _COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Keep status 1 for faults that were found: a command that cannot do its job gives 2."""
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            raise _CannotRun("interrupted") from None
+        except (ValueError, ImportError, OSError) as error:
+            from gradoracle.verdict.report import printable
+
+            raise _CannotRun(printable(str(error))) from None
+        except Exception:
+            raise _CannotRun(f"gradoracle itself failed\n{traceback.format_exc()}") from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="gradoracle")
+def main() -> None:
+    """Check gradients against autodiff references, with no tolerance to choose."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Diagnoses are not all ASCII.

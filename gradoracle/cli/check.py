@@ -1,0 +1,149 @@
+"""`gradoracle check`."""
+
+import math
+import signal
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gradoracle.cli import options
+
+if TYPE_CHECKING:
+    from gradoracle._op import Op
+    from gradoracle.sweep.plan import Settings, Task
+    from gradoracle.sweep.results import Sweep
+
+_COUNT = click.IntRange(min=1)
+_FILE = options.OutputFile()
+
+
+@click.command()
+@click.argument("framework")
+@options.ops
+@options.dtypes
+@options.order
+@click.option(
+    "--mode",
+    type=click.Choice(["reverse", "forward", "both"], case_sensitive=False),
+    default="reverse",
+    help="Nested VJPs, nested JVPs, or both.  [default: reverse]",
+)
+@click.option("--strict", is_flag=True, help="Also demand accuracy in saturated tails.")
+@options.seed
+@click.option("--seeds", type=_COUNT, default=1, metavar="N", help="Run N seeds, from --seed up.")
+@options.python
+@options.device
+@click.option("--known", type=Path, metavar="FILE", help="Failures that do not fail the run.")
+@click.option("--write-known", type=_FILE, help="Write or update such a file.")
+@click.option("--json", "json_file", type=_FILE, help="Write the results as JSON.")
+@click.option("--junit", type=_FILE, help="Write the results as JUnit XML.")
+@click.option("--html", type=_FILE, help="Write the results as one web page.")
+@click.option("--jobs", type=_COUNT, metavar="N", help="Local processes.  [default: 1]")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster instead.")
+@click.option(
+    "--timeout",
+    type=float,
+    default=300.0,
+    metavar="SECONDS",
+    help="A case that takes longer is an error.  [default: 300]",
+)
+def check(
+    ops: "list[Op]",
+    dtypes: list[str],
+    seed: int,
+    seeds: int,
+    known: Path | None,
+    write_known: Path | None,
+    json_file: Path | None,
+    junit: Path | None,
+    html: Path | None,
+    jobs: int | None,
+    scheduler: str | None,
+    **how: Any,
+) -> None:
+    """Check FRAMEWORK's own operators on inputs drawn from their domains.
+
+    By default every operator is checked in every dtype. The exit status is 1 if a case is wrong,
+    imprecise or an error, 2 if the command could not do its job or checked nothing, and else 0.
+    """
+    from gradoracle.render import data, page, terminal
+    from gradoracle.sweep import known_failures
+    from gradoracle.sweep.plan import Settings, plan
+
+    settings = Settings(**how)
+    if not 0 < settings.timeout < math.inf:
+        raise click.BadParameter("give a number of seconds above 0", param_hint="'--timeout'")
+    if jobs and scheduler:
+        raise click.UsageError("--jobs is for local processes; leave it out with --scheduler")
+    reports = [(json_file, data.as_json), (junit, data.as_junit), (html, page.as_html)]
+    named = [path for path in (json_file, junit, html, write_known) if path]
+    named += [known] if known and not (write_known and _same(known, write_known)) else []
+    for k, path in enumerate(named):
+        if any(_same(path, other) for other in named[:k]):
+            raise click.UsageError(f"two options name the file {str(path)!r}")
+    listed = known_failures.read(known) if known else known_failures.Known()
+    earlier = known_failures.read(write_known) if write_known and write_known.is_file() else listed
+
+    sweep = _run(settings, plan(ops, dtypes, range(seed, seed + seeds)), jobs or 1, scheduler)
+    sweep = listed.apply(sweep)
+    for file, render in reports:
+        if file:
+            options.write_file(file, render(sweep))
+    if write_known:
+        options.write_file(write_known, earlier.updated(sweep).as_toml())
+    terminal.show(sweep)
+    raise SystemExit(sweep.status)
+
+
+def _same(a: Path, b: Path) -> bool:
+    return a.resolve() == b.resolve()
+
+
+def _run(settings: "Settings", tasks: "list[Task]", jobs: int, scheduler: str | None) -> "Sweep":
+    """Run the tasks under a progress bar. Whatever stops them, the results so far are kept."""
+    from gradoracle.render.terminal import progress
+    from gradoracle.sweep import cluster, local
+    from gradoracle.sweep.results import Sweep
+
+    if scheduler is None:
+        running = local.run(settings, tasks, jobs)
+    else:
+        running = cluster.run(settings, tasks, scheduler)
+    done, stopped = {}, None
+    try:
+        _allow_one_interruption()
+        with progress(len(tasks)) as advance, closing(running):
+            for finished in running:
+                done[finished.task] = finished
+                advance(finished.task.op, finished.results)
+    except KeyboardInterrupt:
+        stopped = "interrupted"
+    except OSError as error:
+        stopped = str(error)
+        if not done:
+            raise
+    if stopped and not done:
+        raise KeyboardInterrupt  # Earlier reports are worth more than empty ones.
+    return Sweep(
+        framework=settings.framework,
+        version=next((each.version for each in done.values() if each.version), None),
+        results=[result for task in tasks if task in done for result in done[task].results],
+        stopped=stopped and f"{stopped} after {len(done):,} of {len(tasks):,} inputs",
+    )
+
+
+def _allow_one_interruption() -> None:
+    """Treat SIGTERM as Ctrl-C. After either, let nothing cut the writing of results short."""
+    signals = (signal.SIGINT, signal.SIGTERM)
+
+    def interrupt(number: int, frame: Any) -> None:
+        for each in signals:
+            signal.signal(each, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for each in signals:
+        before = signal.signal(each, interrupt)
+        click.get_current_context().call_on_close(partial(signal.signal, each, before))

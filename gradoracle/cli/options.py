@@ -1,0 +1,117 @@
+"""Options that several commands share, and the files that they name."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from gradoracle._op import Op
+
+
+def _names(values: tuple[str, ...]) -> list[str]:
+    names = " ".join(values).replace(",", " ").split()
+    if values and not names:
+        raise ValueError("the list is empty")
+    return names
+
+
+def _read_ops(values: tuple[str, ...]) -> "list[Op]":
+    if not (names := _names(values)):
+        return []
+    from gradoracle.ops import lookup
+
+    return list(dict.fromkeys(map(lookup, names)))
+
+
+def _read_dtypes(values: tuple[str, ...]) -> list[str]:
+    from gradoracle._formats import parse_dtype
+
+    return list(dict.fromkeys(parse_dtype(name).name for name in _names(values)))
+
+
+def _read_order(value: int) -> int:
+    from gradoracle._arguments import MAX_ORDER, read_whole
+
+    return read_whole("order", value, 1, MAX_ORDER)
+
+
+def _read_seed(value: int | None) -> int:
+    from gradoracle._arguments import read_seed
+
+    return read_seed(value)
+
+
+def _option(name: str, read: Any, **settings: Any) -> Any:
+    def callback(ctx: click.Context, parameter: click.Parameter, value: Any) -> Any:
+        try:
+            return read(value)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return click.option(name, callback=callback, **settings)
+
+
+ops = _option("--ops", _read_ops, multiple=True, metavar="A,B", help="Operators, by name or alias.")
+"""Gives a list of `Op`, which is empty if the option is absent."""
+dtypes = _option(
+    "--dtypes", _read_dtypes, multiple=True, metavar="A,B", help="Dtypes, such as bf16,float32."
+)
+"""Gives a list of canonical names, which is empty if the option is absent."""
+order = _option(
+    "--order", _read_order, default=1, metavar="N", help="Check every order up to N.  [default: 1]"
+)
+seed = _option(
+    "--seed",
+    _read_seed,
+    type=int,
+    metavar="N",
+    help="Seed of the inputs and cotangents.  [default: GRADORACLE_SEED, else 0]",
+)
+python = click.option(
+    "--python", metavar="PATH", help="Run the framework in this interpreter, which needs NumPy."
+)
+device = click.option("--device", metavar="D", help="Where to compute, such as cuda:0.")
+
+
+class OutputFile(click.ParamType):
+    """A file to be written at the end. Whether it can be is found out at the start."""
+
+    name = "file"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        path = Path(value).expanduser()
+        try:
+            if path.is_dir():
+                self.fail(f"{str(value)!r} is a folder", param, ctx)
+            if path.exists() and not os.access(path, os.W_OK):
+                self.fail(f"{str(value)!r} is read-only", param, ctx)
+            if not _is_stream(path):
+                tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        except FileNotFoundError:
+            self.fail(f"the folder {str(path.parent)!r} does not exist", param, ctx)
+        except OSError as error:
+            self.fail(f"cannot write {str(value)!r}: {error.strerror}", param, ctx)
+        return path
+
+
+def _is_stream(path: Path) -> bool:
+    return path.exists() and (not path.is_file() or path.parent == Path("/dev"))
+
+
+def write_file(path: Path, text: str) -> None:
+    """Write a file whole or not at all."""
+    data = text.encode(errors="backslashreplace")
+    if _is_stream(path):
+        with path.open("ab") as stream:
+            stream.write(data)
+        return
+    path = path.resolve()
+    draft = path.with_name(f".gradoracle-{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

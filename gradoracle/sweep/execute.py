@@ -1,0 +1,82 @@
+"""Run one task in this process."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from gradoracle._arguments import prepare
+from gradoracle._compare import compare
+from gradoracle._formats import COMPLEX_DTYPES, parse_dtype
+from gradoracle._samples import Drawn, draw
+from gradoracle.adapters.base import Adapter
+from gradoracle.ops import lookup
+from gradoracle.sweep.plan import Settings, Task
+from gradoracle.sweep.results import Result, belongs, split
+from gradoracle.verdict.report import Report, Verdict
+from gradoracle.verdict.reproduce import reproducer
+
+
+@lru_cache(maxsize=1)
+def _drawn(op: str, dtype: str, seed: int) -> list[Drawn]:
+    return list(draw(lookup(op), parse_dtype(dtype), seed))
+
+
+def execute(settings: Settings, adapter: Adapter, task: Task) -> list[Result]:
+    """The task's results. Whatever the framework raises is left to the caller."""
+    if reason := _declined(adapter, task):
+        return task.unjudged(settings, Verdict.UNSUPPORTED, reason)
+    drawn = _drawn(task.op, task.dtype, task.seed)[task.number]
+    report = compare(
+        task.op,
+        drawn.inputs,
+        framework=adapter,
+        order=settings.order,
+        mode=settings.mode,
+        params=drawn.params,
+        strict=settings.strict,
+        seed=task.seed,
+        device=settings.device,
+    )
+    results = []
+    for result in split(report, dtype=task.dtype, sample=task.sample, mode=settings.mode):
+        if result.failed:
+            code = _reproducer(settings, adapter, drawn, report, result)
+            command = task.command(settings, result.order, result.mode)
+            results.append(replace(result, reproducer=code, command=command))
+        elif not task.empty:
+            results.append(result)
+    return results
+
+
+def _declined(adapter: Adapter, task: Task) -> str | None:
+    """What is plain before the oracle has spent any time."""
+    if task.op not in adapter.operators:
+        return f"{adapter.name} has no operator for {task.op}"
+    if task.dtype not in adapter.dtypes:
+        return f"{adapter.name} has no {task.dtype}"
+    if task.dtype in COMPLEX_DTYPES and not lookup(task.op).complex:
+        return f"the catalogue defines {task.op} for real inputs only"
+    return None
+
+
+def _reproducer(
+    settings: Settings, adapter: Adapter, drawn: Drawn, report: Report, result: Result
+) -> str:
+    """Code for this result's own failure; the report's is for its worst. Empty if too long."""
+    own = [found for found in report.findings if belongs(found, result.order, result.mode)]
+    case = prepare(
+        lookup(result.op),
+        drawn.inputs,
+        order=settings.order,
+        mode=settings.mode,
+        params=drawn.params,
+        strict=settings.strict,
+        seed=result.seed,
+        adapter=adapter,
+    ).case
+    places = {"python": settings.python, "device": settings.device}
+    where = "".join(f", {name}={place!r}" for name, place in places.items() if place)
+    name = repr(settings.framework)
+    framework = f"gradoracle.adapter({name}{where})" if where else name
+    first = min(own, key=lambda found: found.verdict is not result.verdict)
+    code = reproducer(case, first, repr(result.op), {"framework": framework})
+    return code if "\ninputs = " in code else ""
