@@ -1,5 +1,7 @@
 """autograd. Its arrays are NumPy's, so it is never inferred: pass `framework="autograd"`."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,6 +37,68 @@ def _special(names: str) -> dict[str, Callable[..., Any]]:
     return {name: _scipy("special", name) for name in names.split()}
 
 
+def _offered(condition: bool, what: str) -> None:
+    if not condition:
+        raise Unsupported(f"autograd has no {what}")
+
+
+def _cumsum(x: Any, axis: int | None, exclusive: bool, reverse: bool) -> Any:
+    _offered(not exclusive and not reverse, "exclusive or reversed cumsum")
+    return anp.cumsum(x, axis)
+
+
+def _sort(x: Any, axis: int, descending: bool) -> Any:
+    return -anp.sort(-x, axis) if descending else anp.sort(x, axis)
+
+
+def _take(x: Any, indices: Any, axis: int | None) -> Any:
+    return (
+        anp.ravel(x)[indices] if axis is None else x[(slice(None),) * (axis % x.ndim) + (indices,)]
+    )
+
+
+def _gather(x: Any, indices: Any, axis: int) -> Any:
+    grid = list(np.indices(indices.shape))
+    grid[axis] = indices
+    return x[tuple(grid)]
+
+
+def _pad(x: Any, pad_width: Any, mode: str) -> Any:
+    _offered(mode == "constant", f"gradient of padding in mode {mode!r}")
+    return anp.pad(x, pad_width, mode)
+
+
+def _norm(x: Any, ord: float, axis: Any, keepdims: bool) -> Any:
+    _offered(np.ndim(axis) == 0 or (np.size(axis), ord) == (2, 2), "such norm of several axes")
+    y = anp.linalg.norm(anp.ravel(x) if axis is None else x, None if ord == 2 else ord, axis)
+    return anp.reshape(y, np.sum(np.zeros(x.shape), axis, keepdims=keepdims).shape)
+
+
+def _hermitian(a: Any) -> Any:
+    return (a + anp.conj(anp.swapaxes(a, -1, -2))) / 2
+
+
+def _cholesky(a: Any, upper: bool) -> Any:
+    factor = anp.linalg.cholesky(_hermitian(a))
+    return anp.conj(anp.swapaxes(factor, -1, -2)) if upper else factor
+
+
+def _eigh(a: Any) -> Any:
+    values, vectors = anp.linalg.eigh(_hermitian(a))
+    return values, vectors * anp.conj(anp.sum(vectors, -2, keepdims=True))
+
+
+def _svd(a: Any) -> Any:
+    u, s, vh = anp.linalg.svd(a, full_matrices=False)
+    sums = anp.sum(u, -2)
+    return u * anp.conj(sums)[..., None, :], s, sums[..., None] * vh
+
+
+def _solve_triangular(a: Any, b: Any, lower: bool, unit_diagonal: bool) -> Any:
+    _offered(a.ndim == 2 and not unit_diagonal, "batched or unit triangular solve")
+    return _scipy("linalg", "solve_triangular")(a, b, lower=lower)
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
     # Elementwise maths
     **_same(anp, "sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh"),
@@ -53,6 +117,41 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ndtr": _scipy("stats.norm", "cdf"),
     "polygamma": lambda x, n: _scipy("special", "polygamma")(n, x),
     "sigmoid": _scipy("special", "expit"),
+    # Reductions, scans and order
+    **_same(anp, "sum mean prod max min diff"),
+    "cumsum": _cumsum,
+    "logsumexp": _scipy("special", "logsumexp"),
+    "norm": _norm,
+    "sort": _sort,
+    "std": lambda x, correction, **params: anp.std(x, ddof=correction, **params),
+    "var": lambda x, correction, **params: anp.var(x, ddof=correction, **params),
+    # Shapes and indexing
+    **_same(anp, "transpose squeeze expand_dims roll tile repeat tril triu diagonal where"),
+    "broadcast_to": lambda x, shape: anp.broadcast_to(
+        anp.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape), shape
+    ),
+    "concatenate": lambda *arrays, axis: anp.concatenate(arrays, axis),
+    "gather": _gather,
+    "pad": _pad,
+    "reshape": lambda x, shape: anp.reshape(x, shape),
+    "slice": lambda x, start, stop, step, axis: _take(x, slice(start, stop, step), axis),
+    "split": lambda x, indices_or_sections, axis: list(anp.split(x, indices_or_sections, axis)),
+    "stack": lambda *arrays, axis: anp.stack(arrays, axis),
+    "take": _take,
+    # Linear algebra
+    **_same(anp, "matmul dot outer tensordot trace kron cross"),
+    **_same(anp.linalg, "det inv pinv solve"),
+    "cholesky": _cholesky,
+    "eigh": _eigh,
+    "eigvalsh": lambda a: anp.linalg.eigh(_hermitian(a))[0],
+    "matrix_norm": lambda a, ord: anp.linalg.norm(a, ord, (a.ndim - 2, a.ndim - 1)),
+    "slogdet": lambda a: tuple(anp.linalg.slogdet(a)),
+    "solve_triangular": _solve_triangular,
+    "svd": _svd,
+    "svdvals": lambda a: anp.linalg.svd(a, compute_uv=False),
+    # Complex numbers and Fourier transforms
+    **_same(anp, "real imag conj angle"),
+    **_same(anp.fft, "fft ifft rfft irfft fft2 ifft2 rfft2"),
 }
 
 

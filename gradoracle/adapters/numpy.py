@@ -5,10 +5,13 @@
 The cotangent is a tuple if there are several floating outputs.
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
 
+from ._load import load_candidate
 from .base import Adapter, Data, Job, Unsupported, storage
 
 _PAIR = "candidate=(forward, backward)"
@@ -37,7 +40,7 @@ class Numpy(Adapter):
         return Data(values.astype(np.float32) if dtype == "bfloat16" else values, dtype)
 
     def evaluate(self, job: Job) -> list[Data | None]:
-        pair: Any = job.function
+        pair = load_candidate(job.function)
         if isinstance(pair, str):
             raise Unsupported(f"NumPy has no gradients of its own; pass {_PAIR}")
         if not (isinstance(pair, tuple) and len(pair) == 2 and all(map(callable, pair))):
@@ -76,4 +79,4 @@ class Numpy(Adapter):
 
 
 def _several(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, list | tuple) else [result]
+    return list(result) if isinstance(result, (list, tuple)) else [result]
