@@ -130,13 +130,16 @@ OPERATORS: dict[str, Operator] = {
     "prelu": lambda x, weight: nn.leaky_relu(
         x, weight.reshape(() if weight.size == 1 else (-1, *[1] * (x.ndim - 2)))
     ),
+    "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
+    "squared_relu": lambda x: jnp.square(nn.relu(x)),
     "softplus": lambda x, beta: nn.softplus(x) if beta == 1 else nn.softplus(beta * x) / beta,
     "softsign": nn.soft_sign,
     # Special functions
-    **_same(special, "erf erfc erfinv gammaln digamma entr logit ndtr ndtri log_ndtr"),
+    **_same(special, "erf erfc erfinv gammaln digamma entr ndtr ndtri log_ndtr"),
     **_same(special, "i0 i0e i1 i1e xlogy xlog1py gammainc gammaincc zeta betaln spence"),
     **_same(special, "gamma beta rel_entr"),
     **({"erfcx": special.erfcx} if hasattr(special, "erfcx") else {}),
+    "logit": lambda x, eps: special.logit(x if eps is None else jnp.clip(x, eps, 1 - eps)),
     "multigammaln": lambda x, d: special.multigammaln(x, d),
     "polygamma": lambda x, n: special.polygamma(n, x),
     # Reductions, order statistics and scans

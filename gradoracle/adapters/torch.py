@@ -158,11 +158,14 @@ OPERATORS: dict[str, Operator] = {
     **_same(F, "leaky_relu prelu hardshrink softshrink hardtanh threshold"),
     "gelu": lambda x, approximate: F.gelu(x, approximate=approximate),
     "log_sigmoid": F.logsigmoid,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "squared_relu": lambda x: F.relu(x).square(),
     "sigmoid": torch.sigmoid,
     "softplus": F.softplus,
     # Special functions
-    **_same(torch.special, "erf erfc erfcx erfinv gammaln digamma entr logit ndtr ndtri log_ndtr"),
+    **_same(torch.special, "erf erfc erfcx erfinv gammaln digamma entr ndtr ndtri log_ndtr"),
     **_same(torch.special, "i0 i0e i1 i1e xlogy xlog1py gammainc gammaincc zeta"),
+    "logit": lambda x, eps: torch.special.logit(x, eps),
     "multigammaln": lambda x, d: torch.special.multigammaln(x, d),
     "polygamma": lambda x, n: torch.special.polygamma(n, x),
     # Reductions, order statistics and scans

@@ -154,8 +154,6 @@ def _logsumexp(z: Array, shift: Any, axes: Axes, textbook: bool) -> Array:
 def _logsumexp_jvp(axes: Axes, textbook: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     z, shift = primals
     y = _logsumexp(z, shift, axes, textbook)
-    if textbook:  # exp(x − output), from the output as it was rounded.
-        probabilities = lax.exp(z - stored(y, shift))
-    else:
-        probabilities = softmax(z, axes, False)
+    # The textbook takes exp(x − output), from the output as it was rounded.
+    probabilities = lax.exp(z - stored(y, shift)) if textbook else softmax(z, axes, False)
     return y, _sum(probabilities * tangents[0], axes)
