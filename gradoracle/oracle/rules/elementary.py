@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from gradoracle.oracle.markers import Atom, above, equal
+from gradoracle.oracle.markers import Atom, above, equal, exact, side
 from gradoracle.oracle.rules.registry import (
     STABLE,
     Rule,
@@ -119,6 +119,22 @@ def power(x: Array, p: Any) -> Array:
     return _power_log(0)(x, p)
 
 
+# Signs and exponents, which JAX takes from the bits.
+
+_scaled = Atom(lambda x, n: np.ldexp(x, np.clip(n, -4096, 4096).astype(int)), roundings=0.0)
+ldexp = with_slopes(lambda x, n: _scaled(x, exact(n)), lambda x, n, _: _scaled(1.0, exact(n)), None)
+_sign_bit = Atom(lambda x: np.copysign(1.0, x), lambda x: jnp.copysign(1.0, x), roundings=0.0)
+
+
+@rule(STABLE, "copysign()")
+def _copysign(x: Array, sign: Array) -> Array:
+    x, sign = (jnp.asarray(a, jnp.result_type(x, sign, float)) for a in (x, sign))
+    turn = side(sign, 0.0, "copysign")
+    turn = jnp.where(above(lax.abs(turn), 0.0), turn, exact(_sign_bit(exact(sign))))
+    size = STABLE["abs"](x)
+    return jnp.where(above(turn, 0.0), size, -size)
+
+
 STABLE.update(
     {
         "acos": acos,
@@ -132,8 +148,10 @@ STABLE.update(
         "div": quotient,
         "expm1": expm1,
         "hypot()": hypot,
+        "ldexp()": ldexp,
         "log": log,
         "log1p": log1p,
+        "log2": lambda x, **_: log(x) / math.log(2),
         "logaddexp()": logaddexp,
         "logaddexp2()": logaddexp2,
         "logistic": logistic,

@@ -1,20 +1,41 @@
 """The formulas that sound kernels use. Their rounding error is allowed, their value is not used."""
 
-import jax.numpy as jnp
-from jax import lax
+import math
+from typing import Any
 
-from gradoracle.oracle.markers import division
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gradoracle.oracle.markers import Atom, division
 from gradoracle.oracle.rules.registry import COMPOSED, TEXTBOOK, Rule, with_slopes
+
+# Many kernels take tanh as 2 · sigmoid(2x) − 1, so that near 0 its error is absolute.
+_tanh = with_slopes(Atom(np.tanh, lax.tanh, absolute=1.0), lambda _, y: 1 - y * y)
 
 _logaddexp: Rule = with_slopes(
     lambda a, b: jnp.maximum(a, b) + lax.log(1 + lax.exp(-lax.abs(a - b))),
     lambda a, b, y: lax.exp(a - y),
     lambda a, b, y: lax.exp(b - y),
 )
-_softplus = with_slopes(
-    lambda x: jnp.maximum(x, 0.0) + lax.log(1 + lax.exp(-lax.abs(x))),
-    lambda _, y: 1 - lax.exp(-y),
+
+
+def _softplus_value(x: Array) -> Array:
+    return jnp.maximum(x, 0.0) + lax.log(1 + lax.exp(-lax.abs(x)))
+
+
+# The slope s may come from the output, and the next derivative from s as it was rounded.
+_softplus_slope = with_slopes(lambda x: 1 - lax.exp(-_softplus_value(x)), lambda _, s: s * (1 - s))
+_softplus = with_slopes(_softplus_value, lambda x, _: _softplus_slope(x))
+
+_power_from_output = with_slopes(
+    jnp.power, lambda x, p, y: p * y / x, lambda x, p, y: y * lax.log(x)
 )
+
+
+def _power(x: Array, p: Any) -> Array:
+    is_whole = isinstance(p, np.ndarray) and np.all(p == np.round(p))
+    return NotImplemented if is_whole else _power_from_output(x, p)
 
 
 def _modulo(floor: bool) -> Rule:
@@ -32,20 +53,26 @@ TEXTBOOK.update(
         "atanh": with_slopes(lax.atanh, lambda x, _: 1 / (1 - x * x)),
         "div": with_slopes(lambda a, b: a / b, lambda a, b, _: 1 / b, lambda a, b, _: -a / (b * b)),
         "expm1": with_slopes(lax.expm1, lambda _, y: y + 1),
+        "hard_sigmoid()": lambda x: jnp.where(x > 3, 1.0, jnp.where(x > -3, x / 6 + 0.5, 0.0)),
         "hypot()": lambda a, b: lax.sqrt(a * a + b * b),
         "logaddexp()": _logaddexp,
+        "logaddexp2()": lambda a, b: _logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
         "logistic": with_slopes(lax.logistic, lambda _, y: y * (1 - y)),
+        "one_plus_tanh()": lambda x: 1 + _tanh(x),
+        "pow": _power,
         "rem": _modulo(floor=False),
         "remainder()": _modulo(floor=True),
+        "soft_sign()": lambda x: x / (1 + jnp.abs(x)),
         "softplus()": _softplus,
-        "tanh": with_slopes(lax.tanh, lambda _, y: 1 - y * y),
+        "squareplus()": lambda x, b=4.0: (x + lax.sqrt(x * x + b)) / 2,
+        "tanh": _tanh,
+        "tanhshrink()": lambda x: x - _tanh(x),
     }
 )
 
-# As whole operators these exist to be accurate near 0 or in the tail, so they must be.
+# As whole operators these exist to be accurate near 0, so they must be.
 COMPOSED.update(
     {
-        "erfc": lambda x, **_: 1 - lax.erf(x),
         "expm1": with_slopes(lambda x: lax.exp(x) - 1, lambda _, y: y + 1),
         "log1p": lambda x, **_: lax.log(1 + x),
     }
