@@ -1,0 +1,168 @@
+"""`gradoracle fixtures write` and `gradoracle fixtures verify`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from gradoracle.cli import options
+
+if TYPE_CHECKING:
+    from gradoracle._op import Op
+    from gradoracle.adapters.base import Adapter
+    from gradoracle.fixtures._plan import Planned
+    from gradoracle.sweep.results import Result
+
+_folder = click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+
+
+@click.group()
+def fixtures() -> None:
+    """Write golden files, or verify a framework against them."""
+
+
+@fixtures.command()
+@_folder
+@options.ops
+@options.dtypes
+@options.order
+@options.seed
+@click.option("--check", is_flag=True, help="Write nothing; tell whether DIR is up to date.")
+def write(
+    folder: Path, ops: "list[Op]", dtypes: list[str], order: int, seed: int, check: bool
+) -> None:
+    """Write one file into DIR for each operator, dtype and sample.
+
+    By default every operator is written in every dtype. With --check, the exit status is 1 if a
+    file is missing, damaged or stale, or no longer agrees with the oracle.
+    """
+    import numpy as np
+
+    from gradoracle import fixtures as files
+    from gradoracle._formats import COMPLEX_DTYPES, REAL_DTYPES
+    from gradoracle.fixtures._plan import plan, strays
+    from gradoracle.ops import catalogue
+    from gradoracle.render.summary import count
+    from gradoracle.render.terminal import progress
+
+    if check:
+        files.find(folder)
+    ops = ops or [op for _, op in sorted(catalogue().items())]
+    chosen = list(map(np.dtype, dtypes or REAL_DTYPES + COMPLEX_DTYPES))
+    if not (planned := list(plan(ops, chosen, seed))):
+        raise ValueError("there is no such case: these operators take real inputs only")
+    problems = []
+    with progress(len(planned)) as advance:
+        for each in planned:
+            path, (_, inputs, params) = folder / each.name, each.drawn
+            if not check:
+                files.write(path, each.op, inputs, params=params, order=order, seed=seed)
+            elif problem := _problem(path, each, order, seed):
+                problems.append(problem)
+            advance(each.op.name, ())
+    agreeing = len(planned) - len(problems)
+    stale, others = strays(folder, (each.name for each in planned), ops, chosen)
+    problems += [f"{path}: stale, since this command writes no such file" for path in stale]
+    total = count(len(planned), "fixture")
+    if not check:
+        _say(*problems, f"Wrote {total} to {folder}.")
+        return
+    left = f" Outside this selection, and not checked: {count(len(others), 'file')}."
+    cure = ["To bring them up to date, run without --check, and delete any stale file."]
+    summary = f"{agreeing:,} of {total} up to date.{left * bool(others)}"
+    _say(*problems, summary, *(cure if problems else ()))
+    raise SystemExit(1 if problems else 0)
+
+
+def _problem(path: Path, planned: "Planned", order: int, seed: int) -> str | None:
+    from gradoracle.fixtures._decode import read
+    from gradoracle.fixtures._drift import drift
+
+    try:
+        stored = read(path)
+    except FileNotFoundError:
+        return f"{path}: missing"
+    except ValueError as error:
+        return str(error)
+    difference = drift(stored, planned, order, seed)
+    return difference and f"{path}: {difference}"
+
+
+def _say(*lines: str) -> None:
+    from gradoracle.verdict.report import printable
+
+    click.echo(printable("\n".join(lines)))
+
+
+@fixtures.command()
+@_folder
+@click.argument("framework")
+@options.python
+@options.device
+def verify(folder: Path, framework: str, python: str | None, device: str | None) -> None:
+    """Check FRAMEWORK's own operators against the files in DIR. This needs no JAX.
+
+    The exit status is 1 if a case is wrong, imprecise or an error, 2 if a file cannot be read or
+    nothing was checked, and else 0.
+    """
+    from gradoracle import adapter
+    from gradoracle import fixtures as files
+    from gradoracle.render import terminal
+    from gradoracle.sweep.results import Sweep
+
+    paths, unreadable = files.find(folder), []
+    for path in paths:
+        try:
+            files.load(path)
+        except ValueError as error:
+            unreadable.append(str(error))
+    if unreadable:
+        raise ValueError("\n".join(unreadable))
+    chosen, results = adapter(framework, python=python, device=device), []
+    places = {"python": python, "device": device}
+    where = "".join(f", {name}={place!r}" for name, place in places.items() if place)
+    source = f"gradoracle.adapter({framework!r}{where})" if where else repr(framework)
+    with terminal.progress(len(paths)) as advance:
+        for path in paths:
+            call = f"gradoracle.fixtures.verify({str(path)!r}, framework={source})"
+            found = _results(path, path.relative_to(folder).as_posix(), chosen)
+            code = f"import gradoracle\nprint({call})"
+            results += [replace(r, reproducer=code) if r.failed else r for r in found]
+            advance(path.name, found)
+    sweep = Sweep(framework=framework, results=results)
+    terminal.show(sweep)
+    raise SystemExit(sweep.status)
+
+
+def _results(path: Path, sample: str, adapter: "Adapter") -> "list[Result]":
+    """One file's results. Whatever the framework raises is an `error`, and stops no other file."""
+    from gradoracle import fixtures as files
+    from gradoracle.fixtures._decode import read
+    from gradoracle.fixtures._encode import mode_of
+    from gradoracle.sweep.results import Result, derivatives, split
+    from gradoracle.verdict.report import Verdict
+
+    stored = read(path)
+    case, mode = stored.case, mode_of(stored.case)
+    verdict, note = Verdict.UNSUPPORTED, f"{case.op} is not the catalogue's; verify it from Python"
+    if stored.listed:
+        try:
+            report = files.verify(path, framework=adapter)
+        except Exception as error:
+            verdict, note = Verdict.ERROR, f"{type(error).__name__}: {error}"
+        else:
+            return split(report, dtype=stored.dtype, sample=sample, mode=mode)
+    return [
+        Result(
+            op=case.op,
+            dtype=stored.dtype,
+            order=order,
+            mode=each,
+            sample=sample,
+            seed=case.seed,
+            verdict=verdict,
+            notes=[note],
+        )
+        for order, each in derivatives(case.order, mode)
+    ]

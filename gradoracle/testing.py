@@ -1,0 +1,188 @@
+"""Decorators that turn one pytest function into a test for each dtype, shape and order."""
+
+import os
+import zlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+
+from gradoracle import fixtures
+from gradoracle._arguments import MAX_ORDER, read_seed, read_whole
+from gradoracle._compare import compare
+from gradoracle._domains import Sample
+from gradoracle._formats import parse_dtype
+from gradoracle._op import Op, define, resolve
+from gradoracle._samples import describe, draw_sample
+from gradoracle.adapters.base import Adapter
+from gradoracle.fixtures._plan import samples
+from gradoracle.verdict.report import GradientError, Report, Verdict
+
+__all__ = ["SweepCase", "sweep", "sweep_fixtures"]
+
+_SKIPPABLE = (Verdict.UNSUPPORTED, Verdict.INCONCLUSIVE)
+
+
+@dataclass(frozen=True, eq=False)
+class SweepCase:
+    """The `case` argument of a test under `sweep` or `sweep_fixtures`."""
+
+    op: str
+    dtype: str
+    order: int
+    params: Mapping[str, Any]
+    _run: Callable[..., Report] = field(repr=False)
+
+    def check(
+        self,
+        candidate: Any = None,
+        *,
+        framework: str | Adapter,
+        skip: str | Collection[str] = (),
+        **options: Any,
+    ) -> Report:
+        """Check a kernel, and fail the test with the diagnosis unless the verdict is `pass`.
+
+        Args:
+            candidate: The function under test, as in `compare`. Default: the framework's own.
+            framework: A name or an `Adapter`.
+            skip: Verdicts that skip the test instead: "unsupported", "inconclusive" or both.
+            **options: Further arguments of `compare`, or of `fixtures.verify` for a fixture.
+        """
+        __tracebackhide__ = True
+        skipped = _listed(skip)
+        if not all(verdict in _SKIPPABLE for verdict in skipped):
+            raise ValueError(f"skip takes 'unsupported' and 'inconclusive', not {skip!r}")
+        report = self._run(candidate=candidate, framework=framework, **options)
+        if report.verdict in skipped:
+            pytest.skip(f"{report.verdict}: {'; '.join(report.notes)}")
+        if not report.ok:
+            raise GradientError(report)
+        return report
+
+
+def sweep(
+    op: str | Op | Callable[..., Any],
+    *,
+    dtypes: Any = "float32",
+    shapes: Sequence[Any] | None = None,
+    orders: int | Iterable[int] = 1,
+    params: Mapping[str, Any] | None = None,
+) -> pytest.MarkDecorator:
+    """Run a test once for each dtype, shape and order, with a `SweepCase` as its `case`.
+
+    Inputs are drawn from the operator's domain when the test runs, and depend only on the seed.
+
+    Args:
+        op: A catalogue name, an `Op`, or a jax.numpy function.
+        dtypes: One dtype or several, in any common spelling.
+        shapes: Each entry is one shape for all arguments, or a list with one shape an argument.
+            Default: the operator's own samples, some of which set parameters.
+        orders: One order or several. Each test checks every order up to its own.
+        params: Keyword arguments for the operator and the candidate.
+    """
+    operator = resolve(op)
+    # A bare function gets the default domain, but `compare` still traces it anew for each call.
+    source = operator if operator.domain else define(operator.function)
+    chosen = [parse_dtype(dtype) for dtype in _some("dtypes", dtypes)]
+    depths = [read_whole("orders", order, 1, MAX_ORDER) for order in _some("orders", orders)]
+    cases, ids = [], []
+    for dtype in chosen:
+        for label, (own, draw) in _drawers(source, dtype, shapes).items():
+            merged = {**own, **(params or {})}
+            for order in depths:
+                run = partial(_compare_drawn, operator, draw, merged, order)
+                cases.append(SweepCase(operator.name, dtype.name, order, merged, run))
+                ids.append(f"{operator.name}-{dtype.name}-{label}-order{order}")
+    return pytest.mark.parametrize("case", cases, ids=ids)
+
+
+def sweep_fixtures(
+    folder: str | os.PathLike[str], *, ops: str | Iterable[str] | None = None, dtypes: Any = None
+) -> pytest.MarkDecorator:
+    """Run a test once for each fixture in a folder, with a `SweepCase` as its `case`.
+
+    This imports no JAX. A file that cannot be read is an error, and so is a selection that no
+    file matches.
+
+    Args:
+        folder: Where `fixtures.find` looks.
+        ops: Take only these operators, under the names in the files. Default: all.
+        dtypes: Take only these dtypes. Default: all.
+    """
+    names = [] if ops is None else _some("ops", ops)
+    chosen = [] if dtypes is None else [parse_dtype(d).name for d in _some("dtypes", dtypes)]
+    cases, ids = [], []
+    for path in fixtures.find(folder):
+        fixture = fixtures.load(path)
+        if (not names or fixture.op in names) and (not chosen or fixture.dtype in chosen):
+            run = partial(fixtures.verify, path.absolute())
+            cases.append(SweepCase(fixture.op, fixture.dtype, fixture.order, fixture.params, run))
+            ids.append(path.relative_to(Path(folder)).with_suffix("").as_posix())
+    found = {name for case in cases for name in (case.op, case.dtype)}
+    if absent := [name for name in (*names, *chosen) if name not in found]:
+        raise FileNotFoundError(f"{folder} holds no fixture for {absent[0]!r} in this selection")
+    return pytest.mark.parametrize("case", cases, ids=ids)
+
+
+def _listed(given: Any) -> list[Any]:
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    return list(given) if several else [given]
+
+
+def _some(name: str, given: Any) -> list[Any]:
+    """One or several values. A set is sorted, since every xdist worker must collect alike."""
+    if not (listed := _listed(given)):
+        raise ValueError(f"{name} is empty, so nothing would be checked")
+    return sorted(listed, key=str) if isinstance(given, set | frozenset) else listed
+
+
+_Drawer = Callable[[int], list[np.ndarray]]
+"""From a seed to the inputs."""
+
+
+def _drawers(
+    op: Op, dtype: np.dtype, shapes: Sequence[Any] | None
+) -> dict[str, tuple[Mapping[str, Any], _Drawer]]:
+    """For each sample's label, its parameters and the source of its inputs."""
+
+    def own(label: str, seed: int) -> list[np.ndarray]:
+        return samples(op, dtype, seed)[label].inputs
+
+    def shaped(sample: Sample, seed: int) -> list[np.ndarray]:
+        return draw_sample(op, sample, dtype, [seed, zlib.crc32(describe(sample).encode())])
+
+    if shapes is None:
+        drawn = samples(op, dtype, 0)
+        return {label: (each.params, partial(own, label)) for label, each in drawn.items()}
+    given = [_sample(op, entry) for entry in _some("shapes", shapes)]
+    return {describe(sample): ({}, partial(shaped, sample)) for sample in given}
+
+
+def _sample(op: Op, entry: Any) -> Sample:
+    def is_shape(shape: Any) -> bool:
+        return isinstance(shape, list | tuple) and all(
+            isinstance(size, int | np.integer) and size >= 0 for size in shape
+        )
+
+    if is_shape(entry):
+        entry = [entry] * len(op.domain)
+    if not isinstance(entry, list | tuple) or not all(map(is_shape, entry)):
+        raise ValueError(
+            "each entry of shapes must be a shape, such as (4, 64), or a list with one shape an "
+            f"argument, such as [(4, 64), (64,)]; got {entry!r}"
+        )
+    # Where a domain cannot describe valid inputs (a definite matrix), the first sample makes them.
+    alike = op.samples and len(op.samples[0].shapes) == len(entry)
+    return Sample(*entry, prepare=op.samples[0].prepare if alike else None)
+
+
+def _compare_drawn(
+    op: Op, draw: _Drawer, params: Mapping[str, Any], order: int, seed: Any = None, **options: Any
+) -> Report:
+    seed = read_seed(seed)
+    return compare(op, draw(seed), params=params, order=order, seed=seed, **options)
