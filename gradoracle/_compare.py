@@ -55,6 +55,11 @@ def compare(
         device: Where the oracle and the framework run. Default: where the inputs are.
     """
     operator, given = resolve(op), as_list(inputs)
+    if isinstance(candidate, str) and ":" not in candidate:
+        forms = "'module:function' or 'file.py:function'"
+        raise ValueError(
+            f"candidate must be a function, or text such as {forms}, not {candidate!r}"
+        )
     if isinstance(candidate, tuple):
         framework = framework or "numpy"
     elif candidate is not None and not callable(candidate) and not isinstance(candidate, str):
@@ -88,7 +93,13 @@ def compare(
     answers = answer.answer(definition, case, choose_device(device, (adapter.device, *devices)))
     source = repr(operator.name) if listed else _source_name(operator.function, "my_definition")
     return try_candidate(
-        case, answers, lambda: answer.relaxed(definition, case), adapter, candidate, devices, source
+        case,
+        answers,
+        lambda: answer.relaxed(definition, case),
+        adapter,
+        candidate,
+        devices,
+        source,
     )
 
 
@@ -108,7 +119,7 @@ def try_candidate(
     report = replace(report, notes=(*report.notes, *adapter.notes()))
     if not report.findings:
         return report
-    arguments = {"framework": repr(adapter.name)}
+    arguments = {"framework": repr(adapter if adapter.python else adapter.name)}
     if candidate is not None:
         arguments["candidate"] = _source_name(candidate, "my_kernel")
     first = min(report.findings, key=lambda found: found.verdict is not report.verdict)

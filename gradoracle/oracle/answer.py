@@ -10,8 +10,8 @@ import numpy as np
 from gradoracle._case import Case, Part
 from gradoracle._expected import ELEMENT_SIGMAS, Answers, Expected
 from gradoracle._formats import FLOAT32, FLOAT64, TF32, finest, widen
-from gradoracle.oracle import targets
-from gradoracle.oracle.blocks import blocks, expect_in_blocks
+from gradoracle.oracle import devices, passes, targets
+from gradoracle.oracle.blocks import expect_in_blocks, map_blocks
 from gradoracle.oracle.evaluate import Problem
 from gradoracle.oracle.trace import Definition
 
@@ -24,50 +24,63 @@ def _on_host() -> Iterator[None]:
         yield
 
 
-def _expect(problem: Problem) -> Expected:
-    with _on_host():
-        if problem.derivatives.flat:
-            return expect_in_blocks(problem, targets.expect)
-        return targets.expect(problem)
+def _expect(problem: Problem, device: str = "cpu") -> Expected:
+    def expect(problem: Problem) -> Expected:
+        first = devices.first_pass(problem, device)
+        with _on_host():
+            return targets.expect(problem, first)
+
+    if problem.derivatives.flat:
+        return expect_in_blocks(problem, expect, devices.block_size(device))
+    return expect(problem)
+
+
+def _answer(problem: Problem, definition: Definition, device: str) -> Answers:
+    case, main = problem.case, _expect(problem, device)
+    if not case.cotangents:
+        return Answers(main, None, device)
+    probe = case.broadcast_probe()
+    with np.errstate(all="ignore"):
+        broadcast = targets.rescaled(problem, main, probe)
+    if not broadcast:
+        broadcast = _expect(Problem(definition.derivatives(probe), probe, problem.claimed), device)
+    return Answers(main, broadcast, device)
 
 
 def answer(definition: Definition, case: Case, device: str = "cpu") -> Answers:
     """The targets of a case and of its broadcast probe."""
-    cases = [case, case.broadcast_probe()] if case.cotangents else [case]
-    found = [_expect(Problem.of(definition.derivatives(c), c)) for c in cases]
-    return Answers(found[0], found[1] if case.cotangents else None)
+    return _answer(Problem.of(definition.derivatives(case), case), definition, device)
 
 
 def relaxed(definition: Definition, case: Case) -> Answers | None:
     """The answers one step down the ladder float64, float32, tf32, if there is such a step."""
-
-    def lower(case: Case) -> Expected | None:
-        problem = Problem.of(definition.derivatives(case), case)
-        format = problem.claimed or finest(map(case.format_of, case.parts()))
-        step = {FLOAT64: FLOAT32, FLOAT32: TF32}.get(format)
-        # In tf32 a quotient of 400 may be off by one. That is a wrong answer, not an imprecise one.
-        if not step or (step is TF32 and problem.derivatives.program.names() & _JUMPS):
-            return None
-        return _expect(replace(problem, claimed=replace(step, floor=format.floor)))
-
-    main = lower(case)
-    return main and Answers(main, lower(case.broadcast_probe()) if case.cotangents else None)
+    problem = Problem.of(definition.derivatives(case), case)
+    format = problem.claimed or finest(map(case.format_of, case.parts()))
+    step = {FLOAT64: FLOAT32, FLOAT32: TF32}.get(format)
+    # In tf32 a quotient of 400 may be off by one. That is a wrong answer, not an imprecise one.
+    if not step or (step is TF32 and problem.derivatives.program.names() & _JUMPS):
+        return None
+    return _answer(replace(problem, claimed=replace(step, floor=format.floor)), definition, "cpu")
 
 
 def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part, np.ndarray]:
     """Every part's reference value alone: NaN wherever it is undetermined."""
+
+    def determine(problem: Problem) -> dict[Part, np.ndarray]:
+        first = devices.first_pass(problem, device)
+        with _on_host():
+            return _determined(problem, passes.settle(problem, first))
+
     problem = Problem.of(definition.derivatives(case), case.map_arrays(widen))
-    with _on_host():
-        if not problem.derivatives.flat:
-            return _determined(problem)
-        pieces = [_determined(block) for _, block in blocks(problem)]
+    if not problem.derivatives.flat:
+        return determine(problem)
+    pieces = [piece for _, piece in map_blocks(problem, determine, devices.block_size(device))]
     shape = case.inputs[0].shape
     return {part: np.concatenate([p[part] for p in pieces]).reshape(shape) for part in pieces[0]}
 
 
-def _determined(problem: Problem) -> dict[Part, np.ndarray]:
-    found = targets.settle(problem)
-    surveyed = targets.survey_kinks(problem, found)
+def _determined(problem: Problem, found: passes.Pass) -> dict[Part, np.ndarray]:
+    surveyed = passes.survey_kinks(problem, found)
     results, outside = {}, np.False_
     for part, (value, sigma, _) in found.readings.items():
         if part.order == 0 and problem.derivatives.flat:

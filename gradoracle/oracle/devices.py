@@ -1,9 +1,20 @@
-"""Where the oracle runs."""
+"""Where the oracle runs, and the walk compiled for a device other than the host."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradoracle._formats import FLOAT64, is_floating, widen
+from gradoracle.oracle import passes
+from gradoracle.oracle.blocks import BLOCK
+from gradoracle.oracle.evaluate import Problem, Reading
+
+_DEVICE_BLOCKS = (2**12, 2**16, 2**20)
+"""A flat problem is padded to one of these sizes, so that a new shape compiles nothing."""
 
 
 def find_device(name: str) -> Any:
@@ -28,3 +39,52 @@ def choose_device(asked: str | None, inputs: Iterable[str | None] = ()) -> str:
             except ValueError:
                 break
     return "cpu"
+
+
+def block_size(device: str) -> int:
+    """How many elements of a flat problem to take at a time."""
+    return BLOCK if device == "cpu" else _DEVICE_BLOCKS[-1]
+
+
+class CompiledWalk:
+    """A problem's first pass as a jitted function of its arrays, in float64."""
+
+    def __init__(self, problem: Problem) -> None:
+        # Only dtypes and ranks matter from here on, and the caller's arrays must not be kept.
+        case = problem.case.map_arrays(lambda array: np.zeros((1,) * array.ndim, array.dtype))
+        self.problem, self.estimated = replace(problem, case=case), False
+        self.function = jax.jit(self._walk)
+
+    def _walk(self, *values: Any) -> tuple[list[Reading], Any]:
+        with np.errstate(all="ignore"):
+            found = passes.run(self.problem, jnp, values)
+        self.estimated = found.estimated
+        return list(found.readings.values()), found.opened
+
+
+def first_pass(problem: Problem, device: str) -> passes.Pass | None:
+    """The value and σ from a device. None if the host is to do the work.
+
+    The rarer passes, for structural zeros and for kinks, always run on the host.
+    """
+    if device == "cpu":
+        return None
+    arrays, flat = problem.arrays(), problem.derivatives.flat
+    values, size = list(map(widen, arrays)), arrays[0].size
+    # XLA may flush the subnormals of float64. Those of narrower dtypes are normal in it.
+    if not size or any(is_floating(v.dtype) and v[abs(v) < FLOAT64.floor].any() for v in values):
+        return None
+    if flat:
+        padded = next(block for block in _DEVICE_BLOCKS if block >= size)
+        values = [np.pad(value, (0, padded - size), "edge") for value in values]
+    key = (problem.claimed, *(array.dtype for array in arrays))
+    if key not in problem.derivatives.compiled:
+        problem.derivatives.compiled[key] = CompiledWalk(problem)
+    compiled = problem.derivatives.compiled[key]
+    with jax.enable_x64(True):
+        results = compiled.function(*jax.device_put(values, find_device(device)))
+    readings, opened = jax.tree.map(
+        lambda array: np.asarray(array)[:size] if flat and array.ndim else np.asarray(array),
+        results,
+    )
+    return passes.Pass(dict(zip(problem.derivatives.parts, readings)), opened, compiled.estimated)

@@ -7,9 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradoracle._case import Case, Part
-from gradoracle._formats import FLOAT16, Format, format_of, is_floating, parse_precision, widen
+from gradoracle._formats import (
+    FLOAT16,
+    FLOAT64,
+    Format,
+    format_of,
+    is_floating,
+    parse_precision,
+    widen,
+)
 from gradoracle.oracle.trace import Derivatives
 from gradoracle.oracle.walk import Arithmetic, Number, Walk
+from gradoracle.oracle.walk.number import quadrature
 
 
 class Reading(NamedTuple):
@@ -96,10 +105,10 @@ class Problem:
 def _loading_error(walk: Walk, value: Any, stored: Format, held: Format) -> Any:
     """Inputs are exact, unless a kernel flushes them or reads them in a coarser format."""
     held = walk.arithmetic.claimed or held
-    size = abs(value)
+    size = walk.xp.asarray(abs(value))
     if held.unit > stored.unit:
         return size * held.unit + walk.xp.minimum(size, held.floor)
-    if stored is FLOAT16 or (walk.xp is np and not np.any(size[size < stored.floor])):
+    if stored is FLOAT16 or (walk.xp is np and not size[size < stored.floor].any()):
         return None
     return walk.xp.where(size < stored.floor, size, 0.0)
 
@@ -108,13 +117,10 @@ def _stored(walk: Walk, value: Any, sigma: Any) -> Any:
     """σ of a result. It is rounded to its own format at least once, and may underflow."""
     xp, arithmetic = walk.xp, walk.arithmetic
     last = abs(value) * arithmetic.target.unit
+    if xp is not np:  # XLA's own functions are a few roundings of float64 off.
+        sigma = quadrature(xp, sigma, abs(value) * 4 * FLOAT64.unit)
     if sigma is None:
         return last + arithmetic.target.floor
     if arithmetic.claimed:
-        return xp.hypot(sigma, last) + arithmetic.target.floor
+        return quadrature(xp, sigma, last) + arithmetic.target.floor
     return xp.maximum(sigma, last) + arithmetic.target.floor
-
-
-def is_finite(readings: dict[Part, Reading]) -> bool:
-    """Whether every value and σ is finite."""
-    return all(np.isfinite(np.max(r.sigma, initial=0.0)) for r in readings.values())

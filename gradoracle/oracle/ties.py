@@ -49,7 +49,7 @@ def coupled(
 ) -> tuple[Ties, np.ndarray]:
     """For any other function: one span while the samples suffice, and sums over equal inputs.
 
-    `even` is σ at the reference itself. Returns the ties, and a mask of the elements that they constrain.
+    `even` is σ at the reference itself. Returns the ties, and a mask of the elements they hold.
     """
     index, ties = np.flatnonzero(varies), no_ties()
     held = np.zeros(len(varies), bool)

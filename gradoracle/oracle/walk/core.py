@@ -11,7 +11,7 @@ import numpy as np
 from gradoracle._formats import FLOAT16, FLOAT32, Format, coarsest, finest, widen
 from gradoracle.oracle.program import Program, Step, bind
 from gradoracle.oracle.walk import host
-from gradoracle.oracle.walk.number import Number, is_inexact, quadrature
+from gradoracle.oracle.walk.number import Number, is_inexact, quadrature, total
 
 Rule = Callable[..., Number | list[Number]]
 R = TypeVar("R", bound=Rule)
@@ -201,9 +201,11 @@ class Site:
         xp, sigma = self.xp, None
         if self.walk.noisy:
             size = abs(value)
-            own = xp.minimum(size, self.format.floor)
-            own = own if unit == 0 else own + size * (unit or self.format.unit)
-            sigma = quadrature(xp, own, *errors) if any(e is not None for e in errors) else own
+            own = None if unit == 0 else size * (unit or self.format.unit)
+            floor = self.format.floor
+            if xp is not np or not size.min(initial=np.inf) * self.format.unit > 16 * floor:
+                own = total(own, xp.minimum(size, floor))
+            sigma = quadrature(xp, own, *errors)
         return self.settled(Number(value, sigma, drift, zero))
 
     def settled(self, number: Number) -> Number:

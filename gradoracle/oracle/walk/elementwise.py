@@ -44,7 +44,7 @@ def _either(a: Any, b: Any) -> Any:
 
 def _near_pole(xp: Any, ratio: Any) -> Any:
     """What a first-order error grows by, when σ is `ratio` times the distance to a pole."""
-    if xp is np and np.max(ratio, initial=0.0) < 1e-3:
+    if xp is np and ratio.max(initial=0.0) < 1e-3:
         return 1.0
     return xp.where(ratio >= 1, np.inf, 1 / xp.maximum(1 - 2 * ratio, 1 / 32))
 
@@ -69,8 +69,8 @@ def _mul(site: Site, a: Number, b: Number) -> Number:
         return _power(site, a, y, 2)
     result = site.rounded(
         y,
-        None if a.sigma is None else a.sigma * abs(b.value),
-        None if b.sigma is None else b.sigma * abs(a.value),
+        scaled(b.value, a.sigma),
+        scaled(a.value, b.sigma),
         None if a.sigma is None else scaled(a.sigma, b.sigma),
         unit=0 if a.dyadic or b.dyadic else _unit(site, y),
         drift=total(scaled(b.value, _drift(a, y)), scaled(a.value, _drift(b, y))),

@@ -46,12 +46,10 @@ def quadrature(xp: Any, *terms: Any) -> Any:
     present = [term for term in terms if term is not None]
     if len(present) < 2:
         return abs(present[0]) if present else None
-    if xp is np:
-        total = np.sqrt(reduce(np.add, map(np.square, present)))
-        if _in_range(xp, total):
-            return total
-    else:
-        total = xp.sqrt(reduce(xp.add, map(xp.square, present)))
+    present = [abs(t) if np.iscomplexobj(t) else t for t in present]
+    total = xp.sqrt(reduce(xp.add, map(xp.square, present)))
+    if _in_range(xp, total):
+        return total
     linear = reduce(xp.add, map(abs, present))
     return xp.where((total > _SMALL) & (total < _LARGE), total, linear)
 

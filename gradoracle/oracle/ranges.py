@@ -1,0 +1,121 @@
+"""Widen the targets of elements on kinks, ties and jumps into their sets of valid answers."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradoracle._case import Part
+from gradoracle._expected import ELEMENT_SIGMAS, Target, Ties
+from gradoracle._formats import widen
+from gradoracle.oracle import kinks, ties
+from gradoracle.oracle.evaluate import Problem
+
+
+def _spread_out(index: Any, values: np.ndarray, rest: Any, shape: tuple[int, ...]) -> np.ndarray:
+    whole = np.array(np.broadcast_to(rest, shape), values.dtype)
+    whole[index] = values
+    return whole
+
+
+def open_kinks(
+    problem: Problem, targets: dict[Part, Target], index: Any, survey: kinks.Survey
+) -> tuple[dict[Part, Target], Ties | None]:
+    """The targets with their ranges, and the ties among them. `survey` is for `index` alone."""
+    flat, opened = problem.derivatives.flat, {}
+    jumps = kinked = np.False_
+    for part, target in targets.items():
+        spread, value, shape = survey.spreads[part], target.value[index], target.value.shape
+        low, high = np.minimum(spread.low, value.real), np.maximum(spread.high, value.real)
+        size = np.maximum(abs(low), abs(high))
+        varies = high - low > 1e-14 * size
+        sigma = np.maximum(target.sigma[index], spread.sigma)
+        sigma = np.where(
+            varies, np.maximum(sigma, 2 * problem.case.format_of(part).unit * size), sigma
+        )
+        inside = (value.real > low) & (value.real < high)
+        two_valued = varies & ~spread.several & ~inside
+        if part.order == 0:
+            ends = two_valued & (high - low > 2 * ELEMENT_SIGMAS * sigma)
+            jumps = jumps | ends if flat else jumps
+        else:
+            ends = two_valued & jumps
+        if not survey.exhaustive:
+            margin = np.where(spread.several, survey.margin * (high - low), 0.0)
+            low, high = low - margin, high + margin
+        # A wide range proves little, unless it is the whole set of subgradients.
+        wide = varies & (high - low + ELEMENT_SIGMAS * sigma > abs(value))
+        complete = survey.exhaustive | (~spread.several & (not survey.contested))
+        unchecked = wide & ~(ends if part.order == 0 else complete & (part.order == 1))
+        exempt = spread.broken & (part.order > 0)
+        if part.order == 1 and flat:
+            kinked = kinked | (high - low > ELEMENT_SIGMAS * sigma)
+        if part.order > 1:
+            kinked = kinked | varies if flat else kinked
+            exempt = exempt | (kinked if flat else False)
+        opened[part] = replace(
+            target,
+            sigma=_spread_out(index, sigma, target.sigma, shape),
+            low=_spread_out(index, np.where(varies, low, value.real), target.value.real, shape),
+            high=_spread_out(index, np.where(varies, high, value.real), target.value.real, shape),
+            ends=_spread_out(index, ends, False, shape),
+            unchecked=_spread_out(index, unchecked, False, shape),
+            exempt=_spread_out(index, exempt, False, shape),
+        )
+        if value.dtype.kind == "c":
+            opened[part] = replace(opened[part], low=None, high=None, ends=None)
+    if survey.gradients is None:
+        return opened, None
+    return opened, _tie(problem, targets, opened, index, survey)
+
+
+def _tie(
+    problem: Problem,
+    plain: dict[Part, Target],
+    targets: dict[Part, Target],
+    index: Any,
+    survey: kinks.Survey,
+) -> Ties:
+    """The ties among the first-order gradients. Their targets are updated in place."""
+    case = problem.case
+    parts = [Part(1, "reverse", "input", i) for i in case.wrt]
+
+    def joined(name: str, targets: dict[Part, Target] = targets) -> np.ndarray:
+        return np.concatenate([getattr(targets[p], name)[index].ravel() for p in parts])
+
+    deviations = np.where(joined("exempt"), 0.0, survey.gradients - joined("value"))
+    deviations = np.where(np.isfinite(deviations), deviations, 0.0)
+    if problem.derivatives.flat:
+        found, members = ties.per_element(deviations, joined("sigma"), len(parts))
+        place, element = np.divmod(members, len(index))
+        return replace(found, span_index=place * case.inputs[0].size + index[element])
+
+    labels = np.concatenate([widen(case.inputs[i]).ravel() for i in case.wrt])
+    low, high, unchecked = joined("low"), joined("high"), joined("unchecked")
+    varies = high > low
+    if survey.crowded and problem.derivatives.program.names() & {
+        "argmax",
+        "argmin",
+        "sort",
+        "top_k",
+    }:
+        # A member of a crowd may have won in no sample. It may have what its equals may.
+        label = np.unique(labels, return_inverse=True)[1]
+        least, most = np.full(len(labels), np.inf), np.full(len(labels), -np.inf)
+        np.minimum.at(least, label[varies], low[varies])
+        np.maximum.at(most, label[varies], high[varies])
+        low, high = np.minimum(low, least[label]), np.maximum(high, most[label])
+        unchecked, varies = unchecked | (~varies & (high > low)), high > low
+    found, held = ties.coupled(
+        survey,
+        deviations,
+        joined("sigma"),
+        joined("sigma", plain),
+        labels,
+        varies & ~joined("exempt"),
+    )
+    cuts = np.cumsum([targets[p].value.size for p in parts])[:-1]
+    for part, *pieces in zip(parts, *(np.split(a, cuts) for a in (low, high, unchecked & ~held))):
+        low, high, unchecked = (piece.reshape(targets[part].value.shape) for piece in pieces)
+        targets[part] = replace(targets[part], low=low, high=high, unchecked=unchecked)
+    return found

@@ -1,0 +1,130 @@
+"""The compiled walk: on a second CPU device, lowered for CUDA, and on a GPU if there is one."""
+
+import math
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from gradoracle import compare, reference
+from gradoracle._arguments import prepare
+from gradoracle._formats import widen
+from gradoracle._op import resolve
+from gradoracle.oracle import devices
+from gradoracle.oracle.evaluate import Problem
+
+
+def has_gpu():
+    try:
+        return bool(jax.devices("cuda"))
+    except RuntimeError:
+        return False
+
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="no CUDA device")]
+DEVICES = ["cpu:1", pytest.param("cuda", marks=needs_gpu)]
+X = np.linspace(-0.9, 0.9, 12, dtype=np.float32).reshape(3, 4)
+
+
+def attention_like(x):
+    return jax.nn.softmax(jnp.sort(x) @ x.T).max(0) * jnp.cumsum(x, 1)[:, 2]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_references_stay_float64(device):
+    x = np.array([0.5, 1.0, 1e-310])
+    found = reference("arcsin", [x], order=2, cotangents=[[1, 0, 1]], device=device)
+    np.testing.assert_allclose(found.grad(2), [0.5 / 0.75**1.5, 0, 1e-310], rtol=1e-12)
+    found = reference("tanh", [np.float32([25, 0.5])], device=device)
+    np.testing.assert_allclose(
+        found.grad(), [math.cosh(25) ** -2, math.cosh(0.5) ** -2], rtol=1e-14
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("op", [lambda x: jnp.abs(x - X[0, 0].item()) * jnp.exp(x), attention_like])
+def test_verdicts_on_a_device(op, device):
+    report = compare(op, [X], device=device)
+    assert report.ok and report.device == device and f"ran on {device}" in str(report), report
+    faulty = jax.custom_jvp(op)
+    faulty.defjvp(lambda x, t: (op(*x), 1.02 * jax.jvp(op, x, t)[1]))
+    assert compare(op, [X], candidate=faulty, device=device).verdict == "wrong"
+
+
+def test_the_oracle_and_the_candidate_follow_the_inputs(monkeypatch):
+    second, seen, put = jax.devices("cpu")[1], [], jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda x, device: seen.append(device) or put(x, device))
+    report = compare("sin", [put(X, second)])
+    assert report.ok and report.device == "cpu:1" and set(seen) == {second}
+    assert compare("sin", [X]).device == "cpu"
+
+
+def test_a_new_shape_compiles_nothing():
+    compiles = []
+
+    def listen(event, duration, **_):
+        compiles.extend([event] * ("backend_compile" in event))
+
+    reference("cosh", [np.ones(5)], device="cpu:1")
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        found = reference("cosh", [np.ones((7, 3))], device="cpu:1")
+        assert not compiles
+        reference("sinh", [np.ones(3)], order=2, device="cpu:1")
+        assert compiles
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    np.testing.assert_allclose(found.grad(), np.full((7, 3), math.sinh(1)), rtol=1e-14)
+
+
+@pytest.mark.parametrize("op", ["arcsin", "mod", "softmax", "layer_norm", attention_like])
+def test_the_walk_lowers_for_cuda_in_float64(op):
+    case, definition, _ = prepare(resolve(op), [X, X + 2] if op == "mod" else [X], order=2)
+    problem = Problem.of(definition.derivatives(case), case)
+    with jax.enable_x64(True):
+        lower = jax.export.export(devices.CompiledWalk(problem).function, platforms=["cuda"])
+        exported = lower(*map(widen, problem.arrays()))
+    assert exported.platforms == ("cuda",)
+    assert {a.dtype.name for a in exported.out_avals} == {"float64", "bool"}
+    assert "xf32>" not in exported.mlir_module()
+
+
+@pytest.mark.parametrize("call", [compare, reference])
+@pytest.mark.parametrize("device", ["cuda:99", "cpu:99", "abacus"])
+def test_a_missing_device_is_an_error(call, device):
+    with pytest.raises(ValueError, match=f"cannot use the device '{device}'"):
+        call("sin", [X], device=device)
+
+
+def test_inputs_on_a_device_that_jax_cannot_reach_are_judged_on_the_cpu():
+    assert devices.choose_device(None, ["mps:0"]) == "cpu"
+
+
+@pytest.mark.parametrize(("given", "found"), [(None, "false"), ("true", "true")])
+def test_preallocation_is_off_unless_the_user_chose(given, found):
+    name = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    env = {key: value for key, value in {**os.environ, name: given}.items() if value}
+    code = f"import os, gradoracle; print(os.environ[{name!r}])"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=env, text=True).strip() == found
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not has_gpu(), reason="no CUDA device")
+def test_cuda_tensors_are_taken_as_they_are():
+    torch = pytest.importorskip("torch")
+    seen = []
+
+    def candidate(a, b):
+        seen.append(a.device.type)
+        return a @ b
+
+    x = torch.from_numpy(X).cuda()
+    report = compare("matmul", [x, x.T], candidate=candidate, order=2)
+    assert report.ok and report.device == "cuda:0" and set(seen) == {"cuda"}
+    assert "tf32" in str(report)
