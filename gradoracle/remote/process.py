@@ -1,6 +1,7 @@
 """A worker's process: start it, exchange messages with it, and see that it ends."""
 
 import contextlib
+import fcntl
 import os
 import signal
 import socket
@@ -31,7 +32,8 @@ class Process:
     def __init__(self, python: str) -> None:
         self.python = python
         with contextlib.ExitStack() as stack:
-            self._output = stack.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+            self._output = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+            fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)  # So that we can empty it.
             self._socket, theirs = map(stack.enter_context, socket.socketpair())
             self._socket.setblocking(True)
             self._stream: Any = self._socket.makefile("rwb")
