@@ -5,9 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._arguments import prepare, read_whole
+from gradoracle._arguments import MAX_ORDER, prepare, read_whole
 from gradoracle._case import Part
 from gradoracle._op import Op, resolve
+
+MAX_TAYLOR_ORDER = 16
+_FIRST_TAYLOR_ORDER = 5
+"""Below this order nested mode is cheap, and gives the very numbers that `compare` expects."""
 
 
 class Reference:
@@ -51,6 +55,9 @@ def reference(
 
     With S₁ = ⟨f(x), v₀⟩ and Sₖ₊₁ = ⟨∇ₓSₖ, vₖ⟩, the gradient of order k is ∇ₓSₖ. The arguments
     are those of `compare`, but a missing cotangent vₖ is all ones.
+
+    Elementwise functions, also of several inputs that broadcast, go up to order 16 in Taylor
+    mode. All others go up to order 6.
     """
     case, definition, devices = prepare(
         resolve(op),
@@ -61,8 +68,21 @@ def reference(
         cotangents=cotangents,
         strict=True,
         ones=True,
+        max_order=MAX_TAYLOR_ORDER,
     )
     from gradoracle.oracle import answer
     from gradoracle.oracle.devices import choose_device
 
-    return Reference(answer.values(definition, case, choose_device(device, devices)))
+    device = choose_device(device, devices)
+    if case.order >= _FIRST_TAYLOR_ORDER:
+        from gradoracle.oracle import taylor
+
+        try:
+            return Reference(taylor.values(definition, case, device))
+        except taylor.Declined as reason:
+            if case.order > MAX_ORDER:
+                raise ValueError(
+                    f"order must be at most {MAX_ORDER} for {case.op}, not {case.order}: higher "
+                    f"orders need Taylor mode, which is for elementwise functions, but {reason}"
+                ) from None
+    return Reference(answer.values(definition, case, device))
