@@ -58,7 +58,7 @@ class Problem:
         case, numbers = self.case, []
         heads = range(len(case.inputs), len(case.inputs) + case.outputs * bool(case.cotangents))
         for k, (array, value) in enumerate(zip(self.arrays(), values, strict=True)):
-            number = Number(value, active=k in case.wrt)
+            number = Number(value, active=k in case.wrt, derivative=k >= len(case.inputs))
             if is_floating(array.dtype):
                 number.format = (
                     walk.arithmetic.target if k in heads else case.format_of_array(array)
@@ -67,7 +67,7 @@ class Problem:
                     number.sigma = _loading_error(
                         walk, value, format_of(array.dtype), number.format
                     )
-                if walk.careful and zero_vectors and k >= len(case.inputs):
+                if walk.careful and zero_vectors and number.derivative:
                     number.zero = value == 0
             numbers.append(number)
         return numbers

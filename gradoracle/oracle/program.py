@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Primitive
 
+from gradoracle.oracle.unnamed import with_names
+
 _CALLS = {"jit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
 _CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
 
@@ -134,7 +136,7 @@ class _Builder:
         def read(var: Any) -> int:
             return self.constant(var.val, var.aval.dtype) if type(var) is Literal else slots[var]
 
-        for eqn in jaxpr.eqns:
+        for eqn in with_names(jaxpr.eqns) if self.keep else jaxpr.eqns:
             slots.update(zip(eqn.outvars, self.add(eqn, tuple(map(read, eqn.invars)))))
         return list(map(read, jaxpr.outvars))
 

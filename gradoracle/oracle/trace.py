@@ -47,10 +47,13 @@ class Definition:
         jaxpr = self._trace(op.function)
         self.outputs: list[Type] = [_wide(t) for t in jaxpr.out_avals]
         shapes = {t.shape for t in (*types, *self.outputs)}
-        self.elementwise = len(shapes) == 1 and _is_elementwise(flatten(jaxpr))
+        self._program = read(jaxpr)
+        # Some of JAX's elementwise functions hide loops and bit casts, which our rules replace.
+        self.elementwise = len(shapes) == 1 and (
+            _is_elementwise(flatten(jaxpr)) or _is_elementwise(flatten(self._rewritten()))
+        )
         if op.elementwise and shapes == {()} and not self.elementwise:
             raise ValueError(f"{op.name} is declared elementwise, but uses primitives that are not")
-        self._program = read(jaxpr)
         self._derivatives: dict[Hashable, Derivatives] = {}
 
     def _trace(self, function: Callable[..., Any]) -> Any:
@@ -61,6 +64,10 @@ class Definition:
 
         with jax.enable_x64(True):
             return jax.make_jaxpr(floating_outputs)(*self.types)
+
+    def _rewritten(self) -> Any:
+        with jax.enable_x64(True):
+            return jax.make_jaxpr(Rewriter(self._program))(*self.types)
 
     def stable_function(self) -> Callable[..., list[Any]]:
         """The operator under the stable rules, as a function for JAX to transform."""

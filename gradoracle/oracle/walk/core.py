@@ -114,9 +114,9 @@ class Walk:
             results = found if isinstance(found, list) else [found]
         else:
             results = [self.constant(y) for y in site.apply_all(*(x.value for x in operands))]
-        active = any(x.active for x in operands)
+        active, derivative = any(x.active for x in operands), any(x.derivative for x in operands)
         for result in results:
-            result.active = active
+            result.active, result.derivative = active, derivative
             if formats and not result.format and is_inexact(result.value):
                 result.format = site.format
         return results
@@ -264,4 +264,5 @@ def _stack(xp: Any, rows: Sequence[Number]) -> Number:
         dyadic=all(x.dyadic for x in rows),
         format=next((x.format for x in rows if x.format), None),
         active=any(x.active for x in rows),
+        derivative=any(x.derivative for x in rows),
     )

@@ -30,6 +30,8 @@ class Number:
     """The format a kernel holds it in. None for a constant, which takes that of its company."""
     active: bool = False
     """Whether it depends on an input that is being differentiated."""
+    derivative: bool = False
+    """Whether it depends on a cotangent or a tangent."""
 
 
 def is_inexact(value: Any) -> bool:

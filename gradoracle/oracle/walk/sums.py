@@ -74,7 +74,7 @@ def _sum(site: Site, x: Number) -> Number:
 @rule("cumsum")
 def _cumsum(site: Site, x: Number) -> Number:
     xp, floor, params = site.xp, None, site.step.params
-    if params["reverse"] and site.walk.noisy and not site.walk.arithmetic.strict:
+    if x.derivative and site.walk.noisy and not site.walk.arithmetic.strict:
         # A kernel may take the total less a prefix, which puts the total's error everywhere.
         def whole(terms: Any) -> Any:
             return xp.sum(terms, params["axis"], keepdims=True)
