@@ -1,0 +1,63 @@
+"""The examples run as their first lines say, and each notices a fault planted in its kernel."""
+
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gradoracle import GradientError
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def examples(tmp_path):
+    ignored = shutil.ignore_patterns("golden", "__pycache__")
+    return shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=ignored)
+
+
+def plant(path, sound, faulty, target=None):
+    source = path.read_text()
+    assert source.count(sound) == 1
+    (target or path).write_text(source.replace(sound, faulty))
+
+
+def run(folder, *command):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_fused_function_under_pytest(examples):
+    sound, faulty = examples / "test_fused_rms_norm.py", examples / "test_faulty.py"
+    plant(sound, "scaled - normed", "scaled + normed", faulty)
+    lines = run(examples, "pytest", "-v", "--tb=no", sound, faulty).stdout.splitlines()
+    outcomes = [line.split()[1] for line in lines if line.startswith("test_")]
+    assert outcomes == ["PASSED"] * 8 + ["FAILED"] * 8
+
+
+def test_c_kernel_through_ctypes(examples, capsys):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    program = str(examples / "c_kernel" / "check_silu.py")
+    runpy.run_path(program)
+    assert capsys.readouterr().out.startswith("pass: silu(float32[1001])")
+    plant(examples / "c_kernel" / "silu.c", "(1.0f - s)", "(1.001f - s)")
+    with pytest.raises(GradientError, match="order 1 gradient for input 0"):
+        runpy.run_path(program)
+
+
+def test_fixtures_in_ci(examples):
+    folder = examples / "fixtures_in_ci"
+    done = run(examples, "sh", folder / "ci.sh")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "up to date" in done.stdout
+    assert f"{len(os.listdir(folder / 'golden'))} passed" in done.stdout
+    plant(folder / "check_kernels.py", "np.tanh(x) ** 2", "np.tanh(x)")
+    done = run(folder, "pytest", "-q", "-k", "tanh-float32-scalar", "check_kernels.py")
+    assert done.returncode == 1
+    assert "wrong: tanh" in done.stdout
