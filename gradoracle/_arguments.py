@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -179,21 +180,21 @@ def _check_size(what: str, arrays: Any) -> None:
 
 
 def _trace(op: Op, arrays: Arrays, params: dict[str, Any]) -> "Definition":
-    import jax
-
     from gradoracle.oracle.trace import trace
 
     try:
         definition = trace(op, arrays, params)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise TypeError(
-            f"{op.name} must be written in jax.numpy, with jnp.where for branches on values (a "
-            f"framework's function goes in candidate=): {str(error).splitlines()[0]}"
-        ) from error
-    except (TypeError, ValueError, IndexError) as error:
+    except (TypeError, ValueError, IndexError, AttributeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        if re.search("Tracer|traced array|ShapedArray", f"{type(error).__name__} {reason}"):
+            raise TypeError(
+                f"{op.name} must be written in jax.numpy, with jnp.where for branches on values (a "
+                f"framework's function goes in candidate=): {reason}"
+            ) from error
+        if isinstance(error, AttributeError):
+            raise
         shapes = ", ".join(str(x.shape) for x in arrays)
         options = f" and params {params}" if params else ""
-        reason = str(error).strip().partition("\n")[0]
         raise ValueError(
             f"{op.name} does not fit inputs of shapes {shapes}{options}: {reason}"
         ) from error

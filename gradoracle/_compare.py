@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import update_wrapper
+from typing import Any, ParamSpec
 
 from gradoracle._arguments import as_list, prepare
 from gradoracle._case import Case
@@ -14,6 +15,8 @@ from gradoracle.adapters.base import Adapter
 from gradoracle.verdict.judge import judge
 from gradoracle.verdict.report import GradientError, Report
 from gradoracle.verdict.reproduce import reproducer
+
+P = ParamSpec("P")
 
 
 def compare(
@@ -138,10 +141,17 @@ def _source_name(function: Any, fallback: str) -> str:
     return f"{owner.__name__}.{name}" if isinstance(owner, type) else name
 
 
-def assert_gradients(op: str | Op | Callable[..., Any], inputs: Any, **options: Any) -> Report:
-    """`compare`, with the same arguments, which raises `GradientError` unless it passes."""
-    __tracebackhide__ = True
-    report = compare(op, inputs, **options)
-    if not report.ok:
-        raise GradientError(report)
-    return report
+def _asserting(check: Callable[P, Report]) -> Callable[P, Report]:
+    def assert_gradients(*arguments: P.args, **options: P.kwargs) -> Report:
+        """`compare`, with the same arguments, which raises `GradientError` unless it passes."""
+        __tracebackhide__ = True
+        report = check(*arguments, **options)
+        if not report.ok:
+            raise GradientError(report)
+        return report
+
+    assert_gradients.__qualname__ = assert_gradients.__name__
+    return update_wrapper(assert_gradients, check, assigned=())  # For compare's signature.
+
+
+assert_gradients = _asserting(compare)

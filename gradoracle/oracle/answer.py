@@ -87,7 +87,10 @@ def _determined(problem: Problem, found: passes.Pass) -> dict[Part, np.ndarray]:
             outside = outside | np.isnan(value)
         # Cancellation in the definition itself can leave no correct digit.
         lost = ELEMENT_SIGMAS * sigma > np.maximum(abs(value), 1e-9 * targets.scale(problem, part))
-        value = np.where(lost | outside, np.nan, value)
+        undefined = outside
+        for entry in problem.case.vectors_of(part) if outside.any() else ():
+            undefined = undefined & np.any(entry, 0)  # A zero cotangent gives 0 even there.
+        value = np.where(lost | undefined, np.nan, value)
         if surveyed and part.order > 0:
             index, spread = surveyed[0], surveyed[1].spreads[part]
             own, slack = value[index].real, ELEMENT_SIGMAS * spread.sigma

@@ -48,6 +48,8 @@ def _compare(site: Site, a: Number, b: Number | None = None) -> Number:
     y = compute_side(xp, a.value, b.value) if signed else site.apply(a.value, b.value)
     reach = _reach(site, a.sigma, b.sigma)
     near = _within(a if a.active else b, abs(a.value - b.value), reach)
+    if walk.careful and step.name not in ("eq", "ne") and (a.active or b.active):
+        near = near | xp.isnan(a.value) | xp.isnan(b.value)  # Kernels send a NaN either way.
     computed = not set(step.inputs) <= set(site.program.inputs)
     if step.name in ("eq", "ne") and a.active and b.active and computed:
         near = near & (a.value != b.value)  # `x == max(x)` holds however a kernel rounds.
