@@ -123,9 +123,9 @@ def _table(sweep: Sweep) -> tuple[Table, list[str]]:
             for mode, order, _ in cells
         }
         # Orders that fared alike share a row.
-        alike = itertools.groupby(rows, lambda key, rows=rows: (key[0], rows[key]))  # type: ignore[misc]
-        for k, ((mode, words), keys) in enumerate(alike):
-            first, *rest = (order for _, order in keys)
+        alike = itertools.groupby(rows.items(), lambda row: (row[0][0], row[1]))
+        for k, ((mode, words), merged) in enumerate(alike):
+            first, *rest = (order for (_, order), _ in merged)
             orders = f"{first}-{rest[-1]}" if rest else str(first)
             name = Text("" if k else printable(op))
             table.add_row(name, orders + " forward" * (mode == "forward"), *words)

@@ -1,5 +1,6 @@
 """Run one task in this process."""
 
+import traceback
 from dataclasses import replace
 from functools import lru_cache
 
@@ -14,6 +15,9 @@ from gradoracle.sweep.results import Result, belongs, split
 from gradoracle.verdict.report import Report, Verdict
 from gradoracle.verdict.reproduce import reproducer
 
+_MESSAGE_LINES = 8
+_LINE_LENGTH = 300
+
 
 @lru_cache(maxsize=1)
 def _drawn(op: str, dtype: str, seed: int) -> list[Drawn]:
@@ -21,9 +25,33 @@ def _drawn(op: str, dtype: str, seed: int) -> list[Drawn]:
 
 
 def execute(settings: Settings, adapter: Adapter, task: Task) -> list[Result]:
-    """The task's results. Whatever the framework raises is left to the caller."""
+    """The task's results. An exception makes `error` of the orders that raise it."""
     if reason := _declined(adapter, task):
         return task.unjudged(settings, Verdict.UNSUPPORTED, reason)
+    try:
+        return _judged(settings, adapter, task)
+    except Exception as error:
+        errors = task.unjudged(settings, Verdict.ERROR, explain(error))
+    if settings.mode == "both":
+        modes = [replace(settings, mode=mode) for mode in ("reverse", "forward")]
+        apart = [result for each in modes for result in execute(each, adapter, task)]
+        return apart if any(result.verdict is Verdict.ERROR for result in apart) else errors
+    if settings.order == 1:
+        return errors
+    return [*execute(replace(settings, order=settings.order - 1), adapter, task), errors[-1]]
+
+
+def explain(error: Exception) -> str:
+    """The start of an exception's message, and its innermost frames."""
+    lines = f"{type(error).__name__}: {error}".strip().splitlines()[:_MESSAGE_LINES]
+    lines = [line if len(line) < _LINE_LENGTH else f"{line[:_LINE_LENGTH]}..." for line in lines]
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(f.f_globals.get("__name__", "").startswith("gradoracle.oracle") for f, _ in frames):
+        lines[0] = f"the oracle failed, not the framework: {lines[0]}"
+    return "\n".join([*lines, "".join(traceback.format_tb(error.__traceback__, -3)).rstrip()])
+
+
+def _judged(settings: Settings, adapter: Adapter, task: Task) -> list[Result]:
     drawn = _drawn(task.op, task.dtype, task.seed)[task.number]
     report = compare(
         task.op,

@@ -130,6 +130,8 @@ def _example(result: Result) -> str:
 def _toml(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_toml(key)} = {_toml(v)}' for key, v in value.items())}}}"
     if isinstance(value, int | float):
         return str(value).lower()
     # TOML's strings are JSON's, except that DEL must be escaped.

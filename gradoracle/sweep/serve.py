@@ -9,7 +9,6 @@ import queue
 import signal
 import sys
 import threading
-import traceback
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -58,50 +57,38 @@ def _listen() -> "queue.SimpleQueue[Any]":
     return messages
 
 
-def _explain(error: BaseException) -> str:
-    """The exception, then the innermost frames."""
-    frames = traceback.format_tb(error.__traceback__)[-3:]
-    return "".join([*traceback.format_exception_only(error), *frames]).rstrip()
-
-
 def main() -> None:
     """Serve until the parent closes the pipe."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # What a framework prints goes to the log.
     faulthandler.enable(all_threads=False)
     messages = _listen()
-    _use_compile_cache()
+    _use_compile_cache()  # JAX reads its settings when it is imported, which is next.
+
+    from gradoracle._frameworks import adapter as find_adapter
+    from gradoracle.ops import catalogue
+    from gradoracle.oracle.devices import choose_device
+    from gradoracle.sweep.execute import execute, explain
+    from gradoracle.sweep.plan import Settings, Task
 
     def reply(**message: Any) -> None:
         print(json.dumps(message), file=replies, flush=True)
 
+    settings = Settings(**messages.get())
     try:
-        import gradoracle
-        from gradoracle.ops import catalogue
-        from gradoracle.oracle.devices import choose_device
-        from gradoracle.sweep.execute import execute
-        from gradoracle.sweep.plan import Settings, Task
-
-        settings = Settings(**messages.get())
-        adapter = gradoracle.adapter(
-            settings.framework, python=settings.python, device=settings.device
-        )
+        adapter = find_adapter(settings.framework, python=settings.python, device=settings.device)
         choose_device(settings.device)
         if not adapter.operators:
             raise ValueError(f"{adapter.name} has no operators of its own to check")
-        # Load what the first task needs now, so that its time limit is not spent on imports.
-        for module_name in ("gradoracle.oracle.answer", "scipy.stats"):
-            import_module(module_name)
-
-        catalogue()
     except Exception as error:
         plain = isinstance(error, ValueError | ImportError | OSError)
-        return reply(refused=str(error) if plain else _explain(error))
+        return reply(refused=str(error) if plain else explain(error))
+    # Load what the first task needs now, so that its time limit is not spent on imports.
+    catalogue()
+    for name in ("gradoracle.oracle.answer", "scipy.stats"):
+        import_module(name)
     module = None if settings.python else sys.modules.get(adapter.name)
     reply(version=str(getattr(module, "__version__", "")) or None)
     while True:
-        task = Task(*messages.get())
-        try:
-            reply(results=[vars(result) for result in execute(settings, adapter, task)])
-        except Exception as error:
-            reply(raised=_explain(error))
+        results = execute(settings, adapter, Task(*messages.get()))
+        reply(results=[vars(result) for result in results])

@@ -68,8 +68,8 @@ class _Process:
         status = self.popen.returncode
         names = {-each.value: each.name for each in signal.Signals}
         how = f"died of {names[status]}" if status in names else f"exited with status {status}"
-        self.log.seek(0)
-        printed = self.log.read(2**20).decode(errors="replace")
+        self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 2**16))
+        printed = self.log.read().decode(errors="replace")
         before, mark, stack = printed.partition("Extension modules:")[0].partition("Fatal Python")
         lines = before.splitlines()[-_LOG_LINES:] + (mark + stack).splitlines()[:_LOG_LINES]
         return "\n".join([f"crashed: the worker {how}", *filter(str.strip, lines)])
@@ -107,18 +107,16 @@ class Worker:
         """
         process = self._process or self._start()
         try:
-            reply = process.ask(task, self.settings.timeout)
+            plain = process.ask(task, self.settings.timeout)["results"]
+            results = [Result(**{**r, "verdict": Verdict(r["verdict"])}) for r in plain]
         except _Lost as lost:
             self._discard()
-            reply = {"raised": str(lost)}
+            results = task.unjudged(self.settings, Verdict.ERROR, str(lost))
         if self._stopped:
             raise ChildProcessError("the sweep was stopped")
-        if "raised" not in reply:
-            results = [Result(**{**r, "verdict": Verdict(r["verdict"])}) for r in reply["results"]]
-            return Finished(task, results, self._version)
-        if self.settings.device not in (None, "cpu"):
+        on_gpu = self.settings.device not in (None, "cpu")
+        if on_gpu and any(result.verdict is Verdict.ERROR for result in results):
             self._discard()  # After a fault on a GPU, every later call of the process fails.
-        results = task.unjudged(self.settings, Verdict.ERROR, reply["raised"])
         return Finished(task, results, self._version)
 
     def stop(self) -> None:
