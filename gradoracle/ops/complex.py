@@ -1,5 +1,6 @@
 """Taking complex numbers apart, and putting them together."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -48,7 +49,19 @@ def from_parts(real: Array, imag: Array) -> Array:
     return lax.complex(*jnp.broadcast_arrays(real, imag))
 
 
-@define(domain=[Reals(0.25, 4.0, special=(), log=True), Reals()], samples=_PAIRS)
+@jax.custom_jvp
+def _polar_from_output(radius: Array, angle: Array) -> Array:
+    return radius * jnp.exp(1j * angle)
+
+
+_polar_from_output.defjvps(lambda t, z, *_: t * z / abs(z), lambda t, z, *_: t * z * 1j)
+
+
+@define(
+    domain=[Reals(0.25, 4.0, special=(), log=True), Reals()],
+    samples=_PAIRS,
+    formulas=[_polar_from_output],
+)
 def polar(radius: Array, angle: Array) -> Array:
     """radius · exp(i · angle)."""
-    return lax.complex(radius * jnp.cos(angle), radius * jnp.sin(angle))
+    return radius * jnp.exp(1j * angle)

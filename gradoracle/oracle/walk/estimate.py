@@ -1,58 +1,123 @@
 """σ for a primitive without a rule, estimated from its response to random noise."""
 
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
 
-from gradoracle.oracle.program import Step, bind
+from gradoracle.oracle.program import flatten
+from gradoracle.oracle.walk import fourier, functions, spectra, systems  # noqa: F401
+from gradoracle.oracle.walk.backward import noise, result, rms
 from gradoracle.oracle.walk.core import OTHER, Site, rule
-from gradoracle.oracle.walk.number import Number, is_inexact, quadrature, root_sum_square
+from gradoracle.oracle.walk.number import Number, is_inexact
 
 _PROBES = 16
 _ROUNDINGS = 8.0
-"""Normwise noise on the operands, and again on the results, in roundings of the accumulator."""
+"""Noise on the operands, and again on the results, in roundings of the accumulator."""
+_ON_MATRICES = {"eig", "eigh", "geqrf", "hessenberg", "householder_product", "lu", "qr", "schur"}
+_ON_MATRICES |= {"svd", "tridiagonal"}
+"""Primitives that treat the matrices of their first operand's batch apart, at any scales."""
 
 
-def _normwise(site: Site, value: Any) -> Any:
-    xp, size = site.xp, max(value.size, 1)
+def _own(site: Site, value: Any, batch: int) -> Any:
+    """A routine's own error: normwise, and no less than a few roundings of each element."""
+    xp, axes = site.xp, tuple(range(batch, value.ndim))
     magnitude = xp.where(xp.isfinite(value), abs(value), 0.0)
-    rms = root_sum_square(xp, xp.sum, magnitude) / np.sqrt(size)
-    return _ROUNDINGS * site.accumulator.unit * rms * np.sqrt(np.log2(2 * size))
+    growth = math.sqrt(math.log2(2 * max(math.prod(value.shape[batch:]), 1)))
+    unit = _ROUNDINGS * site.accumulator.unit
+    return unit * xp.maximum(growth * rms(xp, magnitude, axes), magnitude)
 
 
-def _responses(step: Step, values: list[Any], noises: dict[int, Any]) -> list[Any]:
-    """The floating results' tangents, for a stack of tangents on some operands."""
+def _prober(primitive: Primitive, params: tuple[tuple[str, Hashable], ...]) -> Callable[..., Any]:
+    """From operands, and a stack of tangents on some of them, to the floating results' tangents."""
+    options = primitive.get_bind_params(dict(params))
 
-    def function(varied: dict[int, Any]) -> list[Any]:
-        results = bind(step, *(varied.get(k, value) for k, value in enumerate(values)))
-        return [y for y in results if is_inexact(y)]
+    def responses(values: list[Any], noises: dict[int, Any]) -> list[Any]:
+        def function(varied: dict[int, Any]) -> list[Any]:
+            results = primitive.bind(*(varied.get(k, x) for k, x in enumerate(values)), **options)
+            return [y for y in jax.tree.leaves(results) if is_inexact(y)]
 
-    primals = {k: jnp.asarray(values[k]) for k in noises}
-    return jax.vmap(lambda noise: jax.jvp(function, (primals,), (noise,))[1])(noises)
+        primals = {k: values[k] for k in noises}
+        return jax.vmap(lambda noise: jax.jvp(function, (primals,), (noise,))[1])(noises)
+
+    return jax.jit(responses)
+
+
+_cached_prober = lru_cache(maxsize=32)(_prober)
 
 
 @rule(OTHER)
 def _estimate(site: Site, *operands: Number) -> list[Number]:
-    xp, values = site.xp, [x.value for x in operands]
+    xp, step, values = site.xp, site.step, [x.value for x in operands]
     results = site.apply_all(*values)
     if not site.walk.noisy or not any(map(is_inexact, results)):
         return [Number(y) for y in results]
-    site.walk.estimated = True
+    batch = values[0].ndim - 2 if step.name in _ON_MATRICES else 0
     random, noises = np.random.default_rng(0), {}
     for k, x in enumerate(operands):
         if is_inexact(x.value):
-            signs = random.choice([-1.0, 1.0], (_PROBES, *x.value.shape)).astype(x.value.dtype)
-            noises[k] = signs * quadrature(xp, x.sigma, _normwise(site, x.value))
+            signs = random.choice([-1.0, 1.0], (2, _PROBES, *x.value.shape))
+            signs[0, 0] = 1.0  # One probe stands for an error that all elements share.
+            signs = signs[0] + 1j * signs[1] if x.value.dtype.kind == "c" else signs[0]
+            noises[k] = signs * noise(xp, x, _own(site, x.value, batch))
+    params = tuple(step.params.items())
     try:
-        responses = iter(_responses(site.step, values, noises))
-    except NotImplementedError:  # Without a derivative, nothing bounds the error.
-        return [Number(y, xp.full(y.shape, np.inf) if is_inexact(y) else None) for y in results]
+        hash(params)
+        prober = _cached_prober(step.primitive, params)
+    except TypeError:
+        prober = _prober(step.primitive, params)
+    try:
+        responses = iter(prober(values, noises))
+    except (NotImplementedError, TypeError, ValueError):
+        # Without a JVP, only finite noise tells how the primitive answers to rounding.
+        responses = _differences(site, values, noises, results)
 
     def number(y: Any) -> Number:
-        response = abs(xp.asarray(next(responses)))
-        spread = root_sum_square(xp, lambda terms: xp.sum(terms, 0), response) / np.sqrt(_PROBES)
-        return site.rounded(y, spread, _normwise(site, y))
+        spread = rms(xp, xp.asarray(next(responses)), (0,))[0]
+        return result(site, y, spread, _own(site, y, batch))
 
     return [number(y) if is_inexact(y) else Number(y) for y in results]
+
+
+def _differences(site: Site, values: list[Any], noises: dict[int, Any], results: list[Any]) -> Any:
+    moved = [
+        site.apply_all(*(x + noises[k][probe] if k in noises else x for k, x in enumerate(values)))
+        for probe in range(_PROBES)
+    ]
+    return (site.xp.stack(ys) - y for y, *ys in zip(results, *moved) if is_inexact(y))
+
+
+@lru_cache(maxsize=32)
+def _flattened(jaxpr: Any) -> Any:
+    return flatten(jaxpr)
+
+
+@rule("while")
+def _while(site: Site, *operands: Number) -> list[Number]:
+    """On the host a loop is walked turn by turn, so that its own roundings count."""
+    if site.xp is not np:
+        return _estimate(site, *operands)
+    walk, params, key = site.walk, site.step.params, (site.path, site.step.outputs[0])
+    test, body = _flattened(params["cond_jaxpr"]), _flattened(params["body_jaxpr"])
+    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    state, turn = list(operands[second:]), 0
+
+    def goes_on() -> Any:
+        # Nudged walks repeat the turns of the walk with σ. A nudge could keep a loop from ending.
+        if walk.nudge and key in walk.reaches:
+            return turn < walk.reaches[key]
+        aside = replace(walk, noisy=True, nudge=None, reaches={}, branches={}, tie_sizes=[])
+        return aside.run(test, [*operands[:first], *state])[0].value
+
+    while np.ndim(more := goes_on()) == 0 and more:
+        state = walk.run(body, [*operands[first:second], *state], (key, turn))
+        turn += 1
+    if np.ndim(more):  # A batch of loops, each with its own end.
+        return _estimate(site, *operands)
+    walk.reaches[key] = turn
+    return state
