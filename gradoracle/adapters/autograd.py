@@ -48,7 +48,17 @@ def _cumsum(x: Any, axis: int | None, exclusive: bool, reverse: bool) -> Any:
 
 
 def _sort(x: Any, axis: int, descending: bool) -> Any:
-    return -anp.sort(-x, axis) if descending else anp.sort(x, axis)
+    """autograd differentiates the sorting of a vector only."""
+    x = anp.swapaxes(x, axis, -1)
+    rows = [-anp.sort(-row) if descending else anp.sort(row) for row in x.reshape(-1, x.shape[-1])]
+    return anp.swapaxes(anp.reshape(anp.stack(rows), x.shape), axis, -1)
+
+
+def _diagonal(x: Any, offset: int, axis1: int, axis2: int) -> Any:
+    """autograd differentiates the main diagonal of a square in the last two axes only."""
+    x = anp.moveaxis(x, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    size = min(x.shape[-2:])
+    return anp.diagonal(x[..., :size, :size], 0, -1, -2)
 
 
 def _take(x: Any, indices: Any, axis: int | None) -> Any:
@@ -126,11 +136,12 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "std": lambda x, correction, **params: anp.std(x, ddof=correction, **params),
     "var": lambda x, correction, **params: anp.var(x, ddof=correction, **params),
     # Shapes and indexing
-    **_same(anp, "transpose squeeze expand_dims roll tile repeat tril triu diagonal where"),
+    **_same(anp, "transpose squeeze expand_dims roll tile repeat tril triu where"),
     "broadcast_to": lambda x, shape: anp.broadcast_to(
         anp.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape), shape
     ),
     "concatenate": lambda *arrays, axis: anp.concatenate(arrays, axis),
+    "diagonal": _diagonal,
     "gather": _gather,
     "pad": _pad,
     "reshape": lambda x, shape: anp.reshape(x, shape),
@@ -180,7 +191,7 @@ class Autograd(Adapter):
     operators = OPERATORS
     dtypes = ("float16", "float32", "float64", "complex64", "complex128")
     strided = True
-    declines = r"(VJP|JVP) of .* not defined"
+    declines = r"(VJP|JVP) of .* not defined|(Gradient of|FFT gradient for) .* not implemented"
 
     def array(self, data: Data) -> Any:
         if not data.strides:

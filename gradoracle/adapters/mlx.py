@@ -294,7 +294,7 @@ class Mlx(Adapter):
     strided = True
     declines = (
         r"\[Primitive::(vjp|jvp)\] Not implemented|(JVP|VJP) .*not (yet )?(implemented|supported)"
-        r"|not (yet )?supported on the GPU"
+        r"|not (yet )?supported on the GPU|Received empty array"
     )
 
     def __init__(self, device: str | None = None) -> None:

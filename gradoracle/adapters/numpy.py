@@ -65,8 +65,8 @@ class Numpy(Adapter):
         gradients = _several(result)
         if len(gradients) != len(inputs):
             raise ValueError(
-                f"backward must return one gradient for each of the {len(inputs)} inputs, with "
-                f"None where there is none, but it returned {len(gradients)}"
+                "backward must return one gradient an input, with None where there is none, "
+                f"but it returned {len(gradients)} for {len(inputs)}"
             )
         wanted = [gradients[i] for i in job.wrt]
         return [None if g is None else convert(self._read(g, "backward")) for g in wanted]

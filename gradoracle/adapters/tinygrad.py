@@ -303,8 +303,8 @@ class Tinygrad(Adapter):
     def vjp(
         self, function: Function, primals: list[Any], cotangents: list[Any], nested: bool
     ) -> Sequence[Any]:
-        # `x *= 2` rebinds a tensor, so the function gets handles of its own.
-        outputs = function([Tensor(x.uop) for x in primals])
+        # `x *= 2` would write into an input's buffer, so the function gets intermediate results.
+        outputs = function([x.contiguous_backward() for x in primals])
         parts = [y.gradient(*primals, gradient=v) for y, v in zip(outputs, cotangents)]
         return [sum(rest, first) for first, *rest in zip(*parts)]
 
