@@ -1,20 +1,23 @@
 """Elementwise programs with their custom rules kept whole, and the slopes of their steps."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
-from gradoracle.oracle.program import Program, Step, bind, callee, flatten, is_custom
+from gradoracle.oracle.program import Program, Step, bind, callee, is_custom
 from gradoracle.oracle.rules.registry import STABLE
 from gradoracle.oracle.taylor.tape import Declined
 from gradoracle.oracle.walk import ELEMENTWISE
 
 Type = jax.ShapeDtypeStruct
+_CALLS = {"checkpoint", "closed_call", "jit", "remat", "remat2"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,31 +31,16 @@ class Formula:
     @classmethod
     def of(cls, jaxpr: Any) -> "Formula":
         """Read a jaxpr, or decline it."""
-        program = flatten(jaxpr, lambda eqn: is_custom(eqn.primitive))
-        if any(np.size(value) != 1 for value in program.constants.values()):
-            raise Declined("it holds a constant array; pass that as an input")
-        variables = getattr(jaxpr, "jaxpr", jaxpr).invars
-        types = program.constants | {s: v.aval for s, v in zip(program.inputs, variables)}
-        source: dict[int, int] = {}
-        steps, operands = [], []
+        reader = _Reader()
+        inputs = [next(reader.slots) for _ in getattr(jaxpr, "jaxpr", jaxpr).invars]
+        outputs = reader.read(jaxpr, inputs)
+        program = Program(tuple(reader.steps), reader.constants, tuple(inputs), ()).only(outputs)
         for step in program.steps:
-            types.update(zip(step.outputs, step.types))
-            given = tuple(Type(types[slot].shape, types[slot].dtype) for slot in step.inputs)
-            inputs = tuple(source.get(slot, slot) for slot in step.inputs)
-            if _changes_nothing(step, given):
-                source[step.outputs[0]] = inputs[0]
-            elif step.name in ELEMENTWISE or is_custom(step.primitive):
-                steps.append(step._replace(inputs=inputs))
-                operands.append(given)
-            else:
+            if step.name not in ELEMENTWISE and not is_custom(step.primitive):
                 raise Declined(f"it uses {step.name}")
-        program = replace(
-            program,
-            steps=tuple(steps),
-            constants={slot: np.reshape(value, ()) for slot, value in program.constants.items()},
-            outputs=tuple(source.get(slot, slot) for slot in program.outputs),
-        )
-        return cls(program, tuple(operands))
+        if any(np.ndim(value) for value in program.constants.values()):
+            raise Declined("it holds a constant array; pass that as an input")
+        return cls(program, tuple(reader.operands[step.outputs] for step in program.steps))
 
     @classmethod
     def trace(cls, function: Callable[..., Any], types: Sequence[Type]) -> "Formula":
@@ -102,6 +90,47 @@ class Formula:
             return Formula.trace(partials, self.operands[k])
         except NotImplementedError as error:
             raise Declined(f"JAX has no derivative for {step.name}") from error
+
+
+class _Reader:
+    """Unlike `program.flatten`, this keeps custom rules whole without looking for more to name."""
+
+    def __init__(self) -> None:
+        self.slots = itertools.count()
+        self.steps: list[Step] = []
+        self.constants: dict[int, Any] = {}
+        self.operands: dict[tuple[int, ...], tuple[Type, ...]] = {}
+
+    def constant(self, value: Any, dtype: Any) -> int:
+        if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+            raise Declined("it draws random numbers")
+        slot, value = next(self.slots), np.asarray(value, dtype)
+        self.constants[slot] = value.reshape(()) if value.size == 1 else value
+        return slot
+
+    def read(self, closed: Any, arguments: Sequence[int]) -> list[int]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        slots = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            slots[var] = self.constant(value, var.aval.dtype)
+
+        def slot(var: Any) -> int:
+            return self.constant(var.val, var.aval.dtype) if type(var) is Literal else slots[var]
+
+        for eqn in jaxpr.eqns:
+            inputs, types = tuple(map(slot, eqn.invars)), tuple(v.aval for v in eqn.outvars)
+            outputs: Sequence[int] = tuple(next(self.slots) for _ in types)
+            step = Step(eqn.primitive.name, eqn.primitive, eqn.params, inputs, (*outputs,), types)
+            given = tuple(Type(var.aval.shape, var.aval.dtype) for var in eqn.invars)
+            if step.name in _CALLS:
+                outputs = self.read(callee(step.params), inputs)
+            elif _changes_nothing(step, given):
+                outputs = inputs
+            else:
+                self.steps.append(step)
+                self.operands[step.outputs] = given
+            slots.update(zip(eqn.outvars, outputs))
+        return list(map(slot, jaxpr.outvars))
 
 
 def _changes_nothing(step: Step, given: tuple[Type, ...]) -> bool:

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 
 from gradoracle._case import Case, Part
 from gradoracle._expected import ELEMENT_SIGMAS
 from gradoracle._formats import FLOAT64, widen
-from gradoracle.oracle import answer
+from gradoracle.oracle import answer, passes
 from gradoracle.oracle.blocks import blocks
 from gradoracle.oracle.evaluate import Problem
 from gradoracle.oracle.program import Program
@@ -18,6 +19,7 @@ from gradoracle.oracle.trace import Definition, Derivatives
 
 _LIVE_ELEMENTS = 2**23
 """How many intermediate numbers a block may hold at once."""
+_NEGLIGIBLE = 1e-9
 
 
 class _Expanded(Definition):
@@ -53,10 +55,31 @@ def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part
     if (index := np.flatnonzero(~trusted)).size:
         doubtful = problem.subset(np.unravel_index(index, shape) if shape else None)
         for place, block in blocks(doubtful, size):
-            for part, array in answer.values(_Expanded(derivatives), block.case, device).items():
+            settled = answer.values(_Expanded(derivatives), block.case, device)
+            for part, array in _with_roots(block, settled).items():
                 found[part][index[place]] = array
     shapes = {part: case.inputs[part.wrt].shape for part in found if part.wrt is not None}
     return {p: _summed(array.reshape(shape), shapes.get(p, shape)) for p, array in found.items()}
+
+
+def _with_roots(problem: Problem, found: dict[Part, np.ndarray]) -> dict[Part, np.ndarray]:
+    """Restore the derivatives that have no correct digit only because they are at a root.
+
+    High derivatives are large. The twelfth of arctan at 1 is 0 to within 1e-8, which is as good as
+    exact beside an eleventh of 56,700.
+    """
+    if not any(np.isnan(array).any() for array in found.values()):
+        return found
+    with np.errstate(all="ignore"), jax.enable_x64(True):
+        walked, case = passes.run(problem), problem.case
+        for part, (value, sigma, _) in walked.readings.items():
+            if part.order > 1:
+                lower = [abs(found[part._replace(order=part.order - 1, wrt=i)]) for i in case.wrt]
+                vector = case.cotangents[part.order - 1] if case.cotangents else [1.0] * len(lower)
+                scale = sum(gradient * abs(v) for gradient, v in zip(lower, vector))
+                root = ~walked.opened & (ELEMENT_SIGMAS * sigma < _NEGLIGIBLE * scale)
+                found[part] = np.where(root & np.isnan(found[part]), value, found[part])
+    return found
 
 
 def _common_shape(definition: Definition, case: Case) -> tuple[int, ...]:
@@ -84,5 +107,5 @@ def _summed(terms: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     axes = tuple(k for k, size in enumerate(padded) if size == 1)
     with np.errstate(all="ignore"):
         total, sigma = terms.sum(axes), FLOAT64.unit * abs(terms).sum(axes)
-        lost = ELEMENT_SIGMAS * sigma > np.maximum(abs(total), 1e-9)
+        lost = ELEMENT_SIGMAS * sigma > np.maximum(abs(total), _NEGLIGIBLE)
     return np.where(lost, np.nan, total).reshape(shape)

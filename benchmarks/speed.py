@@ -1,0 +1,314 @@
+"""Measure gradoracle's speed beside what it replaces, and print the table in Markdown.
+
+    python benchmarks/speed.py [ROW ...] [--calls N]
+
+Every measurement runs in a fresh process, with default arguments and float64 inputs. Warm times
+are medians. It needs PyTorch, and some minutes: nested jax.grad compiles slowly at order 10.
+"""
+
+import argparse
+import gc
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import gradoracle
+from gradoracle.bench import memory
+from gradoracle.bench.output import duration, hardware
+
+CLI = [sys.executable, "-m", "gradoracle"]
+
+
+class Line(NamedTuple):
+    """Our figure beside another, and the ratio that it should reach."""
+
+    work: str
+    ours: float
+    against: str
+    theirs: float
+    target: float
+    faster: bool = False
+    """Whether the target is a least theirs / ours, rather than a largest ours / theirs."""
+    unit: Callable[[float], str] = duration
+
+    def __str__(self) -> str:
+        ratio = self.theirs / self.ours if self.faster else self.ours / self.theirs
+        met = ratio >= self.target if self.faster else ratio <= self.target
+        shown = f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.3g}"
+        cells = [
+            self.work,
+            self.unit(self.ours),
+            f"{self.against}: {self.unit(self.theirs)}",
+            f"{shown}× as fast" if self.faster else f"{shown}×",
+            f"at least {self.target:,}× as fast" if self.faster else f"at most {self.target}×",
+            "yes" if met else "no",
+        ]
+        return f"| {' | '.join(cells)} |"
+
+
+def mebibytes(count: float) -> str:
+    return f"{count / 2**20:,.0f} MiB"
+
+
+def once(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def side_by_side(*calls: Callable[[], Any], repeats: int) -> list[float]:
+    """Warm medians. The calls take turns, so that a busy moment falls on all of them."""
+    rounds = [[once(call) for call in calls] for _ in range(repeats + 1)]
+    return [statistics.median(times) for times in zip(*rounds[1:])]
+
+
+def fresh(probe: Callable[..., Any], *arguments: Any) -> Any:
+    """A function of this file, called in a process of its own."""
+    command = [sys.executable, __file__, "--probe", json.dumps([probe.__name__, *arguments])]
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def points(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).uniform(-0.9, 0.9, shape)
+
+
+def tensor(*shape: int) -> Any:
+    import torch
+
+    return torch.from_numpy(points(*shape)).requires_grad_()
+
+
+# Probes. Each runs in a fresh process. `assert_gradients` is `compare`, raising unless it passes.
+
+
+def probe_small() -> list[float]:
+    import torch
+
+    x = tensor(4096)
+    times = side_by_side(
+        lambda: gradoracle.assert_gradients("arcsin", [x]),
+        lambda: torch.autograd.gradcheck(torch.asin, [x], fast_mode=True),
+        repeats=200,
+    )
+    return [*times, once(lambda: torch.autograd.gradcheck(torch.asin, [x]))]
+
+
+def probe_large() -> list[float]:
+    import torch
+
+    def both() -> None:
+        torch.autograd.gradcheck(torch.asin, [x], fast_mode=True)
+        torch.autograd.gradgradcheck(torch.asin, [x], fast_mode=True)
+
+    x = tensor(10**6)
+    return side_by_side(
+        lambda: gradoracle.assert_gradients("arcsin", [x], order=2), both, repeats=7
+    )
+
+
+def probe_shapes() -> list[float]:
+    import jax
+
+    jax.devices()  # Starting JAX would flatter the ratio.
+    first, *others = (tensor(3 + k, 17 + k) for k in range(51))
+    return [
+        once(lambda: gradoracle.assert_gradients("arcsin", [first])),
+        once(lambda: [gradoracle.assert_gradients("arcsin", [x]) for x in others]),
+    ]
+
+
+def probe_layer_norm_compare() -> float:
+    inputs = [tensor(32, 256), tensor(256), tensor(256)]
+    gradoracle.assert_gradients("sin", [tensor(2)])  # Imports are not compilation.
+    return once(lambda: gradoracle.assert_gradients("layer_norm", inputs, order=2))
+
+
+def probe_layer_norm_jit() -> float:
+    import jax
+
+    from gradoracle.ops import lookup
+
+    def first(inputs: Any, head: Any) -> Any:
+        value, pull = jax.vjp(lookup("layer_norm"), *inputs)
+        return pull(head), value
+
+    def second(inputs: Any, head: Any, later: Any) -> Any:
+        gradients, pull, value = jax.vjp(first, inputs, head, has_aux=True)
+        return value, gradients, pull(later)
+
+    inputs = (points(32, 256), points(256), points(256))
+    lookup("layer_norm")
+    with jax.enable_x64(True):
+        jax.jit(jax.grad(jax.numpy.sin))(1.0)
+        return once(lambda: jax.jit(second).lower(inputs, inputs[0], inputs).compile())
+
+
+def probe_taylor(op: str, order: int) -> list[float]:
+    """Cold times of ours and of JAX's, and then warm ones."""
+    import jax
+
+    x, nested, found = points(10**5), getattr(jax.numpy, op), {}
+    for _ in range(order):
+        nested = jax.grad(nested)
+    nested = jax.jit(jax.vmap(nested))
+
+    def ours() -> None:
+        found["ours"] = gradoracle.reference(op, [x], order=order).grad(order)
+
+    def theirs() -> None:
+        with jax.enable_x64(True):
+            found["theirs"] = np.asarray(nested(x))
+
+    gradoracle.reference("sin", [0.5])
+    jax.jit(jax.grad(jax.numpy.sin))(1.0)
+    cold = [once(ours), once(theirs)]
+    floor = 1e-9 * np.median(abs(found["theirs"]))
+    np.testing.assert_allclose(found["ours"], found["theirs"], rtol=1e-9, atol=floor)
+    return [*cold, *side_by_side(ours, theirs, repeats=9)]
+
+
+def probe_scaling(size: int) -> list[float]:
+    """The time of a call, and the memory that it adds."""
+    x = tensor(size)
+    gradoracle.assert_gradients("arcsin", [tensor(100)], order=2)
+    before = memory.restart_peak()
+    times = [once(lambda: gradoracle.assert_gradients("arcsin", [x], order=2)) for _ in range(3)]
+    return [statistics.median(times), memory.peak() - before]
+
+
+def probe_leaks(calls: int) -> list[int]:
+    """Resident memory half-way, when every cache is full, and at the end."""
+    import jax.numpy as jnp
+    import torch
+
+    resident = []
+    for k in range(1, calls + 1):
+        c = 1 + k / calls
+        gradoracle.assert_gradients(
+            lambda x, c=c: jnp.sin(c * x).sum(-1),
+            [tensor(1 + k % 100, 1 + k // 100)],
+            candidate=lambda x, c=c: torch.sin(c * x).sum(-1),
+        )
+        if k in (calls // 2, calls):
+            gc.collect()
+            resident.append(memory.restart_peak())
+    return resident
+
+
+# Rows.
+
+
+def small(options: argparse.Namespace) -> Iterator[Line]:
+    ours, fast, full = fresh(probe_small)
+    work = "Warm compare, arcsin, 4,096 elements, order 1"
+    yield Line(work, ours, "gradcheck", full, 1000, faster=True)
+    yield Line(work, ours, "fast gradcheck", fast, 2)
+
+
+def large(options: argparse.Namespace) -> Iterator[Line]:
+    ours, theirs = fresh(probe_large)
+    work = "Warm compare, arcsin, 1e6 elements, order 2"
+    yield Line(work, ours, "fast gradcheck and gradgradcheck", theirs, 1)
+
+
+def shapes(options: argparse.Namespace) -> Iterator[Line]:
+    first, others = fresh(probe_shapes)
+    yield Line("Compare, arcsin, 50 new shapes together", others, "its first call", first, 2)
+
+
+def layer_norm(options: argparse.Namespace) -> Iterator[Line]:
+    ours, theirs = fresh(probe_layer_norm_compare), fresh(probe_layer_norm_jit)
+    work = "First compare, layer_norm, 32 × 256, order 2"
+    yield Line(work, ours, "compiling with jax.jit", theirs, 2)
+
+
+def taylor(options: argparse.Namespace) -> Iterator[Line]:
+    for op in ("arcsin", "tanh"):
+        times = fresh(probe_taylor, op, options.order)
+        for state, ours, theirs in (("Cold", *times[:2]), ("Warm", *times[2:])):
+            work = f"{state} reference, {op}, 1e5 elements, order {options.order}"
+            yield Line(work, ours, "nested jax.grad under jit", theirs, 30, faster=True)
+
+
+def scaling(options: argparse.Namespace) -> Iterator[Line]:
+    (short, _), (long, extra) = fresh(probe_scaling, 10**6), fresh(probe_scaling, 10**7)
+    work = "compare, arcsin, 1e7 elements, order 2"
+    yield Line(f"Warm {work}", long, "1e6 elements", short, 11)
+    # The value, two gradients for the input, and one for the cotangent.
+    yield Line(f"Extra memory, {work}", extra, "the 4 arrays compared", 32e7, 3, unit=mebibytes)
+
+
+def sweep(options: argparse.Namespace) -> Iterator[Line]:
+    def check() -> None:
+        environment = os.environ | {"XDG_CACHE_HOME": cache}
+        done = subprocess.run([*CLI, "check", "torch"], env=environment, capture_output=True)
+        if done.returncode not in (0, 1):  # 1 says that PyTorch has faults.
+            raise RuntimeError(done.stderr.decode())
+
+    with tempfile.TemporaryDirectory() as cache:
+        first, second = once(check), once(check)
+    yield Line("`gradoracle check torch`, again", second, "the first run", first, 3, faster=True)
+
+
+def startup(options: argparse.Namespace) -> Iterator[Line]:
+    def runner(*command: str) -> Callable[[], Any]:
+        return lambda: subprocess.run(command, capture_output=True, check=True)
+
+    numpy, package, usage = side_by_side(
+        runner(sys.executable, "-c", "import numpy"),
+        runner(sys.executable, "-c", "import gradoracle"),
+        runner(*CLI, "--help"),
+        repeats=9,
+    )
+    yield Line("`import gradoracle`", package, "`import numpy`", numpy, 2)
+    yield Line("`gradoracle --help`", usage, "`import numpy`", numpy, 2)
+
+
+def leaks(options: argparse.Namespace) -> Iterator[Line]:
+    half, end = fresh(probe_leaks, options.calls)
+    work = f"Memory after {options.calls:,} calls with fresh lambdas and shapes"
+    yield Line(work, end, f"after {options.calls // 2:,}", half, 1.05, unit=mebibytes)
+
+
+ROWS = {
+    row.__name__: row
+    for row in (small, large, shapes, layer_norm, taylor, scaling, sweep, startup, leaks)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of: {', '.join(ROWS)}")
+    parser.add_argument("--calls", type=int, default=10_000, help="calls in the row `leaks`")
+    parser.add_argument("--order", type=int, default=10, help="the order in the row `taylor`")
+    parser.add_argument("--probe", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.probe:
+        name, *arguments = json.loads(options.probe)
+        print(json.dumps(globals()[name](*arguments)))
+        return
+    if unknown := [name for name in options.rows if name not in ROWS]:
+        parser.error(f"unknown row {unknown[0]!r}; choose from {', '.join(ROWS)}")
+    if options.calls < 2:
+        parser.error("--calls must be at least 2")
+    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "numpy"))
+    print(f"{hardware()}; Python {platform.python_version()}, {packages}.\n")
+    print("| Work | gradoracle | Against | Ratio | Target | Met |\n|---|---|---|---|---|---|")
+    for name in options.rows or ROWS:
+        for line in ROWS[name](options):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Time the oracle and each framework's nested autodiff, a row in a process of its own."""

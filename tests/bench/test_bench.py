@@ -1,0 +1,110 @@
+"""`gradoracle bench`. No test here asserts a speed."""
+
+import json
+import math
+import os
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from gradoracle.bench import run, worker
+from gradoracle.bench.plan import draw_work
+from gradoracle.bench.rows import JITTED, ORACLE, Row, Work
+from gradoracle.bench.worker import Request
+from gradoracle.cli import main
+from gradoracle.ops import lookup
+
+X = np.linspace(-0.9, 0.9, 50)
+SINE = Work("sin", (X,), {}, (0,), None)
+
+
+def request(framework, expected, work=SINE, order=2, memory_limit=math.inf):
+    row = Row(work.op, work.size, order, framework, "skipped")
+    return Request(row, work, None, expected, memory_limit)
+
+
+def invoke(line):
+    return CliRunner().invoke(main, ["bench", *line.split()])
+
+
+def test_the_command_gives_a_table_json_and_a_plot(tmp_path):
+    pytest.importorskip("autograd")
+    pytest.importorskip("matplotlib")
+    files = f"--json {tmp_path}/rows.json --plot {tmp_path}/rows.svg"
+    done = invoke(f"--ops TANH --order 2 --sizes 1e2 --frameworks autograd {files}")
+    assert done.exit_code == 0, done.output
+    assert "tanh, 100 elements" in done.output
+    rows = json.loads((tmp_path / "rows.json").read_text())["results"]
+    assert [(row["order"], row["framework"], row["status"]) for row in rows] == [
+        (order, name, "ok") for order in (1, 2) for name in (ORACLE, "autograd")
+    ]
+    for row in rows:
+        assert row["compile_seconds"] == max(row["cold_seconds"] - row["warm_seconds"], 0)
+        assert row["warm_seconds"] > 0 and row["peak_bytes"] >= 0
+    assert "autograd" in (tmp_path / "rows.svg").read_text()
+
+
+@pytest.mark.parametrize("framework", [JITTED, "jax"])
+def test_only_right_results_are_timed(framework):
+    right, _ = worker.measure(request(framework, [-np.sin(X)]))
+    assert right.status == "ok"
+    nearly = -np.sin(X) * np.where(X > 0.89, 1.001, 1)
+    wrong, _ = worker.measure(request(framework, [nearly]))
+    assert (wrong.status, wrong.cold_seconds, wrong.warm_seconds) == ("differs", None, None)
+    assert wrong.note.startswith("1 of 50 elements")
+
+
+@pytest.mark.parametrize("got", [np.full(3, np.nan), np.ones(1), np.zeros(3)])
+def test_nan_a_wrong_shape_and_zero_differ(got):
+    assert worker.disagreement([got], [np.ones(3)])
+    assert worker.disagreement([got], [np.full(3, np.nan)])
+
+
+def test_an_operator_that_is_not_elementwise_grows_and_is_checked():
+    work = draw_work(lookup("layer_norm"), 2000, 2)
+    assert 1500 < work.size < 2500
+    row, expected = worker.measure(request(ORACLE, None, work))
+    assert row.status == "ok" and abs(expected[0]).max() > 1e-3
+    assert worker.measure(request(JITTED, expected, work))[0].status == "ok"
+
+
+def test_a_timeout_costs_a_row_and_spares_the_higher_orders():
+    rows = list(run.run([lookup("sin")], [10], 2, ["jax"], None, timeout=1e-3))
+    assert [row.status for row in rows] == ["timeout", "skipped", "skipped", "skipped"]
+    assert rows[2].note == "timeout at order 1"
+    done = invoke("--order 1 --sizes 10 --timeout 0.001")
+    assert done.exit_code == 2 and "nothing could be timed" in done.output
+
+
+def test_running_out_of_memory_costs_a_row():
+    assert run.ask(request("jax", [X], memory_limit=1), 100)[0].status == "memory"
+
+
+def test_a_crash_costs_a_row():
+    class Fatal:
+        def __reduce__(self):
+            return os._exit, (7,)
+
+    row, _ = run.ask(request("jax", [X], SINE._replace(params={"fatal": Fatal()})), 100)
+    assert (row.status, row.note) == ("error", "the process ended with status 7")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--order 17", "from 1 to 16"),
+        ("--sizes 0", "whole numbers"),
+        ("--sizes 1.5", "whole numbers"),
+        ("--sizes inf", "whole numbers"),
+        ("--sizes 1e12", "too many"),
+        ("--ops tanhh", "did you mean 'tanh'"),
+        ("--frameworks theano", "no installed framework"),
+        ("--device cuda:99", "cannot use the device"),
+        ("--timeout 0", "positive"),
+        ("--plot rows.txt", "must end in"),
+    ],
+)
+def test_bad_options(line, message):
+    done = invoke(line)
+    assert done.exit_code == 2 and message in done.output
