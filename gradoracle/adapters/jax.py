@@ -162,7 +162,8 @@ OPERATORS: dict[str, Operator] = {
     "segment_sum": jax.ops.segment_sum,
     # Shapes
     **_same(jnp, "reshape transpose squeeze expand_dims broadcast_to flip roll tile repeat split"),
-    **_same(jnp, "pad tril triu diagonal"),
+    **_same(jnp, "pad tril triu diagonal full_like"),
+    "astype": lambda x, dtype: x.astype(dtype),
     "concatenate": lambda *arrays, axis: jnp.concatenate(arrays, axis),
     "interpolate": _resize,
     "slice": lambda x, start, stop, step, axis: x[

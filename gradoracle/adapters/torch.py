@@ -203,11 +203,13 @@ OPERATORS: dict[str, Operator] = {
     "where": torch.where,
     # Shapes
     **_same(F, "pixel_shuffle"),
+    "astype": lambda x, dtype: x.to(getattr(torch, dtype)),
     "broadcast_to": lambda x, shape: x.broadcast_to(shape),
     "concatenate": lambda *arrays, axis: torch.cat(arrays, axis),
     "diagonal": lambda x, offset, axis1, axis2: x.diagonal(offset, axis1, axis2),
     "expand_dims": lambda x, axis: x.unsqueeze(axis),
     "flip": lambda x, axis: x.flip(_axes(x, axis)),
+    "full_like": lambda x, fill_value: fill_value.expand_as(x),
     "interpolate": _interpolate,
     "pad": _pad,
     "repeat": lambda x, repeats, axis: x.repeat_interleave(repeats, axis),
@@ -283,7 +285,7 @@ OPERATORS: dict[str, Operator] = {
     "imag": lambda z: z.imag if z.is_complex() else torch.zeros_like(z),
 }
 
-_DUAL_LEVEL = threading.Lock()  # PyTorch has one for the whole process.
+_DUAL_LEVEL = threading.RLock()  # PyTorch has one for the whole process.
 
 
 class _Fresh(torch.autograd.Function):
@@ -379,7 +381,8 @@ class Torch(Adapter):
 
         primals = [x.clone() for x in primals]  # A dual tensor cannot overlap itself.
         if nested:
-            return torch.func.jvp(on_copies, tuple(primals), tuple(tangents))[1]
+            with _DUAL_LEVEL:
+                return torch.func.jvp(on_copies, tuple(primals), tuple(tangents))[1]
         # Unlike torch.func, this also takes a Function that has no setup_context.
         with _DUAL_LEVEL, forward_ad.dual_level():
             outputs = on_copies(*map(forward_ad.make_dual, primals, tangents))

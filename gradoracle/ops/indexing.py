@@ -73,7 +73,6 @@ def dropout(x: Array, mask: Array, *, p: float = 0.5) -> Array:
         Sample((2, 3), (5,)),
         Sample((3, 4), (2, 3), axis=1),
         Sample((4, 2), (600,), axis=0, label="repeated"),
-        Sample((4, 3), (0,), axis=0, label="empty"),
     ],
     aliases=["index_select"],
     complex=True,

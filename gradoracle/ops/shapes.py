@@ -48,6 +48,19 @@ def broadcast_to(x: Array, *, shape: Sequence[int]) -> Array:
     return jnp.broadcast_to(x, shape)
 
 
+@define(samples=[Sample((3, 4), ())])
+def full_like(x: Array, fill_value: Array) -> Array:
+    """`fill_value`, repeated to fill the shape of x."""
+    return jnp.broadcast_to(fill_value, x.shape)
+
+
+@define(samples=[Sample((3, 5))], aliases=["cast"])
+def astype(x: Array, *, dtype: str = "float32") -> Array:
+    """The same numbers in another floating-point dtype."""
+    one_of("dtype", dtype, "bfloat16", "float16", "float32", "float64")
+    return x.astype(dtype)
+
+
 @define(samples=[Sample((3, 4), axis=1), Sample((2, 3))])
 def flip(x: Array, *, axis: Axis = None) -> Array:
     """x reversed along some axes, by default all."""

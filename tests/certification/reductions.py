@@ -106,7 +106,7 @@ def _index_add(x, indices, source, axis=0, alpha=1):
 def _embedding(indices, weight, padding_idx):
     weight = weight.copy()
     if padding_idx is not None:  # Rounding to float64 holds the row still under every step.
-        weight[padding_idx] = [mp.mpf(round(float(w) * 2**70)) / 2**70 for w in weight[padding_idx]]
+        weight[padding_idx] = [mp.mpf(float(mp.chop(w, 1e-20))) for w in weight[padding_idx]]
     return weight[indices]
 
 
@@ -174,6 +174,8 @@ TRUTHS = {
     "segment_sum": lambda x, ids, num_segments: _index_add(
         np.zeros((num_segments, *x.shape[1:]), object), ids, x
     ),
+    "astype": lambda x, dtype: x,
+    "full_like": lambda x, fill_value: np.full(x.shape, fill_value.item()),
     "reshape": lambda x, shape: x.reshape(shape),
     "concatenate": lambda *arrays, axis: np.concatenate(arrays, axis),
     "stack": lambda *arrays, axis: np.stack(arrays, axis),

@@ -126,7 +126,7 @@ class _Problem:
             for y in self.value
         ]
         self.vectors = [self.vector() for _ in range(order - 1)]
-        self.base = self.differences(self.point, _STEP)
+        self.base = self.differences(self.point)
 
     def outputs(self, point: list[np.ndarray]) -> list[np.ndarray]:
         return [exact(y) for y in _as_list(self.function(*point))]
@@ -139,31 +139,32 @@ class _Problem:
         arrays = self.inputs
         return {i: self.normal(arrays[i].shape, arrays[i].dtype.kind == "c") for i in self.wrt}
 
-    def moved(self, point: list[np.ndarray], along: Vector, step: float) -> list[np.ndarray]:
+    def moved(self, point: list[np.ndarray], along: Vector) -> list[np.ndarray]:
         return [
-            np.asarray(x + exact(step * along[i]), object) if i in along else x
+            np.asarray(x + exact(_STEP * along[i]), object) if i in along else x
             for i, x in enumerate(point)
         ]
 
-    def differences(self, point: list[np.ndarray], step: float, count: int = ORDER) -> list[Any]:
+    def differences(self, point: list[np.ndarray], count: int = ORDER) -> list[Any]:
         """S, ∂v₁ S, ∂v₂ ∂v₁ S, … with at most `count` derivatives."""
         vectors = self.vectors[:count]
         if not vectors:
             pairs = zip(self.outputs(point), self.head)
             return [mp.fsum(mp.re(a * b) for y, v in pairs for a, b in zip(y.flat, v.flat) if b)]
-        lower = self.differences(point, step, len(vectors) - 1)
-        ahead = self.differences(self.moved(point, vectors[-1], step), step, len(vectors) - 1)
-        return [*lower, (ahead[-1] - lower[-1]) / step]
+        lower = self.differences(point, len(vectors) - 1)
+        ahead = self.differences(self.moved(point, vectors[-1]), len(vectors) - 1)
+        return [*lower, (ahead[-1] - lower[-1]) / _STEP]
 
-    def slopes(self, along: Vector, step: float = _STEP) -> np.ndarray:
+    def slopes(self, along: Vector) -> np.ndarray:
         """Re Σ G w for each order."""
-        base = self.base if step == _STEP else self.differences(self.point, step)
-        ahead = self.differences(self.moved(self.point, along, step), step)
-        return np.array([float((a - b) / step) for a, b in zip(ahead, base)])
+        ahead = self.differences(self.moved(self.point, along))
+        return np.array([float((a - b) / _STEP) for a, b in zip(ahead, self.base)])
 
     def on_kink(self) -> bool:
-        along = self.vector()
-        return not np.allclose(self.slopes(along), self.slopes(along, -_STEP), 1e-14, 1e-18)
+        """Whether the one-sided slopes fail to be linear in the direction."""
+        a, b = self.vector(), self.vector()
+        slopes = [self.slopes(along) for along in (a, b, {i: -a[i] - b[i] for i in a})]
+        return bool(np.any(abs(sum(slopes)) > 1e-10 * np.max(np.abs(slopes), 0) + 1e-18))
 
     def directions(self, i: int, elements: bool) -> Iterator[np.ndarray]:
         x, dense = self.inputs[i], self.vector()[i]
