@@ -11,6 +11,7 @@ from gradoracle._expected import Answers
 from gradoracle._frameworks import choose
 from gradoracle._observe import Observer
 from gradoracle._op import Op, resolve
+from gradoracle.adapters import gauges
 from gradoracle.adapters.base import Adapter
 from gradoracle.verdict.judge import judge
 from gradoracle.verdict.report import GradientError, Report
@@ -58,16 +59,7 @@ def compare(
         device: Where the oracle and the framework run. Default: where the inputs are.
     """
     operator, given = resolve(op), as_list(inputs)
-    if isinstance(candidate, str) and ":" not in candidate:
-        forms = "'module:function' or 'file.py:function'"
-        raise ValueError(
-            f"candidate must be a function, or text such as {forms}, not {candidate!r}"
-        )
-    if isinstance(candidate, tuple):
-        framework = framework or "numpy"
-    elif candidate is not None and not callable(candidate) and not isinstance(candidate, str):
-        raise TypeError(f"candidate must be a function, not {candidate!r}")
-    adapter = choose(framework, given, device)
+    adapter = adapter_for(candidate, framework, given, device)
     case, definition, devices = prepare(
         operator,
         given,
@@ -94,7 +86,7 @@ def compare(
             )
         candidate = operator.function
     answers = answer.answer(definition, case, choose_device(device, (adapter.device, *devices)))
-    source = repr(operator.name) if listed else _source_name(operator.function, "my_definition")
+    source = None if listed else _source_name(operator.function, "my_definition")
     return try_candidate(
         case,
         answers,
@@ -106,6 +98,20 @@ def compare(
     )
 
 
+def adapter_for(candidate: Any, framework: Any, inputs: list[Any], device: str | None) -> Adapter:
+    """Check the `candidate` argument, and choose the adapter that runs it."""
+    if isinstance(candidate, str) and ":" not in candidate:
+        forms = "'module:function' or 'file.py:function'"
+        raise ValueError(
+            f"candidate must be a function, or text such as {forms}, not {candidate!r}"
+        )
+    if isinstance(candidate, tuple):
+        framework = framework or "numpy"
+    elif candidate is not None and not callable(candidate) and not isinstance(candidate, str):
+        raise TypeError(f"candidate must be a function, not {candidate!r}")
+    return choose(framework, inputs, device)
+
+
 def try_candidate(
     case: Case,
     answers: Answers,
@@ -115,10 +121,14 @@ def try_candidate(
     devices: Sequence[str | None] = (),
     source: str | None = None,
 ) -> Report:
-    """Judge a candidate against the oracle's answers, live or stored. This needs no JAX."""
-    report = judge(
-        case, answers, relaxed, Observer(adapter, case, candidate, devices), adapter.name
-    )
+    """Judge a candidate against the oracle's answers, live or stored. This needs no JAX.
+
+    `source` is what a reproducer calls the operator. It is None for the catalogue's own.
+    """
+    kernel = candidate
+    if source is None and callable(candidate) and adapter.name in ("jax", "torch"):
+        kernel = gauges.WRAPPERS.get(case.op, lambda kernel: kernel)(candidate)
+    report = judge(case, answers, relaxed, Observer(adapter, case, kernel, devices), adapter.name)
     report = replace(report, notes=(*report.notes, *adapter.notes()))
     if not report.findings:
         return report

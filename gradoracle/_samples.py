@@ -28,7 +28,7 @@ def draw(op: Op, dtype: np.dtype, seed: int = 0) -> Iterator[Drawn]:
         label = sample.label or describe(sample)
         arrays = draw_sample(op, sample, dtype, [seed, number])
         if sample.label == "strided":
-            arrays = [with_strides(x, tuple(2 * np.cumprod([1, *x.shape[:-1]]))) for x in arrays]
+            arrays = [with_strides(x, tuple(2 * np.cumprod([1, *x.shape])[:-1])) for x in arrays]
         yield Drawn(label, arrays, dict(sample.params))
 
 

@@ -16,6 +16,10 @@ from gradoracle.oracle.evaluate import Problem
 from gradoracle.oracle.trace import Definition
 
 _JUMPS = {"ceil", "division", "floor", "round"}
+_DOUBT = 1e-4
+"""A reference whose own bound exceeds this share of it is undetermined."""
+_ABSOLUTE_DOUBT = 1e-9
+"""Unless, as at a root, the bound is below this share of the cotangents or other elements."""
 
 
 @contextmanager
@@ -85,8 +89,14 @@ def _determined(problem: Problem, found: passes.Pass) -> dict[Part, np.ndarray]:
     for part, (value, sigma, _) in found.readings.items():
         if part.order == 0 and problem.derivatives.flat:
             outside = outside | np.isnan(value)
-        # Cancellation in the definition itself can leave no correct digit.
-        lost = ELEMENT_SIGMAS * sigma > np.maximum(abs(value), 1e-9 * targets.scale(problem, part))
+        # Cancellation in the definition itself can leave few correct digits.
+        bound, size = ELEMENT_SIGMAS * sigma, abs(value)
+        lost = np.isfinite(value) & ~(bound <= _DOUBT * size)
+        if lost.any():
+            scale = targets.scale(problem, part)
+            if not problem.derivatives.flat:
+                scale = max(scale, size.max(initial=0.0, where=np.isfinite(value) & ~lost))
+            lost &= ~(bound <= max(_ABSOLUTE_DOUBT * scale, 1e-300))
         undefined = outside
         for entry in problem.case.vectors_of(part) if outside.any() else ():
             undefined = undefined & np.any(entry, 0)  # A zero cotangent gives 0 even there.

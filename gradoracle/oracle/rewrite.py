@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from gradoracle.oracle import namesakes
 from gradoracle.oracle.program import Program, Step, bind, callee, flatten, is_custom, library_name
 from gradoracle.oracle.rules import softmax
 from gradoracle.oracle.rules.registry import COMPLEX, COMPOSED, STABLE, TEXTBOOK, Rule
@@ -85,6 +86,8 @@ class Rewriter:
         if not jnp.issubdtype(step.types[0].dtype, jnp.inexact):
             return []
         if key not in COMPLEX and any(dtype.kind == "c" for dtype in dtypes):
+            return []
+        if name and not namesakes.computes(callee(step.params), rule):
             return []
         result = rule(*operands) if name else rule(*operands, **step.params)
         if result is NotImplemented:

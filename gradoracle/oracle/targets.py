@@ -36,7 +36,7 @@ def _any(mask: Any, shape: tuple[int, ...]) -> np.ndarray | None:
 def scale(problem: Problem, part: Part) -> float:
     """The product of the largest cotangents, or tangents, in which a part is linear."""
     entries = problem.case.vectors_of(part)
-    return float(np.prod([max(np.max(abs(widen(v)), initial=0.0) for v in e) for e in entries]))
+    return float(np.prod([max(abs(widen(v)).max(initial=0.0) for v in e) for e in entries]))
 
 
 def _negligible(problem: Problem, part: Part) -> float:
@@ -81,6 +81,8 @@ def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dic
         unchecked = ~(bound <= size)
         if unchecked.any():
             enough = np.maximum(size, _negligible(problem, part))
+            if target.estimated:  # A normwise bound checks the zeros of a result against its norm.
+                enough = np.maximum(enough, 1e-3 * size.max(initial=0.0, where=~unchecked))
             unchecked = ~(bound <= enough)
         exempt = np.False_ if target.exempt is None else target.exempt
         if unchecked.any():

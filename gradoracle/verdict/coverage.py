@@ -62,7 +62,9 @@ def conclude(
         elif found:
             concluded.append(found)
     if any(target.estimated for target in expected.targets.values()):
-        notes.append("the bounds are estimates: some primitive's rounding was probed at random")
+        notes.append(
+            "the bounds are estimates: a primitive without an exact rule is bounded normwise"
+        )
     return concluded, notes
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jax import lax
 
 from gradoracle.oracle.walk.core import Site, rule
 from gradoracle.oracle.walk.number import Number, quadrature, root_sum_square, scaled, total
@@ -88,7 +89,11 @@ def _cumsum(site: Site, x: Number) -> Number:
 
 @rule("scatter-add", "scatter_add")
 def _scatter_add(site: Site, base: Number, indices: Number, updates: Number) -> Number:
-    return _summed(site, lambda a, b: site.apply(a, indices.value, b), base, updates)
+    def add(a: Any, b: Any) -> Any:
+        layout, mode = site.step.params["dimension_numbers"], site.step.params["mode"]
+        return site.xp.asarray(lax.scatter_add(a, indices.value, b, layout, mode=mode))
+
+    return _summed(site, add, base, updates)
 
 
 @rule("dot_general", "conv_general_dilated")
