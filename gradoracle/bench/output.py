@@ -50,12 +50,14 @@ def table(rows: Sequence[Row]) -> Table:
         title=f"{rows[0].op}, {rows[0].size:,} elements",
         caption=Text("\n".join(notes)) if notes else None,
         box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
         title_justify="left",
         caption_justify="left",
     )
     for name in ("order", "framework", "status"):
-        result.add_column(name)
-    for name in ("cold", "compile", "warm", "peak memory"):
+        result.add_column(name, no_wrap=True)
+    for name in ("cold", "compile", "warm", "memory"):
         result.add_column(name, justify="right")
     for row in rows:
         if row.framework == ORACLE and row is not rows[0]:

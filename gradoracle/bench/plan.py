@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from gradoracle._arguments import MAX_ELEMENTS, MAX_ORDER, prepare
+from gradoracle._arguments import MAX_ORDER, prepare
 from gradoracle._domains import Sample
 from gradoracle._frameworks import FRAMEWORKS
 from gradoracle._op import Op
@@ -27,8 +27,6 @@ def draw_work(op: Op, size: int, order: int) -> Work:
     An operator that is not elementwise gets its first sample with a longer leading axis. If no
     such shapes fit it, it keeps the sample's own.
     """
-    if size * len(op.domain) > MAX_ELEMENTS:
-        raise ValueError(f"{size:,} elements are too many for {op.name}")
     sample = op.samples[0] if op.samples else Sample(*[(1,)] * len(op.domain))
     if op.elementwise or not op.samples:
         return _drawn(op, sample, [(size,)] * len(sample.shapes), order)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gradoracle._arguments import MAX_ELEMENTS
 from gradoracle._op import Op
 from gradoracle.bench.plan import draw_work
 from gradoracle.bench.rows import ORACLE, Row, Work
@@ -30,6 +31,9 @@ def run(
     timeout: float,
 ) -> Iterator[Row]:
     """A row for the oracle and each framework, for every operator, size, and order from 1."""
+    for op in ops:
+        if max(sizes) * len(op.domain) > MAX_ELEMENTS:
+            raise ValueError(f"{max(sizes):,} elements are too many for {op.name}")
     for op in ops:
         done = set()
         for size in sizes:

@@ -1,5 +1,6 @@
 """Taylor mode, against closed forms, mpmath and nested mode."""
 
+import itertools
 import math
 
 import jax
@@ -23,13 +24,13 @@ def sigmoid(x):
     return 1 / (1 + mp.exp(-x))
 
 
-def derivatives(function, x, order, scale=1.0):
-    """Orders 1 and up, by differences far below `scale`, in enough digits for any tail."""
+def derivatives(function, x, order):
+    """Orders 1 and up, by differences with a tiny step, in enough digits for any tail."""
     with mp.workdps(1200):
-        h = mp.mpf(scale) * mp.mpf(10) ** -45
+        h = mp.mpf(10) ** -45
         column, found = [function(x + k * h) for k in range(order + 1)], []
         for _ in range(order):
-            column = [(b - a) / h for a, b in zip(column, column[1:])]
+            column = [(b - a) / h for a, b in itertools.pairwise(column)]
             found.append(float(column[0]))
     return found
 
@@ -195,6 +196,11 @@ def test_the_work_grows_polynomially(op):
         return len(expand(definition, case).program.steps)
 
     assert steps(16) < 2**3 * steps(8)
+
+
+def test_on_another_device():
+    found = reference("log", [[0.5, 0.0]], order=7, cotangents=[[1.0, 0.0]], device="cpu:1")
+    np.testing.assert_allclose(found.grad(7), [720 * 2**7, 0], rtol=1e-14)
 
 
 def test_other_functions_fall_back_to_nested_mode():
