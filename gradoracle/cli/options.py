@@ -82,6 +82,8 @@ class OutputFile(click.ParamType):
     name = "file"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        if value == "-":
+            self.fail("name a file; standard output is for the table", param, ctx)
         path = Path(value).expanduser()
         try:
             if path.is_dir():

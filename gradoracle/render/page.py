@@ -55,7 +55,7 @@ def _cell(results: list[Result]) -> dict[str, Any]:
         "counts": Counter(r.outcome for r in results),
         "checked": sum(r.checked for r in results),
         "unchecked": sum(r.unchecked for r in results),
-        "power": max(powers, default=None),
+        "power": min(powers, default=None),
         "notes": list(dict.fromkeys(map(printable, notes))),
         "failures": [_failure(r) for r in results if r.failed],
     }

@@ -2,6 +2,7 @@
 
 import itertools
 import textwrap
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -34,12 +35,14 @@ _STYLES = {
 _ROWS = 40
 """With more operators than this, those with nothing to report are only counted."""
 _REASONS = 5
+_LOG_SECONDS = 60
+"""Without a terminal, progress is a line this often: CI systems end a silent job."""
 
 
 @contextmanager
 def progress(total: int) -> Iterator[Callable[[str, Sequence[Result]], None]]:
     """A progress bar on standard error. Call what it gives with each step's name and results."""
-    console, failures = Console(stderr=True), 0
+    console, failures, logged = Console(stderr=True), 0, time.monotonic()
     columns = (
         BarColumn(),
         MofNCompleteColumn(),
@@ -50,9 +53,13 @@ def progress(total: int) -> Iterator[Callable[[str, Sequence[Result]], None]]:
     task = bar.add_task("starting", total=total)
 
     def advance(name: str, results: Sequence[Result]) -> None:
-        nonlocal failures
+        nonlocal failures, logged
         failures += sum(result.failed for result in results)
-        bar.update(task, advance=1, description=f"{failures:,} failing, at {printable(name)}")
+        state = f"{failures:,} failing, at {printable(name)}"
+        bar.update(task, advance=1, description=state)
+        if bar.disable and time.monotonic() > logged + _LOG_SECONDS:
+            logged = time.monotonic()
+            console.print(Text(f"{bar.tasks[0].completed:.0f}/{total} {state}"))
 
     with bar:
         yield advance

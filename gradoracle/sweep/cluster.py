@@ -45,8 +45,9 @@ def run(settings: Settings, tasks: Sequence[Task], address: str) -> Generator[Fi
     except ModuleNotFoundError:
         message = "--scheduler needs Dask; install it with: pip install 'dask[distributed]'"
         raise ModuleNotFoundError(message) from None
+    patience = min(settings.timeout, _CONNECT_SECONDS)
     try:
-        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        client = distributed.Client(address, timeout=patience, set_as_default=False)
     except (OSError, ValueError) as error:
         raise ConnectionError(f"no Dask scheduler answers at {address!r}: {error}") from None
     sweep, futures = uuid.uuid4().hex, {}
@@ -65,6 +66,11 @@ def run(settings: Settings, tasks: Sequence[Task], address: str) -> Generator[Fi
                         yield Finished(task, task.unjudged(settings, Verdict.ERROR, note), None)
                 except CancelledError:
                     raise ConnectionError("the Dask scheduler was lost") from None
+                except (ImportError, RuntimeError) as error:
+                    raise ConnectionError(
+                        "the Dask cluster cannot run the sweep; its scheduler and workers need "
+                        f"this version of gradoracle ({type(error).__name__}: {error})"
+                    ) from None
         finally:
             with contextlib.suppress(Exception):  # The cluster may be gone.
                 client.cancel(list(futures))

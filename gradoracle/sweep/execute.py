@@ -103,7 +103,7 @@ def _reproducer(
     ).case
     places = {"python": settings.python, "device": settings.device}
     where = "".join(f", {name}={place!r}" for name, place in places.items() if place)
-    name = repr(settings.framework)
+    name = repr(adapter.name)
     framework = f"gradoracle.adapter({name}{where})" if where else name
     first = min(own, key=lambda found: found.verdict is not result.verdict)
     code = reproducer(case, first, repr(result.op), {"framework": framework})

@@ -28,9 +28,11 @@ class Entry:
     orders: tuple[int, ...] = ()
     modes: tuple[str, ...] = ()
     samples: tuple[str, ...] = ()
-    verdict: Verdict = Verdict.ERROR
+    verdict: Verdict | None = None
     """The worst that is excused."""
     notes: dict[str, Any] = field(default_factory=dict)
+    comment: tuple[str, ...] = ()
+    """The lines of comment right above the entry."""
 
     def covers(self, result: Result) -> bool:
         """Whether the entry is about this case."""
@@ -44,8 +46,8 @@ class Entry:
 
     def excuses(self, result: Result) -> bool:
         """Whether the result is a failure that is no worse than the listed one."""
-        mild = result.failed and worst([result.verdict, self.verdict]) is self.verdict
-        return mild and self.covers(result)
+        mild = not self.verdict or worst([result.verdict, self.verdict]) is self.verdict
+        return result.failed and mild and self.covers(result)
 
     def mended(self, results: Iterable[Result]) -> list[str]:
         """The dtypes in which the entry has been seen to be needless."""
@@ -66,7 +68,8 @@ class Entry:
         """The entry as one table."""
         values = {key: getattr(self, key) for key in _KEYS if key not in _NOTES}
         values = {key: value for key, value in values.items() if value} | self.notes
-        return "\n".join(["[[failure]]", *(f"{key} = {_toml(v)}" for key, v in values.items())])
+        lines = [f"{key} = {_toml(value)}" for key, value in values.items()]
+        return "\n".join([*self.comment, "[[failure]]", *lines])
 
 
 @dataclass(frozen=True)
@@ -159,7 +162,22 @@ def read(path: Path) -> Known:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    top = itertools.takewhile(lambda line: line.strip()[:1] in ("", "#"), text.split("\n"))
+    return _with_comments(entries, text)
+
+
+def _with_comments(entries: tuple[Entry, ...], text: str) -> Known:
+    """Recover the comments at the top and above each entry, which the TOML parser drops."""
+    lines = [line.strip() for line in text.split("\n")]
+    top = list(itertools.takewhile(lambda line: line[:1] in ("", "#"), lines))
+    starts = [k for k, line in enumerate(lines) if line.lower().startswith("[[failure")]
+    if len(starts) == len(entries):
+        commented = []
+        for entry, start in zip(entries, starts):
+            above = list(itertools.takewhile(lambda line: line[:1] == "#", lines[:start][::-1]))
+            if len(above) < start:  # A comment that starts on the first line is the file's.
+                entry, top = replace(entry, comment=tuple(above[::-1])), top[: start - len(above)]
+            commented.append(entry)
+        entries = tuple(commented)
     return Known(entries, "\n".join(top).strip() or _HEADER)
 
 
@@ -182,7 +200,7 @@ def _entry(number: int, table: Any) -> Entry:
             orders=several("orders", _order),
             modes=several("modes", lambda mode: _choice("mode", mode, ("reverse", "forward"))),
             samples=several("samples", lambda sample: str(sample).strip()),
-            verdict=Verdict(_choice("verdict", values.get("verdict", "error"), FAILURES)),
+            verdict=max(several("verdict", _verdict), key=FAILURES.index, default=None),
             notes={key: values[key] for key in _NOTES if key in values},
         )
     except ValueError as error:
@@ -208,6 +226,10 @@ def _order(value: Any) -> int:
     if not str(value).strip().isdecimal() or int(value) < 1:
         raise ValueError(f"an order is a whole number from 1, not {value!r}")
     return int(value)
+
+
+def _verdict(value: Any) -> Verdict:
+    return Verdict(_choice("verdict", value, FAILURES))
 
 
 def _choice(what: str, value: Any, choices: tuple[str, ...]) -> str:

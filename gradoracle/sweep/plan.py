@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from gradoracle._formats import COMPLEX_DTYPES, REAL_DTYPES
-from gradoracle._samples import draw
+from gradoracle._samples import _samples, describe
 from gradoracle.sweep.results import Result, derivatives
 from gradoracle.verdict.report import Verdict
 
@@ -91,9 +89,10 @@ def plan(ops: "Sequence[Op]", dtypes: Sequence[str], seeds: Sequence[int]) -> li
         if not op.complex and not (ops and dtypes):
             chosen = [dtype for dtype in chosen if dtype not in COMPLEX_DTYPES]
         samples: dict[str, bool] = {}
-        for number, drawn in enumerate(draw(op, np.dtype("float64"))):
-            label = f"{drawn.label} #{number}" if drawn.label in samples else drawn.label
-            samples[label] = any(not x.size for x in drawn.inputs)
+        for number, sample in enumerate(_samples(op)):
+            label = sample.label or describe(sample)
+            label = f"{label} #{number}" if label in samples else label
+            samples[label] = any(0 in shape for shape in sample.shapes)
         tasks += [
             Task(op.name, dtype, seed, number, label, empty)
             for dtype in chosen

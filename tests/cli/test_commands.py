@@ -1,6 +1,7 @@
 """`gradoracle ops` and `gradoracle check`, from the outside."""
 
 import json
+import socket
 import subprocess
 import sys
 import tomllib
@@ -132,6 +133,15 @@ def test_bad_input_gets_a_short_error(invoke, tmp_path, line, message):
     assert done.exit_code == 2
     assert message in done.stderr and "Traceback" not in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_a_scheduler_that_does_not_answer_gets_a_short_error(invoke):
+    pytest.importorskip("distributed")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        done = invoke(f"check jax --ops sin --scheduler {address} --timeout 1")
+    assert done.exit_code == 2 and f"no Dask scheduler answers at {address!r}" in done.stderr
 
 
 def test_write_known_does_not_overwrite_another_kind_of_file(invoke, tmp_path):

@@ -95,6 +95,12 @@ def test_rewriting_keeps_notes_adds_new_failures_and_drops_mended_ones(load):
     assert load(emptied.as_toml()).entries == ()
 
 
+def test_comments_move_with_their_entries(load):
+    sin, cos = (f'# About {op}.\n[[failure]]\nop = "{op}"\n' for op in ("sin", "cos"))
+    text = load(f"# Ours.\n\n{sin}\n{cos}").updated(sweep()).as_toml()
+    assert text == f"# Ours.\n\n{cos}\n{sin}"
+
+
 def test_a_narrow_sweep_does_not_remove_a_wide_entry(load):
     known = load('[[failure]]\nop = "sin"\nreason = "at order 3"')
     assert known.updated(sweep(("sin", "float32", 1, "pass"))).entries == known.entries
