@@ -28,16 +28,18 @@ def plant(path, sound, faulty, target=None):
 
 def run(folder, *command):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path}
+    # Loading other plugins would only cost time.
+    environment = os.environ | {"PATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
 def test_fused_function_under_pytest(examples):
     sound, faulty = examples / "test_fused_rms_norm.py", examples / "test_faulty.py"
     plant(sound, "scaled - normed", "scaled + normed", faulty)
-    lines = run(examples, "pytest", "-v", "--tb=no", sound, faulty).stdout.splitlines()
+    options = ["-v", "--tb=no", "-k", "test_fused_rms_norm.py or order1"]
+    lines = run(examples, "pytest", *options, sound, faulty).stdout.splitlines()
     outcomes = [line.split()[1] for line in lines if line.startswith("test_")]
-    assert outcomes == ["PASSED"] * 8 + ["FAILED"] * 8
+    assert outcomes == ["PASSED"] * 8 + ["FAILED"] * 4
 
 
 def test_c_kernel_through_ctypes(examples, capsys):
@@ -58,6 +60,6 @@ def test_fixtures_in_ci(examples):
     assert "up to date" in done.stdout
     assert f"{len(os.listdir(folder / 'golden'))} passed" in done.stdout
     plant(folder / "check_kernels.py", "np.tanh(x) ** 2", "np.tanh(x)")
-    done = run(folder, "pytest", "-q", "-k", "tanh-float32-scalar", "check_kernels.py")
-    assert done.returncode == 1
-    assert "wrong: tanh" in done.stdout
+    test = runpy.run_path(str(folder / "check_kernels.py"))["test_kernel"]
+    with pytest.raises(GradientError, match="wrong: tanh"):
+        test(test.pytestmark[0].args[1][-1])

@@ -108,6 +108,7 @@ def test_sin(case):
     case.check((np.sin, lambda grad, x: sign * grad * np.cos(x)), framework="numpy")
 """)
     options = ["-n", "2", "--gradoracle-seed", "7", "--junitxml", "results.xml"]
+    options += ["--disable-plugin-autoload", "-p", "xdist", "-p", "gradoracle"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *options], cwd=tmp_path, capture_output=True, text=True
     )
@@ -137,7 +138,7 @@ def backward(grad, a, b):
 def test_golden(case):
     case.check((np.multiply, backward), framework="numpy")
 """)
-    done = run_without_jax(RUN_PYTEST, tmp_path, "-v")
+    done = run_without_jax(RUN_PYTEST, tmp_path, "-v", "--disable-plugin-autoload")
     assert done.returncode == 0, done.stdout
     assert "test_golden[v1/multiply] PASSED" in done.stdout
 
