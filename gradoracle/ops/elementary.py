@@ -24,6 +24,11 @@ def unary(
     return decorate(lambda x: function(x))
 
 
+def _by_direction(x: Array) -> Array:
+    """|x|, for kernels that take its slope as x / |x|."""
+    return jnp.real(x * (jnp.conj(x) / jnp.abs(x)))
+
+
 def _holomorphic(name: str, function: Callable[[Array], Any], domain: Reals, *aliases: str) -> Op:
     return unary(name, function, domain, *aliases, complex=True)
 
@@ -54,7 +59,7 @@ rcbrt = unary("rcbrt", lambda x: 1 / jnp.cbrt(x), _NONZERO)
 square = _holomorphic("square", jnp.square, _LINE)
 reciprocal = _holomorphic("reciprocal", lambda x: 1 / x, _NONZERO)
 negative = _holomorphic("negative", jnp.negative, _LINE, "neg")
-absolute = unary("abs", jnp.abs, _LINE, "absolute", "fabs", complex=True)
+absolute = unary("abs", jnp.abs, _LINE, "absolute", "fabs", complex=True, formulas=[_by_direction])
 radians = unary("radians", jnp.radians, _LINE, "deg2rad")
 degrees = unary("degrees", jnp.degrees, _LINE, "rad2deg")
 sinc = unary("sinc", jnp.sinc, Reals(special=(0.0, 1.0, -2.0)))

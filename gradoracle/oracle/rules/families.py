@@ -24,13 +24,13 @@ def family(derivative: Callable[[int, Array], Any]) -> Callable[[int], Rule]:
 
 
 def on_host(function: Callable[..., Any], roundings: float = _DERIVATIVE_ROUNDINGS) -> Rule:
-    """`function(k, *arrays)` in NumPy, as one step of a formula.
+    """`function(order, *arrays)` in NumPy, as one step of a formula.
 
     The arguments count as rounded once, since no kernel keeps relative accuracy beside a root.
     """
 
     @cache
-    def atom(k: int) -> Atom:
+    def atom(k: Any) -> Atom:
         return Atom(lambda *xs: function(k, *np.broadcast_arrays(*xs)), roundings=roundings)
 
     return lambda k, *operands: atom(k)(*map(accumulated, operands))

@@ -147,13 +147,53 @@ def _signed_exp(logarithm: Array, *arguments: Array) -> Array:
     return exact(sign) * lax.exp(logarithm)
 
 
+def _beta_integral(orders: tuple[int, int], a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """∫ logⁱ(t) logʲ(1 − t) tᵃ⁻¹ (1 − t)ᵇ⁻¹ dt for i, j > 0, by the trapezoid rule in logit(t)."""
+    (i, j), total = orders, np.zeros(a.shape)
+    peak, spacing = np.log((a + j) / (b + i)), np.sqrt(1 / (a + j) + 1 / (b + i)) / 6
+    reach = 260 + 20 * (i + j)
+    for nodes in np.array_split(np.arange(-reach, reach), 16):
+        u = peak + np.multiply.outer(nodes, spacing)
+        left, right = scipy.special.log_expit(u), scipy.special.log_expit(-u)
+        total += np.sum(left**i * right**j * np.exp(a * left + b * right), 0)
+    return total * spacing
+
+
+_mixed_beta = on_host(_beta_integral)
+
+
+@cache
+def _positive_beta(i: int, j: int) -> Rule:
+    """A partial derivative of beta. From exp(betaln), the mixed ones cancel for small arguments."""
+
+    def value(a: Array, b: Array) -> Array:
+        if j:
+            return _mixed_beta((i, j), a, b) if i else _positive_beta(j, 0)(b, a)
+        found = [lax.exp(_betaln_value(a, b))]
+        slopes = [-_rise(k + 1, a, b) for k in range(i)]
+        for n in range(i):
+            found.append(sum(math.comb(n, k) * slopes[k] * found[n - k] for k in range(n + 1)))
+        return found[i]
+
+    return with_slopes(
+        value,
+        lambda a, b, _: _positive_beta(i + 1, j)(a, b),
+        lambda a, b, _: _positive_beta(i, j + 1)(a, b),
+    )
+
+
+def _beta(a: Array, b: Array) -> Array:
+    plain = _signed_exp(betaln(a, b), a, b, a + b)
+    return jnp.where(above(a, 0.0) & above(b, 0.0), _positive_beta(0, 0)(a, b), plain)
+
+
 def _three_terms(a: Array, b: Array) -> Array:
     return lgamma(a) + lgamma(b) - lgamma(a + b)
 
 
 STABLE.update(
     {
-        "beta()": lambda a, b: _signed_exp(betaln(a, b), a, b, a + b),
+        "beta()": _beta,
         "betaln()": betaln,
         "digamma": digamma,
         "gamma()": gamma,

@@ -13,10 +13,15 @@ from gradoracle.oracle.rules.registry import COMPOSED, TEXTBOOK, Rule, with_slop
 # Many kernels take tanh as 2 · sigmoid(2x) − 1, so that near 0 its error is absolute.
 _tanh = with_slopes(Atom(np.tanh, lax.tanh, absolute=1.0), lambda _, y: 1 - y * y)
 
+# A cosine may be a shifted sine, so the derivatives of both may have absolute errors.
+_shifted_cos: Rule = with_slopes(Atom(np.cos, lax.cos, absolute=1.0), lambda x, _: -_shifted_sin(x))
+_shifted_sin = with_slopes(Atom(np.sin, lax.sin, absolute=1.0), lambda x, _: _shifted_cos(x))
+
+# Each weight may come from the output, or as 1 less the other.
 _logaddexp: Rule = with_slopes(
     lambda a, b: jnp.maximum(a, b) + lax.log(1 + lax.exp(-lax.abs(a - b))),
-    lambda a, b, y: lax.exp(a - y),
-    lambda a, b, y: lax.exp(b - y),
+    lambda a, b, y: 1 - (1 - lax.exp(a - y)),
+    lambda a, b, y: 1 - (1 - lax.exp(b - y)),
 )
 
 
@@ -51,6 +56,7 @@ TEXTBOOK.update(
         "atan": with_slopes(lax.atan, lambda x, _: 1 / (1 + x * x)),
         "atan2": lax.atan2,
         "atanh": with_slopes(lax.atanh, lambda x, _: 1 / (1 - x * x)),
+        "cos": _shifted_cos,
         "div": with_slopes(lambda a, b: a / b, lambda a, b, _: 1 / b, lambda a, b, _: -a / (b * b)),
         "expm1": with_slopes(lax.expm1, lambda _, y: y + 1),
         "hard_sigmoid()": lambda x: jnp.where(x > 3, 1.0, jnp.where(x > -3, x / 6 + 0.5, 0.0)),
@@ -62,6 +68,7 @@ TEXTBOOK.update(
         "pow": _power,
         "rem": _modulo(floor=False),
         "remainder()": _modulo(floor=True),
+        "sin": with_slopes(lax.sin, lambda x, _: _shifted_cos(x)),
         "soft_sign()": lambda x: x / (1 + jnp.abs(x)),
         "softplus()": _softplus,
         "squareplus()": lambda x, b=4.0: (x + lax.sqrt(x * x + b)) / 2,
