@@ -8,6 +8,8 @@ const SIGNS = {
 };
 const rank = (outcome) => Object.keys(SIGNS).indexOf(outcome);
 const number = (n) => n.toLocaleString("en-US");
+const roundUp = (n, step = 10 ** (Math.floor(Math.log10(n)) - 1)) =>
+  (Math.ceil(n / step) * step).toPrecision(2);
 const unique = (items) => [...new Set(items)];
 const derivative = (cell) => `order ${cell.order}${cell.mode === "forward" ? " forward" : ""}`;
 const place = (cell) => `${cell.op}, ${cell.dtype}, ${derivative(cell)}`;
@@ -21,6 +23,8 @@ function fill(element, attributes, children) {
 const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+const breakable = (name) => name.split(/(?<=_)/).map((word) => [word, html("wbr", {})]);
 
 // Each sampled element's error and bound, on a logarithmic axis with a lane for 0 and one for NaN.
 function plot(errors) {
@@ -69,6 +73,7 @@ function plot(errors) {
 function describeFailure(failure, position) {
   const causes = unique(failure.findings.map((finding) => finding.cause)).join(", ");
   const notes = Object.entries(failure.known ?? {}).map(([key, note]) => `${key}: ${note}`);
+  const crashed = failure.verdict === "error";
   const code = [failure.reproducer, failure.command].filter(Boolean);
   return html("details", position ? {} : { open: "" },
     html("summary", {},
@@ -80,9 +85,10 @@ function describeFailure(failure, position) {
       html("pre", {}, finding.text),
       finding.errors.length > 0 && plot(finding.errors),
     ]),
-    failure.notes.length > 0 && html("pre", {}, failure.notes.join("\n")),
+    crashed && failure.notes.map((note) => html("pre", {}, note)),
     code.length > 0 && html("h3", {}, "To reproduce"),
-    code.map((text) => html("pre", { class: "code" }, text)));
+    code.map((text) => html("pre", { class: "code" }, text)),
+    !crashed && failure.notes.map((note) => html("p", { class: "faint" }, `Note: ${note}`)));
 }
 
 let chosen = null;
@@ -95,8 +101,8 @@ function choose(cell) {
   cell.button.setAttribute("aria-current", "true");
   const close = html("button", { id: "close", class: "plain", type: "button" }, "Back");
   close.onclick = leave;
-  const power = cell.outcome === "pass" && cell.power !== null
-    ? ` An error of ${(105 * cell.power).toPrecision(2)}% would have been seen.` : "";
+  const power = cell.outcome === "pass" && cell.power
+    ? ` An error of ${roundUp(100 * cell.power)}% would have been seen.` : "";
   const failures = cell.failures.toSorted((a, b) =>
     !!a.known - !!b.known || rank(a.verdict) - rank(b.verdict) || !a.reproducer - !b.reproducer);
   fill(byId("detail"), {}, [
@@ -159,7 +165,7 @@ function draw() {
         columns((_, order, edge) => html("th", { class: edge, scope: "col", title: order },
           order.replace("order ", "").replace(" forward", "f"))))),
     html("tbody", {}, rows.map(([op, cells]) =>
-      html("tr", {}, html("th", { scope: "row" }, op), columns((dtype, order, edge) => {
+      html("tr", {}, html("th", { scope: "row" }, breakable(op)), columns((dtype, order, edge) => {
         const cell = cells.find((c) => c.dtype === dtype && derivative(c) === order);
         cell?.button.classList.toggle("muted", !wanted(cell));
         return html("td", { class: edge }, cell?.button);

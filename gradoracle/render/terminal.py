@@ -32,6 +32,15 @@ _STYLES = {
     "error": "bold magenta",
     "known": "blue",
 }
+_SHORT = {
+    "bfloat16": "bf16",
+    "complex64": "c64",
+    "complex128": "c128",
+    "unsupported": "unsup.",
+    "inconclusive": "inconc.",
+    "imprecise": "imprec.",
+}
+"""For a terminal in which the full words would be cut in two."""
 _ROWS = 40
 """With more operators than this, those with nothing to report are only counted."""
 _REASONS = 5
@@ -74,7 +83,9 @@ def show(sweep: Sweep) -> None:
     def say(text: str, style: str = "") -> None:
         console.print(Text(printable(text), style), soft_wrap=True)
 
-    table, remarks = _table(sweep)
+    table, remarks = _table(sweep, {})
+    if console.measure(table, options=console.options.update_width(999)).maximum > console.width:
+        table, remarks = _table(sweep, _SHORT)
     if table.row_count:
         console.print(table)
     for remark in remarks:
@@ -110,11 +121,11 @@ def _explain(shown: Result, group: list[Result]) -> str:
     return "\n".join(lines)
 
 
-def _table(sweep: Sweep) -> tuple[Table, list[str]]:
+def _table(sweep: Sweep, short: dict[str, str]) -> tuple[Table, list[str]]:
     dtypes, by_op = summary.dtypes(sweep), summary.grouped(sweep.results, lambda r: r.op)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in ("operator", "order", *dtypes):
-        table.add_column(Text(printable(heading)), overflow="fold")
+        table.add_column(Text(printable(short.get(heading, heading))), overflow="fold")
     quiet: Counter[str] = Counter()
     partial = False
     for op, results in by_op.items():
@@ -126,7 +137,7 @@ def _table(sweep: Sweep) -> tuple[Table, list[str]]:
             continue
         partial |= any(cell.partial for cell in cells.values())
         rows = {
-            (mode, order): [_word(cells.get((mode, order, dtype))) for dtype in dtypes]
+            (mode, order): [_word(cells.get((mode, order, dtype)), short) for dtype in dtypes]
             for mode, order, _ in cells
         }
         # Orders that fared alike share a row.
@@ -142,8 +153,8 @@ def _table(sweep: Sweep) -> tuple[Table, list[str]]:
     return table, remarks
 
 
-def _word(cell: summary.Cell | None) -> Text:
+def _word(cell: summary.Cell | None, short: dict[str, str]) -> Text:
     if cell is None:
         return Text()
     share = f" {cell.share}/{cell.cases}" * cell.partial
-    return Text(cell.outcome + share, _STYLES[cell.outcome])
+    return Text(short.get(cell.outcome, cell.outcome) + share, _STYLES[cell.outcome])

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from xml.etree import ElementTree
 
+from gradoracle._formats import COMPLEX_DTYPES, REAL_DTYPES
 from gradoracle.render import terminal
 from gradoracle.render.data import as_json, as_junit
 from gradoracle.sweep.results import Sweep
@@ -41,6 +42,14 @@ def test_a_long_table_shows_only_what_needs_attention(capsys):
         "vague 1-2 inconclusive",
         "Operators not shown: 50 pass wherever supported, 1 unsupported.",
     ]
+
+
+def test_a_narrow_terminal_gets_short_words(capsys, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    results = [result("det", d, verdict="unsupported") for d in REAL_DTYPES + COMPLEX_DTYPES]
+    lines = shown(Sweep(framework="jax", results=results), capsys)
+    assert "c128" in lines[0] and lines[2].count("unsup.") == 6
 
 
 def test_the_progress_bar_counts_failures(capsys, monkeypatch):
