@@ -134,8 +134,9 @@ class Adapter:
             with self.context(job):
                 return [None if y is None else self.data(y) for y in self._derive(job)]
         except Exception as error:
-            if self.declines and re.search(self.declines, str(error)):
-                raise Unsupported(str(error).strip().splitlines()[0]) from error
+            if self.declines and (found := re.search(self.declines, text := str(error))):
+                start = text.rfind("\n", 0, found.start()) + 1
+                raise Unsupported(text[start:].strip().splitlines()[0]) from error
             raise
 
     def _derive(self, job: Job) -> Sequence[Any]:

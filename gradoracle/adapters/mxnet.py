@@ -50,9 +50,9 @@ def _binary(same: Operator, broadcast: Operator) -> Operator:
 
 def _reduction(reduce: Operator) -> Operator:
     def call(x: Any, axis: Any, keepdims: bool, **params: Any) -> Any:
-        _need(x.ndim and axis != (), "reduction over no axes")
+        _need(x.size and axis != (), "reduction of an empty array, or over no axes")
         shape = np.broadcast_to(False, x.shape).any(axis, keepdims=keepdims).shape
-        return _fit(reduce(x, axis=axis, keepdims=keepdims, **params), shape)
+        return _fit(reduce(_fit(x, x.shape or (1,)), axis=axis, keepdims=keepdims, **params), shape)
 
     return call
 
@@ -82,8 +82,8 @@ def _only(function: Operator, **fixed: Any) -> Operator:
 
 
 def _rectifier(kind: str, x: Any, *slopes: Any, **params: Any) -> Any:
-    _need(x.ndim, "LeakyReLU without axes")
-    return nd.LeakyReLU(x, *slopes, act_type=kind, **params)
+    _need(x.size, "LeakyReLU of an empty array")
+    return _fit(nd.LeakyReLU(_fit(x, x.shape or (1,)), *slopes, act_type=kind, **params), x.shape)
 
 
 def _clip(x: Any, min: float | None, max: float | None) -> Any:
@@ -97,7 +97,7 @@ def _where(condition: Any, a: Any, b: Any) -> Any:
 
 
 def _take(x: Any, indices: Any, axis: int | None) -> Any:
-    _need(indices.ndim, "take with an index that has no axes")
+    _need(indices.ndim and indices.size, "take with empty or scalar indices")
     return nd.take(x.reshape(-1) if axis is None else x, indices, axis or 0, "wrap")
 
 
@@ -114,6 +114,7 @@ def _split(x: Any, indices_or_sections: Any, axis: int) -> Any:
 
 
 def _matmul(a: Any, b: Any) -> Any:
+    _need(a.size and b.size, "product of empty matrices")
     if a.ndim == b.ndim == 3 and len(a) == len(b):
         return nd.batch_dot(a, b)
     if b.ndim <= 2:
@@ -187,7 +188,9 @@ def _layer_norm(x: Any, *affine: Any, eps: float, normalized_shape: Any) -> Any:
 
 def _batch_norm(x: Any, *affine: Any, eps: float) -> Any:
     variance, mean = _affine(x, x.shape[1])
-    return nd.BatchNorm(x, *_affine(x, x.shape[1], *affine), mean, variance, eps, fix_gamma=False)
+    state = [*_affine(x, x.shape[1], *affine), mean, variance]
+    wide = np.result_type(x.dtype, np.float32)  # Beside float16, these must be float32.
+    return nd.BatchNorm(x, *(each.astype(wide, False) for each in state), eps, fix_gamma=False)
 
 
 def _group_norm(x: Any, *affine: Any, num_groups: int, eps: float) -> Any:
@@ -196,7 +199,7 @@ def _group_norm(x: Any, *affine: Any, num_groups: int, eps: float) -> Any:
 
 
 def _local_response_norm(x: Any, size: int, alpha: float, beta: float, k: float) -> Any:
-    _need(size % 2, "local response over an even number of channels")
+    _need(size % 2 and x.dtype == np.float32, "LRN but in float32, and of an odd size")
     images = _fit(x, (*x.shape[:2], math.prod(x.shape[2:]), 1))
     return _fit(nd.LRN(images, alpha=alpha, beta=beta, knorm=k, nsize=size), x.shape)
 
@@ -246,9 +249,12 @@ def _qr(a: Any) -> Any:
     return nd.swapaxes(q, *axes), nd.swapaxes(r, *axes)
 
 
-def _solve_triangular(a: Any, b: Any, lower: bool) -> Any:
-    _need(a.shape[:-2] == b.shape[:-2] and a.ndim == b.ndim, "triangular solve that broadcasts")
-    return nd.linalg.trsm(a, b, lower=lower)
+def _solve(function: Operator) -> Operator:
+    def call(a: Any, b: Any, **params: Any) -> Any:
+        _need(a.shape[:-2] == b.shape[:-2], "solve that broadcasts")
+        return _fit(function(a, b if b.ndim > 1 else b.reshape((-1, 1)), **params), b.shape)
+
+    return call
 
 
 def _same(find: Callable[[str], Operator], names: str) -> dict[str, Operator]:
@@ -335,7 +341,7 @@ OPERATORS: dict[str, Operator] = {
     "smooth_l1_loss": _loss(lambda beta: _losses.HuberLoss(beta) if beta else _losses.L1Loss()),
     "soft_margin_loss": _loss(_losses.LogisticLoss),
     # Linear algebra
-    **_same(_numpy, "dot outer solve tensordot trace"),
+    **_same(_numpy, "dot outer tensordot trace"),
     "cholesky": _cholesky,
     "det": lambda a: _fit(nd.linalg.det(a), a.shape[:-2]),
     "eigh": _eigh,
@@ -343,8 +349,11 @@ OPERATORS: dict[str, Operator] = {
     "inv": nd.linalg.inverse,
     "qr": _qr,
     "slogdet": lambda a: [_fit(y, a.shape[:-2]) for y in nd.linalg.slogdet(a)],
-    "solve_triangular": _only(_solve_triangular, unit_diagonal=False),
+    "solve": _solve(_numpy("solve")),
+    "solve_triangular": _only(_solve(nd.linalg.trsm), unit_diagonal=False),
 }
+if mx.__version__.startswith("1.6."):
+    del OPERATORS["conv_transpose3d"], OPERATORS["diagonal"], OPERATORS["solve"]
 
 
 def _is_recorded(y: Any) -> bool:
@@ -355,26 +364,36 @@ def _is_recorded(y: Any) -> bool:
     return True
 
 
-def _gradients(outputs: list, heads: list, variables: dict[int, Any], nested: bool) -> dict:
-    """The gradients of those variables that the outputs depend on. MXNet objects to the others."""
-    while variables:
+def _gradients(outputs: list, heads: list, primals: list, nested: bool) -> list[Any]:
+    """None for a primal that the outputs do not depend on, which MXNet takes for an error."""
+    used = list(range(len(primals)))
+    while used:
         try:
-            found = autograd.grad(outputs, list(variables.values()), heads, True, nested)
-            return dict(zip(variables, found))
+            if not nested:
+                autograd.backward(outputs, heads)
+                return [x.grad for x in primals]
+            found = autograd.grad(outputs, [primals[k] for k in used], heads, create_graph=True)
+            return list(map(dict(zip(used, found)).get, range(len(primals))))
         except mx.MXNetError as error:
-            if not (
-                unused := re.search(r"(\d+)-th variable because it is unreachable", str(error))
-            ):
+            if "no inputs in computation graph that require gradients" in str(error):
+                break
+            unused = re.search(r"(\d+)-th variable because it is unreachable", str(error))
+            if not (unused and nested):
                 raise
-            del variables[list(variables)[int(unused[1]) - 1]]
-    return {}
+            del used[int(unused[1]) - 1]
+    return [None] * len(primals)
 
 
 class Mxnet(Adapter):
     name = "mxnet"
     operators = OPERATORS
     dtypes = ("float16", "float32", "float64")
-    declines = r"is non-differentiable because"
+    declines = (
+        r"is non-differentiable because|FP16 gemm on cpu not implemented|Unsupported data type"
+        r"|only supports (float32/float64|32-bit and 64-bit)|only supported by CuDNN"
+        r"|Incompatible attr in node.* expected float|[Oo]nly 1D or 2D Deconvolution"
+        r"|float16 is unsupported in linalg"
+    )
 
     def __init__(self, device: str | None = None) -> None:
         self.device = device
@@ -416,8 +435,7 @@ class Mxnet(Adapter):
             if not pairs:
                 return [None] * len(primals)
             outputs, heads = map(list, zip(*self._heads(pairs)))
-            gradients = _gradients(outputs, heads, dict(enumerate(primals)), nested)
-        return [gradients.get(k) for k in range(len(primals))]
+            return _gradients(outputs, heads, primals, nested)
 
     def _heads(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         """The outputs to differentiate, each with its head gradient."""

@@ -55,9 +55,9 @@ def _take(x: Any, indices: Any, axis: int | None) -> Any:
     if axis is None:
         x, axis = _emit(op.reshape(x, (math.prod(_shape(x)),))), 0
     shape, axis = _shape(x), axis % x.ty.ndim
-    flat = op.reshape(indices, (math.prod(_shape(indices)),))
-    rows = op.take(x, op.floor_mod(flat, _like(indices, shape[axis])), axis)
-    return op.reshape(rows, (*shape[:axis], *_shape(indices), *shape[axis + 1 :]))
+    rows = op.take(x, op.floor_mod(op.flatten(indices), _like(indices, shape[axis])), axis, "clip")
+    full = (*shape[:axis], *_shape(indices), *shape[axis + 1 :])
+    return rows if indices.ty.ndim == 1 else op.reshape(rows, full)
 
 
 def _embedding(indices: Any, weight: Any, padding_idx: int | None) -> Any:
@@ -194,7 +194,7 @@ def _function(parameters: Sequence[Any], body: Callable[[], Any], below: Any = N
 
 
 def _adjoint(below: Any, outputs: Sequence[Any], vectors: range, wrt: Sequence[int]) -> Any:
-    """The gradient of Σ ⟨outputs, vectors⟩, since the pass needs a scalar. Numbers are positions."""
+    """The gradient of the scalar Σ ⟨outputs, vectors⟩. `vectors` and `wrt` index the parameters."""
 
     def total() -> Any:
         terms = [op.sum(y * below.params[k]) for y, k in zip(outputs, vectors)]

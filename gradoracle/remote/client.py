@@ -12,9 +12,11 @@ from gradoracle.adapters.base import Adapter, Data, Job, Unsupported
 from gradoracle.remote import wire
 from gradoracle.remote.process import Process
 
+_UNSUPPORTED = f"{Unsupported.__module__}.{Unsupported.__name__}"
+
 
 class Remote(Adapter):
-    """Passes each job to a worker, which lives as long as this object and is replaced if it dies.
+    """Passes each job to a worker, which lives as long as this object and is replaced if it fails.
 
     `target` is the adapter's class, as "module:Class", and `key` the name that finds it.
     """
@@ -78,9 +80,12 @@ class Remote(Adapter):
             succeeded, reply = self._process.exchange(request)
             if printed := self._process.output():
                 print(printed, end="", file=sys.stderr)
-        if not succeeded:
-            raise _exception(reply, self.python)
-        return reply
+            if succeeded:
+                return reply
+            if _UNSUPPORTED not in reply["types"]:
+                # After one error, MXNet's oneDNN stream or a CUDA context fails all that follows.
+                self._process.stop()
+        raise _exception(reply, self.python)
 
 
 def _find_interpreter(python: Any) -> str:
@@ -99,7 +104,7 @@ def _find_interpreter(python: Any) -> str:
 def _exception(described: dict[str, Any], python: str) -> Exception:
     """The worker's exception as its nearest built-in class, with its traceback in a note."""
     own, message = described["types"][0], described["message"]
-    if "gradoracle.adapters.base.Unsupported" in described["types"]:
+    if _UNSUPPORTED in described["types"]:
         return Unsupported(message)
     if own not in _BUILT_IN:
         message = f"{own.rpartition('.')[2]}: {message}"
