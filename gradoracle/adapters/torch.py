@@ -186,8 +186,7 @@ OPERATORS: dict[str, Operator] = {
     "trapezoid": _renamed(torch.trapezoid),
     # Indexing
     **_same(F, "embedding embedding_bag"),
-    # F.dropout draws its own mask, but the backward of its kernel takes one, and is the same map.
-    "dropout": lambda x, mask, p: torch.ops.aten.native_dropout_backward(x, mask, 1 / (1 - p)),
+    "dropout": lambda x, mask, p: x * (mask.to(x.dtype) / (1 - p)),  # F.dropout, less the draw.
     "gather": lambda x, indices, axis: x.gather(axis, indices),
     "index_add": lambda x, indices, source, axis, alpha: x.index_add(
         axis, indices, source, alpha=alpha

@@ -13,11 +13,16 @@ _SCATTER = [Reals(), Integers(0, 4), Reals()]
 _TABLE = [Integers(0, 4), Reals()]
 
 
-def _checked(x: Array, indices: Array, size: int, *, negative: bool = True) -> Array:
-    """x, or NaN in value and derivative if an index is out of range. JAX would clip or drop it."""
+def _whole(indices: Array) -> Array:
+    """The indices in 64 bits. In a narrow dtype, JAX's test of their range overflows."""
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise TypeError(f"indices must be integers, not {indices.dtype}")
-    indices = indices.astype(int)
+    return indices.astype(int)
+
+
+def _checked(x: Array, indices: Array, size: int, *, negative: bool = True) -> Array:
+    """x, or NaN in value and derivative if an index is out of range. JAX would clip or drop it."""
+    indices = _whole(indices)
     valid = jnp.all((indices >= (-size if negative else 0)) & (indices < size))
     return undetermined_where(~valid, x)
 
@@ -29,7 +34,7 @@ def _places(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
     if any(n > m for k, (n, m) in enumerate(zip(indices.shape, x.shape)) if k != axis):
         raise ValueError("indices must not be longer than x on the other axes")
     grid = jnp.indices(indices.shape, sparse=True)
-    return tuple(indices if k == axis else place for k, place in enumerate(grid))
+    return tuple(_whole(indices) if k == axis else place for k, place in enumerate(grid))
 
 
 @define(
@@ -80,7 +85,7 @@ def dropout(x: Array, mask: Array, *, p: float = 0.5) -> Array:
 def take(x: Array, indices: Array, *, axis: int | None = None) -> Array:
     """The slices of x at `indices` along an axis; without one, elements of the flat array."""
     x, axis = along(x, axis)
-    return jnp.take(_checked(x, indices, x.shape[axis]), indices, axis)
+    return jnp.take(_checked(x, indices, x.shape[axis]), _whole(indices), axis)
 
 
 @define(
@@ -92,7 +97,7 @@ def take(x: Array, indices: Array, *, axis: int | None = None) -> Array:
 def take_along_axis(x: Array, indices: Array, *, axis: int = -1) -> Array:
     """y[i, j] = x[i, indices[i, j]], for the last of two axes. The other axes broadcast."""
     x, axis = along(x, axis)
-    return jnp.take_along_axis(_checked(x, indices, x.shape[axis]), indices, axis)
+    return jnp.take_along_axis(_checked(x, indices, x.shape[axis]), _whole(indices), axis)
 
 
 @define(domain=_GATHER, samples=[Sample((3, 5), (3, 6)), Sample((4, 3), (5, 2), axis=0)])
@@ -117,7 +122,7 @@ def embedding(indices: Array, weight: Array, *, padding_idx: int | None = None) 
         return rows
     if not -len(weight) <= padding_idx < len(weight):
         raise ValueError(f"padding_idx {padding_idx} is out of range for {len(weight)} rows")
-    padding = indices % len(weight) == padding_idx % len(weight)
+    padding = _whole(indices) % len(weight) == padding_idx % len(weight)
     return jnp.where(padding[..., None], lax.stop_gradient(rows), rows)
 
 
@@ -174,12 +179,13 @@ def scatter_add(x: Array, indices: Array, source: Array, *, axis: int = -1) -> A
 def index_add(x: Array, indices: Array, source: Array, *, axis: int = 0, alpha: float = 1) -> Array:
     """x with x[indices[i]] += alpha · source[i], along an axis."""
     x, axis = along(x, axis)
-    y = x.at[(slice(None),) * axis + (indices,)].add(source if alpha == 1 else alpha * source)
+    places = (slice(None),) * axis + (_whole(indices),)
+    y = x.at[places].add(source if alpha == 1 else alpha * source)
     return _checked(y, indices, x.shape[axis])
 
 
 @define(domain=_GATHER, samples=[Sample((7, 3), (7,), num_segments=5)])
 def segment_sum(x: Array, segment_ids: Array, *, num_segments: int) -> Array:
     """The sum of the rows of x in each segment."""
-    y = jnp.zeros((num_segments, *x.shape[1:]), x.dtype).at[segment_ids].add(x)
+    y = jnp.zeros((num_segments, *x.shape[1:]), x.dtype).at[_whole(segment_ids)].add(x)
     return _checked(y, segment_ids, num_segments, negative=False)

@@ -108,7 +108,7 @@ def _class_loss(
     if target.shape != logs.shape[:-1]:
         raise ValueError(f"target must hold one class for each row, in the shape {logs.shape[:-1]}")
     counted = target.astype(int) != ignore_index
-    chosen = (target[..., None] == np.arange(classes)) & counted[..., None]
+    chosen = (target.astype(int)[..., None] == np.arange(classes)) & counted[..., None]
     stray = counted & ~jnp.any(chosen, -1)  # A target that is no class has no right loss.
     logs = undetermined_where(stray[..., None], logs)
     losses = -jnp.sum(jnp.where(chosen | stray[..., None], logs, 0.0), -1)

@@ -9,6 +9,7 @@ from jax import Array, lax, nn
 from gradoracle._domains import Sample
 from gradoracle._op import define
 from gradoracle.ops._tensors import Axis, masked, offset, spread, tied, with_zeros
+from gradoracle.oracle.markers import above, exact
 
 _SHAPES = [Sample((3, 5)), Sample((3, 67), axis=1), Sample((2, 3, 4), axis=(0, 2), keepdims=True)]
 _EDGES = [Sample((), label="scalar"), Sample((0, 3), axis=1, label="empty")]
@@ -101,10 +102,19 @@ def norm(x: Array, *, ord: float = 2, axis: Axis = None, keepdims: bool = False)
     if ord in (1, math.inf, -math.inf):
         reduce = jnp.sum if ord == 1 else jnp.max if ord > 0 else jnp.min
         return reduce(abs(x), axis, keepdims=keepdims)
+    # The powers of a huge or tiny vector would leave float64's range, so it is scaled first.
+    peak = exact(jnp.max(abs(lax.stop_gradient(x)), axis, keepdims=True, initial=0.0))
+    limit = 2.0 ** int(np.clip(400 / abs(ord), 1, 200))
+    extreme = jnp.isfinite(peak) & above(peak, 0) & (above(peak, limit) | above(1 / limit, peak))
+    scale = jnp.where(extreme, peak, 1.0)
+    x = jnp.where(extreme, x / scale, x)
     if ord == 2:
-        return jnp.sqrt(jnp.sum(_square(x), axis, keepdims=keepdims))
-    powers = _square(x) ** (ord / 2) if ord % 2 == 0 else abs(x) ** ord
-    return lax.pow(jnp.sum(powers, axis, keepdims=keepdims), 1 / ord)
+        y = jnp.sqrt(jnp.sum(_square(x), axis, keepdims=True))
+    else:
+        powers = _square(x) ** (ord / 2) if ord % 2 == 0 else abs(x) ** ord
+        y = jnp.sum(powers, axis, keepdims=True) ** (1 / ord)
+    y = jnp.where(extreme, y * scale, y)
+    return y if keepdims else y.squeeze(axis)
 
 
 @define(
