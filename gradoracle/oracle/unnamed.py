@@ -22,6 +22,7 @@ _FUNCTIONS = {
     if isfunction(function := getattr(special, name, None))
 }
 _RESHAPES = {"broadcast_in_dim", "convert_element_type", "copy"}
+_IDIOM_ENDS = {"add", "div", "integer_pow", "log", "log1p", "sub"}
 
 _marker = cache(lambda name: Primitive(f"{name}()"))
 
@@ -50,18 +51,45 @@ def _is_real(var: Any) -> bool:
 
 
 def _idiom(eqn: JaxprEqn, producers: dict[Any, JaxprEqn]) -> JaxprEqn | None:
-    """1 + tanh(x), 1 + erf(x) and x − tanh(x), whose values cancel."""
-    if eqn.primitive.name not in ("add", "sub") or not _is_real(eqn.outvars[0]):
+    """Sigmoid and softplus spelled out, and the sums with tanh and erf whose values cancel."""
+
+    def behind(var: Any) -> JaxprEqn | None:
+        return None if isinstance(var, Literal) else producers.get(var)
+
+    def argument(name: str, var: Any) -> Any:
+        """x, if var is name(x)."""
+        found = behind(var)
+        return found.invars[0] if found and found.primitive.name == name else None
+
+    def one_plus(name: str, total: JaxprEqn | None) -> Any:
+        """x, if total is 1 + name(x)."""
+        if total and total.primitive.name == "add":
+            for one, other in (total.invars, total.invars[::-1]):
+                if isinstance(one, Literal) and np.all(one.val == 1):
+                    return argument(name, other)
         return None
-    adds = eqn.primitive.name == "add"
-    for other, result in (eqn.invars, eqn.invars[::-1]) if adds else (eqn.invars,):
-        inner = None if isinstance(result, Literal) else producers.get(result)
-        if not inner or (name := inner.primitive.name) not in ("erf", "tanh"):
-            continue
-        if adds and isinstance(other, Literal) and np.all(other.val == 1):
-            return _named(f"one_plus_{name}", inner.invars, eqn)
-        if not adds and name == "tanh" and other is inner.invars[0]:
-            return _named("tanhshrink", inner.invars, eqn)
+
+    kind = eqn.primitive.name
+    if kind not in _IDIOM_ENDS or not _is_real(eqn.outvars[0]):
+        return None
+    first, last = eqn.invars[0], eqn.invars[-1]
+    for name in ("erf", "tanh"):
+        if (x := one_plus(name, eqn)) is not None:
+            return _named(f"one_plus_{name}", [x], eqn)
+    if kind == "sub" and argument("tanh", last) is first:
+        return _named("tanhshrink", [first], eqn)
+    x = argument("exp", last) if kind == "log1p" else one_plus("exp", behind(last))
+    if x is None:
+        return None
+    if kind in ("log", "log1p"):
+        return _named("log_one_plus_exp", [x], eqn)
+    if kind == "div" and argument("exp", first) is x:
+        return _named("exp_over_one_plus_exp", [x], eqn)
+    if kind == "div":
+        return _named("over_one_plus_exp", [first, x], eqn)
+    if kind == "integer_pow" and eqn.params["y"] == -1:
+        one = next(var for var in producers[last].invars if isinstance(var, Literal))
+        return _named("over_one_plus_exp", [one, x], eqn)
     return None
 
 

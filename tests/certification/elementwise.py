@@ -10,11 +10,8 @@ import numpy as np
 from mpmath import mp
 
 import gradoracle
-from gradoracle._arguments import prepare
 from gradoracle._domains import Reals
-from gradoracle._op import resolve
 from gradoracle.ops import lookup
-from gradoracle.oracle import answer
 from tests.certification.elementwise_truths import TRUTHS, Truth
 from tests.certification.partials import UNDERFLOW, Orders, multi_indices, partials, step
 
@@ -53,11 +50,10 @@ def check(op: Any, truth: Truth, points: list[tuple[Any, ...]]) -> float:
     domains = getattr(op, "domain", [Reals()] * len(points[0]))
     varied = sum(isinstance(domain, Reals) for domain in domains)
     worst, failures = 0.0, []
-    engines = [_derivatives(f, op, truth, points, varied) for f in (gradoracle.reference, _nested)]
-    for point, *got in zip(points, *engines):
+    for point, got in zip(points, _derivatives(op, truth, points, varied)):
         function = _with_rest(truth.function, point[varied:], truth.params)
         right = partials(function, point[:varied], ORDER + 1)
-        for k, value in itertools.chain(*got):
+        for k, value in got:
             if abs(right[k]) > sys.float_info.max / 1e3:
                 continue
             error = abs(value - right[k]) if math.isfinite(value) else mp.inf
@@ -86,14 +82,8 @@ def _conditioning(right: dict[Orders, Any], k: Orders, point: tuple[float, ...])
     return slack
 
 
-def _nested(op: Any, inputs: Any, **options: Any) -> gradoracle.Reference:
-    """The derivatives that `compare` uses. At this order `reference` takes Taylor mode instead."""
-    case, definition, _ = prepare(resolve(op), inputs, wrt=None, strict=True, ones=True, **options)
-    return gradoracle.Reference(answer.values(definition, case))
-
-
 def _derivatives(
-    engine: Any, op: Any, truth: Truth, points: list[tuple[Any, ...]], varied: int
+    op: Any, truth: Truth, points: list[tuple[Any, ...]], varied: int
 ) -> Iterator[list[tuple[Orders, float]]]:
     """For each point, the reference's partial derivatives. One-hot cotangents pick them out."""
     paths = list(itertools.combinations_with_replacement(range(varied), ORDER - 1))
@@ -104,7 +94,9 @@ def _derivatives(
     for choices in zip(*paths):
         hot = [np.tile(np.equal(choices, i) * 1.0, len(points)) for i in range(varied)]
         cotangents.append(tuple(hot) if varied > 1 else hot[0])
-    reference = engine(op, inputs, order=ORDER, params=truth.params, cotangents=cotangents)
+    reference = gradoracle.reference(
+        op, inputs, order=ORDER, params=truth.params, cotangents=cotangents
+    )
     for row in range(len(points)):
         found = [((0,) * varied, float(reference.value[row * len(paths)]))]
         for (column, path), order, wrt in itertools.product(

@@ -104,6 +104,9 @@ def mp_betaln(a, b):
         (lambda x: lax.map(special.i0, x), lambda x: mp.besseli(0, x), [0.0, 1e-9]),
         (stats.norm.logcdf, lambda x: mp.log(mp.ncdf(x)), [-25.0, 0.0]),
         (lambda x: x * (1 + lax.erf(x)), lambda x: x * mp.erfc(-x), [-9.0, 0.3]),
+        (lambda x: x / (1 + jnp.exp(-x)), lambda x: x / (1 + mp.exp(-x)), [-800.0, 0.3, 40.0]),
+        (lambda x: jnp.exp(x) / (1 + jnp.exp(x)), lambda x: 1 / (1 + mp.exp(-x)), [40.0, 800.0]),
+        (lambda x: jnp.log(1 + jnp.exp(x)), lambda x: mp.log1p(mp.exp(x)), [-40.0, 40.0, 800.0]),
         (lambda x: jnp.tanh(x) + 1, lambda x: 2 / (1 + mp.exp(-2 * x)), [-30.0, 0.3]),
     ],
 )

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradoracle.oracle.markers import above
-from gradoracle.oracle.rules.elementary import hypot, logistic, quotient, sqrt, tanh
+from gradoracle.oracle.rules.elementary import hypot, logaddexp, logistic, quotient, sqrt, tanh
 from gradoracle.oracle.rules.kinks import absolute
 from gradoracle.oracle.rules.registry import STABLE, Rule, with_slopes
 
@@ -46,6 +46,9 @@ _squareplus = with_slopes(
 
 STABLE.update(
     {
+        "exp_over_one_plus_exp()": logistic,
+        "log_one_plus_exp()": lambda x: logaddexp(x, 0.0),
+        "over_one_plus_exp()": lambda a, x: a * logistic(-x),
         "one_plus_tanh()": lambda x: 2 * logistic(2 * x),
         "soft_sign()": with_slopes(
             lambda x: x / (1 + lax.abs(x)), lambda x, _: lax.square(quotient(1.0, 1 + absolute(x)))

@@ -94,6 +94,12 @@ atan = with_slopes(lax.atan, lambda x, _: lax.square(_cosine(1.0, x)))
 # Powers.
 
 
+# An error in a whole exponent would leave the domain unless the base is positive.
+_lowered = with_slopes(
+    lambda x, p: jnp.where(above(x, 0.0), p - 1, exact(p - 1)), None, lambda x, p, _: 1.0
+)
+
+
 @cache
 def _power_log(k: int) -> Rule:
     """x**p · log(x)**k, the family that is closed under both derivatives of a power."""
@@ -104,7 +110,7 @@ def _power_log(k: int) -> Rule:
 
     def along_base(x: Array, p: Array, _: Array) -> Array:
         # x**0 is constant, also at 0, where x**-1 would make its slope 0 · inf.
-        lower = jnp.where(equal(x, 0) & equal(p, 0), p, p - 1)
+        lower = jnp.where(equal(x, 0) & equal(p, 0), p, _lowered(x, p))
         slope = p * _power_log(k)(x, lower)
         return slope + k * _power_log(k - 1)(x, p - 1) if k else slope
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from gradoracle.oracle.markers import Atom, above, accumulated, exact
 from gradoracle.oracle.rules.families import by_cases, family, on_host
-from gradoracle.oracle.rules.registry import STABLE, TEXTBOOK, Rule, with_slopes
+from gradoracle.oracle.rules.registry import STABLE, TEXTBOOK, Rule, nan_where, with_slopes
 
 _SHIFT = 24
 """How many terms are summed directly, before an asymptotic series takes over."""
@@ -82,7 +82,7 @@ def _zeta(k: int) -> Rule:
     atom = Atom(lambda s, q: _zeta_along_s(k, *np.broadcast_arrays(s, q)), roundings=8.0)
 
     def along_q(s: Array, q: Array, _: Array) -> Array:
-        slope = -s * _zeta(k)(s + 1, q)
+        slope = -s * nan_where(~above(s, 1.0)) * _zeta(k)(s + 1, q)
         return slope - k * _zeta(k - 1)(s + 1, q) if k else slope
 
     return with_slopes(

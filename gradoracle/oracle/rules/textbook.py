@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradoracle.oracle.markers import Atom, division
+from gradoracle.oracle.markers import Atom, above, division
 from gradoracle.oracle.rules.registry import COMPOSED, TEXTBOOK, Rule, with_slopes
 
 # Many kernels take tanh as 2 · sigmoid(2x) − 1, so that near 0 its error is absolute.
@@ -23,6 +23,14 @@ _logaddexp: Rule = with_slopes(
     lambda a, b, y: 1 - (1 - lax.exp(a - y)),
     lambda a, b, y: 1 - (1 - lax.exp(b - y)),
 )
+
+
+_logistic = with_slopes(lax.logistic, lambda _, y: y * (1 - y))
+
+
+def _over_one_plus_exp(a: Array, x: Array) -> Array:
+    """The quotient as it is written, or a sigmoid: on each side, the one that errs more."""
+    return jnp.where(above(x, 0.0), a / (1 + lax.exp(x)), a * _logistic(-x))
 
 
 def _softplus_value(x: Array) -> Array:
@@ -58,13 +66,16 @@ TEXTBOOK.update(
         "atanh": with_slopes(lax.atanh, lambda x, _: 1 / (1 - x * x)),
         "cos": _shifted_cos,
         "div": with_slopes(lambda a, b: a / b, lambda a, b, _: 1 / b, lambda a, b, _: -a / (b * b)),
+        "exp_over_one_plus_exp()": _logistic,
         "expm1": with_slopes(lax.expm1, lambda _, y: y + 1),
         "hard_sigmoid()": lambda x: jnp.where(x > 3, 1.0, jnp.where(x > -3, x / 6 + 0.5, 0.0)),
         "hypot()": lambda a, b: lax.sqrt(a * a + b * b),
+        "log_one_plus_exp()": _softplus,
         "logaddexp()": _logaddexp,
         "logaddexp2()": lambda a, b: _logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
-        "logistic": with_slopes(lax.logistic, lambda _, y: y * (1 - y)),
+        "logistic": _logistic,
         "one_plus_tanh()": lambda x: 1 + _tanh(x),
+        "over_one_plus_exp()": _over_one_plus_exp,
         "pow": _power,
         "rem": _modulo(floor=False),
         "remainder()": _modulo(floor=True),
