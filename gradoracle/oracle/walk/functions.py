@@ -60,7 +60,8 @@ def _normwise(site: Site, a: Number, y: Any, directions: Sequence[Number], order
         least = s[..., -1:]
         weights = least / s
         spread = norm(xp, u * weights, -1) * transpose(norm(xp, v * weights, -1))
-        term = xp.prod(s[..., :-1], -1, keepdims=True) * spread * math.factorial(order - 1)
+        spread = xp.maximum(spread, rms(xp, spread))
+        term = xp.prod(s[..., :-1], -1, keepdims=True) * spread * math.factorial(order)
         term = term * (norm(xp, weights) / least) ** (order - 1)
         sigma = quadrature(xp, sigma, xp.where(least > error, own * term, 0.0))
     kept = norm(xp, error / (s + error)[..., : max(n - order, 0)])

@@ -70,7 +70,7 @@ def _vectors(site: Site, found: _Spectrum, vectors: Any) -> Number:
     # A turn by θ also shortens a vector's own component, by θ² / 2.
     shortened = abs(vectors) * (found.own + xp.minimum(norm(xp, found.together, -2), 1.0) ** 2)
     outside = found.outside if length > vectors.shape[-1] else None
-    return result(site, vectors, turned, shortened, outside, found.own / math.sqrt(length))
+    return result(site, vectors, turned, shortened, outside, found.own / 2)
 
 
 def _adjoint(x: Number) -> Number:
@@ -140,11 +140,11 @@ def _recompose(site: Site, a: Number, g: Number) -> Number:
     apart = quadrature(xp, row - transpose(row), spread, transpose(spread))
     mixed = found.together * apart
     against = found.against * (abs(row) + abs(transpose(row)))
-    own = quadrature(xp, spread, found.own * row, norm(xp, found.together * mixed, -2))
+    own = quadrature(xp, spread, 2 * found.own * row, norm(xp, found.together * mixed, -2))
     inner = quadrature(xp, mixed, against, own * np.eye(row.shape[-1]))
     inside = through(xp, found.u, inner, adjoint(found.v))
     # Vectors that are not quite orthonormal, or that leave the range, reach every element.
-    stray = [(found.outside + found.own / math.sqrt(x.shape[-2])) * row for x in (found.u, found.v)]
-    rows, columns = norm(xp, found.u * stray[1], -1), norm(xp, found.v * stray[0], -1)
+    stray = (found.outside + found.own / 2) * row
+    rows, columns = norm(xp, found.u * stray, -1), norm(xp, found.v * stray, -1)
     scaled = shared(xp, g, -1)[..., None] * abs(y)
     return result(site, y, inside, rows, transpose(columns), scaled, zero=zero)

@@ -43,7 +43,7 @@ def _eliminated(site: Site, a: Number) -> Any:
     size = xp.maximum(envelope(finite), transpose(envelope(transpose(finite))))
     if not site.walk.arithmetic.strict:
         size = xp.maximum(size, rms(xp, value))
-    return noise(xp, a, unit(site, value) * size)
+    return noise(xp, a, unit(site, value, 1.5) * size)
 
 
 def _solved(site: Site, x: Any, inverse: Any, error: Any, b: Number) -> Any:
