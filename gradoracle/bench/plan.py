@@ -31,7 +31,7 @@ def draw_work(op: Op, size: int, order: int) -> Work:
     if op.elementwise or not op.samples:
         return _drawn(op, sample, [(size,)] * len(sample.shapes), order)
     first = sample.shapes[0]
-    if first and math.prod(first):
+    if first and 0 not in first:
         rows = max(1, round(size / math.prod(first[1:])))
         for grows in (
             [k == 0 for k in range(len(sample.shapes))],

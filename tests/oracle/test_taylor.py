@@ -199,8 +199,8 @@ def test_the_work_grows_polynomially(op):
 
 
 def test_on_another_device():
-    found = reference("log", [[0.5, 0.0]], order=7, cotangents=[[1.0, 0.0]], device="cpu:1")
-    np.testing.assert_allclose(found.grad(7), [720 * 2**7, 0], rtol=1e-14)
+    found = reference("reciprocal", [[0.5, 0.0]], order=7, cotangents=[[1.0, 0.0]], device="cpu:1")
+    np.testing.assert_allclose(found.grad(7), [-5040 * 2**8, 0], rtol=1e-14)
 
 
 def test_other_functions_fall_back_to_nested_mode():

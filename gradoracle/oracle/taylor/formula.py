@@ -78,7 +78,7 @@ class Formula:
 
         def partials(*operands: Any) -> list[Any]:
             found = []
-            for j in np.flatnonzero(active):
+            for j in itertools.compress(itertools.count(), active):
 
                 def along(x: Any, j: int = j) -> list[Any]:
                     return bind(step, *operands[:j], x, *operands[j + 1 :])
@@ -115,7 +115,8 @@ class _Reader:
             slots[var] = self.constant(value, var.aval.dtype)
 
         def slot(var: Any) -> int:
-            return self.constant(var.val, var.aval.dtype) if type(var) is Literal else slots[var]
+            literal: bool = type(var) is Literal
+            return self.constant(var.val, var.aval.dtype) if literal else slots[var]
 
         for eqn in jaxpr.eqns:
             inputs, types = tuple(map(slot, eqn.invars)), tuple(v.aval for v in eqn.outvars)

@@ -1,6 +1,7 @@
 """Run a case in Taylor mode: broadcast it, walk it in blocks, and sum the gradients back."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ from gradoracle.oracle.trace import Definition, Derivatives
 
 _LIVE_ELEMENTS = 2**23
 """How many intermediate numbers a block may hold at once."""
+_CACHED_BLOCK = 2**13
 _NEGLIGIBLE = 1e-9
 
 
@@ -39,7 +41,8 @@ def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part
     flat = replace(case, cotangents=() if ones else case.cotangents, elementwise=True)
     derivatives = expand(definition, flat)
     flat = flat.map_arrays(lambda array: np.broadcast_to(widen(array), shape))
-    size = int(np.clip(_LIVE_ELEMENTS // _width(derivatives.program), 2**8, 2**13))
+    largest = _CACHED_BLOCK if device == "cpu" else _LIVE_ELEMENTS
+    size = int(np.clip(_LIVE_ELEMENTS // _width(derivatives.program), 2**8, largest))
 
     found = {}
     for part in derivatives.parts:
@@ -75,7 +78,9 @@ def _with_roots(problem: Problem, found: dict[Part, np.ndarray]) -> dict[Part, n
         for part, (value, sigma, _) in walked.readings.items():
             if part.order > 1:
                 lower = [abs(found[part._replace(order=part.order - 1, wrt=i)]) for i in case.wrt]
-                vector = case.cotangents[part.order - 1] if case.cotangents else [1.0] * len(lower)
+                vector: Any = (
+                    case.cotangents[part.order - 1] if case.cotangents else [1.0] * len(lower)
+                )
                 scale = sum(gradient * abs(v) for gradient, v in zip(lower, vector))
                 root = ~walked.opened & (ELEMENT_SIGMAS * sigma < _NEGLIGIBLE * scale)
                 found[part] = np.where(root & np.isnan(found[part]), value, found[part])

@@ -59,7 +59,7 @@ class Series:
         if any(n and k not in node.sources for k, n in enumerate(index)):
             return None
         if node.kind == "mul" and (any(index) or operands[0].slot in tape.constants):
-            return tape.total(self._leibniz(*operands, index))
+            return tape.total(self._leibniz(operands[0], operands[1], index))
         if not any(index):
             return tape.term(node.slot)
         if node.kind == "variable":
