@@ -135,8 +135,9 @@ class Adapter:
                 return [None if y is None else self.data(y) for y in self._derive(job)]
         except Exception as error:
             if self.declines and (found := re.search(self.declines, text := str(error))):
-                start = text.rfind("\n", 0, found.start()) + 1
-                raise Unsupported(text[start:].strip().splitlines()[0]) from error
+                line = text[text.rfind("\n", 0, found.start()) + 1 :].strip().splitlines()[0]
+                # Without a logger's time of day, so that the same call gives the same report.
+                raise Unsupported(re.sub(r"\[\d\d:\d\d:\d\d\] ", "", line)) from error
             raise
 
     def _derive(self, job: Job) -> Sequence[Any]:

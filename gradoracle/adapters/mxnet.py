@@ -103,7 +103,8 @@ def _take(x: Any, indices: Any, axis: int | None) -> Any:
 
 def _pad(x: Any, pad_width: Any, mode: str) -> Any:
     widths = np.broadcast_to(pad_width, (x.ndim, 2))
-    leading = [1] * max(0, 2 - int(np.argmax([*widths.any(1), True])), 4 - x.ndim)
+    untouched = int(np.argmax(np.append(widths.any(1), True)))
+    leading = [1] * max(0, 2 - untouched, 4 - x.ndim)  # It takes (N, C, …) of 4 or 5 axes.
     _need(mode != "wrap" and len(leading) + x.ndim < 6, "such padding")
     flat = (0, 0) * len(leading) + tuple(widths.ravel().tolist())
     return _fit(nd.pad(_fit(x, (*leading, *x.shape)), mode, flat), tuple(x.shape + widths.sum(1)))

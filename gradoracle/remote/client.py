@@ -21,6 +21,8 @@ class Remote(Adapter):
     `target` is the adapter's class, as "module:Class", and `key` the name that finds it.
     """
 
+    python: str
+
     def __init__(self, key: str, target: str, python: Any, device: str | None) -> None:
         self.python = _find_interpreter(python)
         self._arguments = (key, target, self.python, device)

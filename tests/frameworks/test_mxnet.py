@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import jax.numpy as jnp
 import mpmath
@@ -216,6 +217,7 @@ def test_a_refused_order_leaves_the_lower_ones_checked(name):
     assert report.verdict == "unsupported"
     assert {check.order for check in report.checks if check.verdict == "pass"} == {0, 1}
     assert "_backward_erf is non-differentiable" in report.notes[0]
+    assert not re.search(r"\d\d:\d\d:\d\d", report.notes[0])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
