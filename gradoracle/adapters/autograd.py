@@ -191,7 +191,10 @@ class Autograd(Adapter):
     operators = OPERATORS
     dtypes = ("float16", "float32", "float64", "complex64", "complex128")
     strided = True
-    declines = r"(VJP|JVP) of .* not defined|(Gradient of|FFT gradient for) .* not implemented"
+    declines = (
+        r"(VJP|JVP) of .* not defined|(Gradient of|FFT gradient for) .* not implemented"
+        r"|is unsupported in linalg|ufunc '\w+' not supported for the input types"
+    )
 
     def array(self, data: Data) -> Any:
         if not data.strides:

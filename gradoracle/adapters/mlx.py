@@ -12,7 +12,6 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from . import gauges
 from .base import Adapter, Data, Function, Job, Unsupported, storage
 
 
@@ -124,10 +123,6 @@ def _class_loss(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return loss
 
 
-def _moment(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, axis, keepdims, correction: kernel(x, axis, keepdims, correction)
-
-
 def _norm(x: Any, ord: float, axis: Any, keepdims: bool) -> Any:
     if axis is None:
         y = mx.linalg.norm(x.flatten(), ord)
@@ -169,11 +164,6 @@ def _pad(x: Any, pad_width: Any, mode: str) -> Any:
     return mx.pad(x, list(map(tuple, np.broadcast_to(pad_width, (x.ndim, 2)).tolist())), mode)
 
 
-def _solve_triangular(a: Any, b: Any, lower: bool, unit_diagonal: bool) -> Any:
-    _offered(not unit_diagonal, "triangular solve with a unit diagonal")
-    return mx.linalg.solve_triangular(a, b, upper=not lower)
-
-
 def _fourier(name: str) -> Callable[..., Any]:
     return lambda x, norm, **params: getattr(mx.fft, name)(x, norm=norm or "backward", **params)
 
@@ -206,9 +196,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "kthvalue": _kthvalue,
     "norm": _norm,
     "sort": _sort,
-    "std": _moment(mx.std),
+    "std": lambda x, axis, keepdims, correction: mx.std(x, axis, keepdims, correction),
     "top_k": _top_k,
-    "var": _moment(mx.var),
+    "var": lambda x, axis, keepdims, correction: mx.var(x, axis, keepdims, correction),
     # Shapes and indexing
     **_same(mx, "squeeze expand_dims broadcast_to flip roll repeat split tril triu diagonal"),
     **_same(mx, "where take take_along_axis"),
@@ -268,18 +258,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "rms_norm": _trailing(mx.fast.rms_norm, 1),
     "rope": _rope,
     "softmax": mx.softmax,
-    # Linear algebra
+    # Linear algebra. No factorisation has a gradient.
     **_same(mx, "kron vecdot outer tensordot trace"),
-    **_same(mx.linalg, "cross det slogdet inv pinv solve"),
-    "cholesky": gauges.symmetric(mx.linalg.cholesky),
+    "cross": mx.linalg.cross,
     "dot": mx.inner,
-    "eigh": gauges.eigh(mx.linalg.eigh),
-    "eigvalsh": gauges.symmetric(mx.linalg.eigvalsh),
     "matrix_norm": lambda a, ord: mx.linalg.norm(a, ord, [-2, -1]),
-    "qr": gauges.qr(mx.linalg.qr),
-    "solve_triangular": _solve_triangular,
-    "svd": gauges.svd(mx.linalg.svd),
-    "svdvals": lambda a: mx.linalg.svd(a, compute_uv=False),
     # Complex numbers and Fourier transforms
     **_same(mx, "real imag conj"),
     **{name: _fourier(name) for name in ["fft", "ifft", "rfft", "irfft", "fft2", "ifft2", "rfft2"]},
@@ -295,6 +278,8 @@ class Mlx(Adapter):
     declines = (
         r"\[Primitive::(vjp|jvp)\] Not implemented|(JVP|VJP) .*not (yet )?(implemented|supported)"
         r"|not (yet )?supported on the GPU|Received empty array"
+        r"|Cannot calculate (VJP|JVP) with respect to indices|Not supported for complex"
+        r"|got unsupported data type"
     )
 
     def __init__(self, device: str | None = None) -> None:

@@ -15,6 +15,9 @@ from tensorflow.experimental import numpy as tnp
 
 from .base import Adapter, Data, Function, Job, Unsupported
 
+# Without a named layout, several eager gradients raise AttributeError.
+_LAYOUTS = {1: "NWC", 2: "NHWC", 3: "NDHWC"}
+
 
 def _same(module: Any, names: str) -> dict[str, Callable[..., Any]]:
     return {name: getattr(module, name) for name in names.split()}
@@ -67,7 +70,7 @@ def _conv(x: Any, weight: Any, bias: Any = None, **params: Any) -> Any:
         if not isinstance(padding, str):
             x = tf.pad(x, [(p, p) for p in (0, *_each(padding, rank), 0)])
         edge = "SAME" if padding == "same" else "VALID"
-        return _biased(nn.convolution(x, filters, strides, edge, dilations=dilations), bias)
+        return _biased(nn.convolution(x, filters, strides, edge, _LAYOUTS[rank], dilations), bias)
 
     return _channels_last(convolve, x, rank)
 
@@ -82,7 +85,9 @@ def _conv_transpose(x: Any, weight: Any, bias: Any = None, **params: Any) -> Any
     filters = tf.transpose(weight, [*range(2, rank + 2), 1, 0])
 
     def convolve(x: Any) -> Any:
-        y = nn.conv_transpose(x, filters, [len(x), *full, weight.shape[1]], strides, "VALID")
+        y = nn.conv_transpose(
+            x, filters, [len(x), *full, weight.shape[1]], strides, "VALID", _LAYOUTS[rank]
+        )
         return _biased(y[(slice(None), *map(slice, cuts, (full - cuts).tolist()))], bias)
 
     return _channels_last(convolve, x, rank)
@@ -93,7 +98,7 @@ def _pool(kernel: Callable[..., Any], rank: int) -> Callable[..., Any]:
         plain = np.max(params.get("dilation", 1)) == 1 and not params["ceil_mode"]
         _offered(plain and not np.any(padding), "pooling with this padding, dilation or ceil_mode")
         sizes = _each(kernel_size, rank), _each(kernel_size if stride is None else stride, rank)
-        return _channels_last(lambda x: kernel(x, *sizes, "VALID"), x, rank)
+        return _channels_last(lambda x: kernel(x, *sizes, "VALID", _LAYOUTS[rank]), x, rank)
 
     return pool
 
@@ -303,6 +308,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **_same(math, "sin cos tan sinh cosh tanh exp expm1 log log1p sqrt rsqrt square reciprocal"),
     **_same(math, "abs negative add subtract multiply divide maximum minimum"),
     **_same(math, "floor ceil round sign"),
+    **_same(tnp, "exp2 log2 log10 cbrt sinc hypot logaddexp logaddexp2"),
     "arccos": math.acos,
     "arccosh": math.acosh,
     "arcsin": math.asin,
@@ -311,8 +317,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "arctan2": math.atan2,
     "arctanh": math.atanh,
     "clip": _clip,
+    "degrees": tnp.rad2deg,
     "mod": math.floormod,
     "power": math.pow,
+    "radians": tnp.deg2rad,
     # Activations
     **_same(nn, "relu relu6 selu sigmoid silu softsign"),
     "elu": lambda x, alpha: nn.elu(x) if alpha == 1 else tf.where(x > 0, x, alpha * nn.elu(x)),
@@ -338,8 +346,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     },
     "cumprod": lambda x, axis: math.cumprod(*_along(x, axis)),
     "cumsum": lambda x, axis, exclusive, reverse: tf.cumsum(*_along(x, axis), exclusive, reverse),
+    "diff": tnp.diff,
     "logcumsumexp": lambda x, axis: math.cumulative_logsumexp(*_along(x, axis)),
     "norm": _norm,
+    "ptp": tnp.ptp,
     "sort": lambda x, axis, descending: tf.sort(
         x, axis, "DESCENDING" if descending else "ASCENDING"
     ),

@@ -137,7 +137,7 @@ def _split(x: Any, indices_or_sections: Any, axis: int) -> Any:
 def _qr(a: Any) -> Any:
     (q, r), rank = a.qr(), min(a.shape[-2:])
     signs = (r.diagonal(0, -2, -1) < 0).where(-1, 1)
-    return q[..., :rank] * signs.unsqueeze(-2), signs.unsqueeze(-1) * r[..., :rank, :]
+    return q[..., :rank] * signs.unsqueeze(-2), signs.unsqueeze(-1) * r[..., :rank, :].triu()
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -257,7 +257,10 @@ def _clang_lacks_bfloat16() -> bool:
 def _settings(place: str) -> AbstractContextManager[Any]:
     """Make new tensors on this device, and emulate bfloat16 for a clang older than 15."""
     kind = place.partition(":")[0]
-    settings = {} if kind == DEV.device else {"DEV": kind}
+    # Its pool of compiling processes would compete with a sweep's own.
+    settings: dict[str, Any] = {"PARALLEL": 0}
+    if kind != DEV.device:
+        settings["DEV"] = kind
     if kind == "CPU" and _clang_lacks_bfloat16():
         settings["EMULATED_DTYPES"] = f"{EMULATED_DTYPES.value},bfloat16"
     return Context(**settings)

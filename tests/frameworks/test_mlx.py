@@ -51,7 +51,7 @@ def test_a_kernel_may_update_its_argument():
 
 
 def test_missing_rules_are_unsupported():
-    assert compare("inv", [mx.eye(2)]).verdict == "unsupported"
+    assert compare("inv", [mx.eye(2)], candidate=mx.linalg.inv).verdict == "unsupported"
     assert compare("cumprod", [mx.array(X)], mode="forward").verdict == "unsupported"
 
 

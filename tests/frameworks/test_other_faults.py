@@ -1,0 +1,155 @@
+"""The faults in docs/faults-other-frameworks.md, each held against mpmath."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mpmath as mp
+import numpy as np
+import pytest
+
+import gradoracle
+from tests.frameworks.adapters import load
+
+
+class Row(NamedTuple):
+    """The worst element of one gradient, under cotangents of ones."""
+
+    framework: str
+    op: str
+    inputs: list[Any]
+    order: int
+    total: Callable[..., Any]
+    """The sum of the outputs, in mpmath, as a function of the elements of all inputs."""
+    got: float
+    wrt: int = 0
+    params: dict[str, Any] | None = None
+    along: list[Any] | None = None
+    """The second cotangent, if it is not ones."""
+
+
+def running_products(a, b, c):
+    return a + a * b + a * b * c
+
+
+def soft_labels(a, b, p, q):
+    return (p + q) * mp.log(mp.exp(a) + mp.exp(b)) - p * a - q * b
+
+
+def elu(x):
+    return x if x > 0 else mp.expm1(x)
+
+
+def real_spectrum(*x):
+    """The real parts of rfft(x, n=3), summed."""
+    return sum(x[j] * mp.cos(2 * mp.pi * j * k / 3) for j in range(3) for k in range(2))
+
+
+NAN = math.nan
+ROWS = [
+    Row("tensorflow", "xlogy", [0.0, 2.0], 2, lambda x, y: x * mp.log(y), 0),
+    Row("tensorflow", "xlog1py", [0.0, 1.0], 2, lambda x, y: x * mp.log1p(y), 0),
+    Row("tensorflow", "cumprod", [[0.0, 0.0, 5.0]], 2, running_products, 0),
+    Row(
+        "tensorflow",
+        "cross_entropy",
+        [[[1.0, 2.0]], [[0.25, 0.75]]],
+        2,
+        soft_labels,
+        0,
+        1,
+        along=[[[1.0, 0.0]], [[0.0, 0.0]]],
+    ),
+    Row("tensorflow", "sinc", [0.0], 1, mp.sincpi, NAN),
+    Row("tensorflow", "hypot", [1.0, 1.0], 1, mp.hypot, 2**0.5),
+    Row("tensorflow", "logaddexp", [0.0, 0.0], 1, lambda a, b: mp.log(mp.exp(a) + mp.exp(b)), 1),
+    Row("mlx", "celu", [0.0], 1, elu, 0),
+    Row(
+        "mlx",
+        "huber_loss",
+        [[1.0], [1.0]],
+        2,
+        lambda x, t: (x - t) ** 2 / 2,
+        0,
+        along=[[1.0], [0.0]],
+    ),
+    Row("mlx", "cumprod", [[2.0, 0.0, 5.0]], 2, running_products, NAN),
+    Row("tinygrad", "erf", [0.0], 1, mp.erf, 0),
+    Row("tinygrad", "arcsin", [0.0], 1, mp.asin, 0),
+    Row("tinygrad", "arccos", [0.0], 1, mp.acos, 0),
+    Row("tinygrad", "arctan", [0.0], 1, mp.atan, 0),
+    Row("tinygrad", "elu", [0.0], 1, elu, 0),
+    Row("tinygrad", "gelu", [0.0], 2, lambda x: x * mp.ncdf(x), 0),
+    Row("tinygrad", "power", [2.0, 0.0], 2, mp.power, 1, 1, along=[1.0, 0.0]),
+    Row("tinygrad", "prod", [[0.0, 0.0, 5.0]], 2, lambda *x: mp.fprod(x), 0),
+    Row("autograd", "prod", [[2.0, 0.0, 5.0]], 1, lambda *x: mp.fprod(x), NAN),
+    Row("autograd", "norm", [[1.0, 3.0]], 1, max, NAN, params={"ord": math.inf}),
+    Row("autograd", "power", [2.0, 0.0], 2, mp.power, 2, 1, along=[1.0, 0.0]),
+    Row("autograd", "rfft", [[1.0, 2.0, 3.0, 4.0]], 1, real_spectrum, 8 / 3, params={"n": 3}),
+]
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.framework}-{row.op}")
+def test_a_wrong_number(row):
+    inputs = list(map(np.array, row.inputs))
+    value = gradoracle.reference(row.op, inputs, params=row.params, order=0).value
+    along = tuple(map(np.array, row.along) if row.along else map(np.ones_like, inputs))
+    cotangents = [np.ones_like(value), along][: row.order]
+    options = {"params": row.params, "order": row.order, "cotangents": cotangents}
+    report = gradoracle.compare(row.op, inputs, framework=load(row.framework), **options)
+    (found,) = [f for f in report.findings if (f.order, f.wrt) == (row.order, row.wrt)]
+    assert (found.verdict, found.probe) == ("wrong", None)
+    assert found.got == pytest.approx(row.got, nan_ok=True)
+
+    def moved(one, step):
+        """The total, with the worst element moved by `one`, and all along the second cotangent."""
+        return row.total(
+            *(
+                mp.mpf(x[index])
+                + step * float(along[k][index])
+                + one * ((k, index) == (row.wrt, found.index))
+                for k, x in enumerate(inputs)
+                for index in np.ndindex(x.shape)
+            )
+        )
+
+    with mp.workdps(40):
+        right = float(mp.diff(moved, (0, 0), (1, row.order - 1)))
+    assert found.expected == pytest.approx(right, 1e-12, 1e-15)
+
+
+@pytest.mark.parametrize("framework", ["tensorflow", "mlx"])
+def test_logcumsumexp_takes_the_logarithm_of_a_zero_cotangent(framework):
+    cotangents = [np.array([0.0, 1.0]), np.ones(2)]
+    report = gradoracle.compare(
+        "logcumsumexp", [[0.5, 1.0]], framework=load(framework), order=2, cotangents=cotangents
+    )
+    (found,) = [f for f in report.findings if f.kind == "cotangent"]
+    assert (found.cause, found.index) == ("nan-at-zero-cotangent", (0,))
+    right = mp.diff(lambda t: mp.log(mp.exp(0.5 + t)), 0)
+    assert found.expected == pytest.approx(float(right))
+
+
+def test_tensorflows_bilinear_resize_loses_the_cotangents_gradient():
+    options = {"params": {"size": 3, "mode": "linear"}, "order": 2}
+    cotangents = [np.ones((1, 1, 3)), np.ones((1, 1, 2))]
+    x = np.array([[[0.5, 1.0]]], np.float32)
+    report = gradoracle.compare(
+        "interpolate", [x], framework=load("tensorflow"), cotangents=cotangents, **options
+    )
+    (found,) = report.findings
+    # The gradient is the resized second cotangent, and ones resize to ones.
+    assert (found.kind, found.got, found.expected) == ("cotangent", 0, pytest.approx(1))
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs"),
+    [
+        ("where", [np.eye(2, 3, dtype=bool), np.ones(3), np.ones((2, 3))]),
+        ("solve", [np.stack([np.eye(2), 2 * np.eye(2)]), np.ones((1, 2, 2))]),
+        ("cross", [np.eye(2, 3), np.ones((1, 3))]),
+    ],
+)
+def test_autograd_does_not_undo_broadcasting(op, inputs):
+    (found,) = gradoracle.compare(op, inputs, framework=load("autograd")).findings
+    assert (found.cause, found.wrt, found.expected) == ("shape", 1, inputs[1].shape)
