@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.scipy import special
 
-_NAMES = "beta betaln entr erfcx gamma i0 i1 log_ndtr ndtr ndtri rel_entr spence"
+_NAMES = "beta betaln entr erfcx exp1 gamma i0 i1 log_ndtr ndtr ndtri rel_entr spence"
 _FUNCTIONS = {
     function.__code__: function
     for name in _NAMES.split()

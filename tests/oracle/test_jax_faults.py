@@ -35,8 +35,8 @@ FAULTS = [
 ]
 
 
-def close(value, **options):
-    return pytest.approx(value, rel=1e-13, abs=options.get("abs", 0))
+def close(value):
+    return pytest.approx(value, rel=1e-13, abs=0)
 
 
 @pytest.mark.parametrize(("name", "function", "x", "order", "right"), FAULTS)
@@ -102,6 +102,14 @@ def mp_betaln(a, b):
         (lambda x: special.i0(special.i0(x)), lambda x: mp.besseli(0, mp.besseli(0, x)), [0.0]),
         (jax.vmap(special.i0), lambda x: mp.besseli(0, x), [0.0, 1e-9]),
         (lambda x: lax.map(special.i0, x), lambda x: mp.besseli(0, x), [0.0, 1e-9]),
+        (special.expi, mp.ei, [-30.0, -0.3, 1e-9, 5.0, 70.0]),
+        (special.exp1, mp.e1, [1e-9, 1.0, 30.0]),
+        (lambda x: special.hyp1f1(0.5, 3, x), lambda x: mp.hyp1f1(0.5, 3, x), [-60.0, 0.0, 120.0]),
+        (
+            lambda x: special.hyp2f1(0.5, 1, 3.2, x),
+            lambda x: mp.hyp2f1(0.5, 1, 3.2, x),
+            [-4.0, 0.3],
+        ),
         (stats.norm.logcdf, lambda x: mp.log(mp.ncdf(x)), [-25.0, 0.0]),
         (lambda x: x * (1 + lax.erf(x)), lambda x: x * mp.erfc(-x), [-9.0, 0.3]),
         (lambda x: x / (1 + jnp.exp(-x)), lambda x: x / (1 + mp.exp(-x)), [-800.0, 0.3, 40.0]),
@@ -112,6 +120,12 @@ def mp_betaln(a, b):
 )
 def test_compositions(function, right, points):
     check(function, Truth(right, {}, (), ()), [(x,) for x in points])
+
+
+def test_parameters_of_a_hypergeometric_function_are_undetermined():
+    found = reference(special.hyp1f1, [0.5, 3.0, -60.0])
+    assert np.isnan(found.grad(wrt=0))
+    assert found.grad(wrt=2) == close(float(mp.hyp1f1(1.5, 4, -60) / 6))
 
 
 def test_a_users_namesake_keeps_its_meaning():

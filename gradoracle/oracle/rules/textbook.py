@@ -64,6 +64,9 @@ TEXTBOOK.update(
         "atan": with_slopes(lax.atan, lambda x, _: 1 / (1 + x * x)),
         "atan2": lax.atan2,
         "atanh": with_slopes(lax.atanh, lambda x, _: 1 / (1 - x * x)),
+        "copysign()": with_slopes(
+            lambda x, sign: jnp.abs(x) * jnp.sign(sign), lambda x, _, y: y / x, None
+        ),
         "cos": _shifted_cos,
         "div": with_slopes(lambda a, b: a / b, lambda a, b, _: 1 / b, lambda a, b, _: -a / (b * b)),
         "exp_over_one_plus_exp()": _logistic,
