@@ -32,8 +32,9 @@ def _keeps(eqn: JaxprEqn) -> bool:
 class Rewriter:
     """Applies the stable rules, or the textbook's where it has one."""
 
-    def __init__(self, program: Program, *, textbook: bool = False) -> None:
-        self.program, self.textbook = program, textbook
+    def __init__(self, program: Program, *, textbook: bool = False, unroll: bool = True) -> None:
+        """Loops must be unrolled beyond order 1: linearising a scan discards custom rules."""
+        self.program, self.textbook, self.unroll = program, textbook, unroll
         self.tables = [STABLE]
         if textbook:
             self.tables = [COMPOSED] * (len(program.steps) > 1) + [TEXTBOOK, STABLE]
@@ -108,5 +109,11 @@ class Rewriter:
             return results[:carry], results[carry:]
 
         start, rows = operands[consts : consts + carry], operands[consts + carry :]
-        state, stacked = lax.scan(advance, start, rows, **options)
-        return [*state, *stacked]
+        if not self.unroll or not options["length"]:
+            state, stacked = lax.scan(advance, start, rows, **options)
+            return [*state, *stacked]
+        state, turns, direction = start, [], -1 if options["reverse"] else 1
+        for turn in range(options["length"])[::direction]:
+            state, outputs = advance(state, [row[turn] for row in rows])
+            turns.append(outputs)
+        return [*state, *(jnp.stack(column[::direction]) for column in zip(*turns))]

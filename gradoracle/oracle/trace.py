@@ -67,7 +67,7 @@ class Definition:
 
     def _rewritten(self) -> Any:
         with jax.enable_x64(True):
-            return jax.make_jaxpr(Rewriter(self._program))(*self.types)
+            return jax.make_jaxpr(Rewriter(self._program, unroll=False))(*self.types)
 
     def stable_function(self) -> Callable[..., list[Any]]:
         """The operator under the stable rules, as a function for JAX to transform."""
@@ -82,13 +82,13 @@ class Definition:
         return self._derivatives[key]
 
     def _differentiate(self, case: Case) -> Derivatives:
-        stable, parts = Rewriter(self._program), tuple(case.parts())
-        formulas = [stable]
+        rewriter, parts = partial(Rewriter, unroll=case.order > 1), tuple(case.parts())
+        formulas = [rewriter(self._program)]
         if not case.strict:
-            textbook = Rewriter(self._program, textbook=True)
+            textbook = rewriter(self._program, textbook=True)
             jax.eval_shape(textbook, *self.types)
             formulas += [textbook] * textbook.differs
-            formulas += [Rewriter(read(self._trace(f)), textbook=True) for f in self.op.formulas]
+            formulas += [rewriter(read(self._trace(f)), textbook=True) for f in self.op.formulas]
 
         def everything(inputs: Any, cotangents: Any, tangents: Any) -> list[Any]:
             found = [_all_parts(f, case, inputs, cotangents, tangents) for f in formulas]

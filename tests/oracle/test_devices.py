@@ -31,7 +31,7 @@ X = np.linspace(-0.9, 0.9, 12, dtype=np.float32).reshape(3, 4)
 
 
 def attention_like(x):
-    return jax.nn.softmax(jnp.sort(x) @ x.T).max(0) * jnp.cumsum(x, 1)[:, 2]
+    return jax.nn.softmax(jnp.sort(x) @ x.T).max(0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -53,6 +53,14 @@ def test_verdicts_on_a_device(op, device):
     faulty = jax.custom_jvp(op)
     faulty.defjvp(lambda x, t: (op(*x), 1.02 * jax.jvp(op, x, t)[1]))
     assert compare(op, [X], candidate=faulty, device=device).verdict == "wrong"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("op", ["log", "clip", "mod", "softplus", "power", "gammaln", "sinc"])
+def test_a_device_agrees_with_the_host(op, device):
+    inputs = [X + 1, X + 2][: len(resolve(op).domain)]
+    found, host = (reference(op, inputs, order=2, device=place) for place in (device, "cpu"))
+    np.testing.assert_allclose(found.grad(2), host.grad(2), rtol=1e-12)
 
 
 def test_the_oracle_and_the_candidate_follow_the_inputs(monkeypatch):

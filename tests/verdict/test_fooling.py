@@ -90,6 +90,12 @@ def test_a_sequential_float32_sum_of_like_terms_passes():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+def test_cotangents_that_cancel_may_each_be_scaled_first(dtype):
+    inputs = [torch.linspace(-1, 2, 99).to(dtype), torch.linspace(3, 1, 99).to(dtype)]
+    assert compare(lambda a, b: ((a - b) ** 2).mean(), inputs, candidate=F.mse_loss, order=2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_cumprod_by_division_passes_at_order_two(dtype):
     report = compare(
         jnp.cumprod, [t([1.3, 1e-3, 0.7], dtype)], candidate=lambda x: x.cumprod(0), order=2

@@ -179,6 +179,8 @@ class Site:
             return result if isinstance(result, list) else [result]
         if step.params.get("preferred_element_type") is not None and is_inexact(values[0]):
             step = step._replace(params={**step.params, "preferred_element_type": None})
+        if step.name in ELEMENTWISE:  # A flat program has dropped its broadcasts.
+            values = tuple(self.xp.broadcast_arrays(*values))
         results = bind(step, *values)
         if self.xp is not np:
             return results

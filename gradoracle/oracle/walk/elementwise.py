@@ -59,7 +59,11 @@ def _add(site: Site, a: Number, b: Number) -> Number:
     y = a.value - b.value if sign < 0 else a.value + b.value
     zero = None if a.zero is None or b.zero is None else a.zero & b.zero
     drift = total(_drift(a, y), scaled(sign, _drift(b, y)))
-    return site.rounded(y, a.sigma, b.sigma, drift=drift, zero=zero)
+    errors = [a.sigma, b.sigma]
+    if a.derivative and b.derivative and site.walk.noisy and not site.walk.arithmetic.strict:
+        # A kernel may scale, and so round, each of two exact cotangents before it adds them.
+        errors = [site.format.unit * x.value if x.sigma is None else x.sigma for x in (a, b)]
+    return site.rounded(y, *errors, drift=drift, zero=zero)
 
 
 @rule("mul", elementwise=True)

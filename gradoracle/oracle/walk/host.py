@@ -96,7 +96,7 @@ _RENAMED: dict[str, Callable[..., Any]] = {
     "is_finite": np.isfinite,
     "le": np.less_equal,
     "lgamma": scipy.special.gammaln,
-    "logistic": scipy.special.expit,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)) if x.dtype.kind == "c" else scipy.special.expit(x),
     "lt": np.less,
     "max": np.maximum,
     "min": np.minimum,
