@@ -104,9 +104,9 @@ def _rope(x: Any, *tables: Any, base: float, interleaved: bool) -> Any:
 
 def _interpolate(x: Any, size: Any, mode: str, align_corners: bool) -> Any:
     factors = np.divide(size, x.shape[2:])
-    whole = np.all(factors % 1 == 0)
+    whole = not np.any(factors % 1)
     _offered(whole or mode != "nearest", "nearest resampling by a fraction with this rounding")
-    _offered(np.all(np.floor(factors * x.shape[2:]) == size), "resampling to this size")
+    _offered(not np.any(np.floor(factors * x.shape[2:]) - size), "resampling to this size")
     mode = mode if mode == "nearest" else "linear"
     return _channels_last(nn.Upsample(tuple(factors.tolist()), mode, align_corners), x, x.ndim - 2)
 
@@ -159,7 +159,7 @@ def _embedding(indices: Any, weight: Any, padding_idx: int | None) -> Any:
     return weight[indices]
 
 
-def _pad(x: Any, pad_width: Any, mode: str) -> Any:
+def _pad(x: Any, pad_width: Any, mode: Any) -> Any:
     _offered(mode != "wrap", "padding in mode 'wrap'")
     return mx.pad(x, list(map(tuple, np.broadcast_to(pad_width, (x.ndim, 2)).tolist())), mode)
 

@@ -447,6 +447,8 @@ class Tensorflow(Adapter):
         r"gradient registry has no entry|No gradient defined for operation"
         r"|Could not find device for node|is not in the list of allowed values"
         r"|not in list of allowed values|No OpKernel was registered"
+        r"|must have `float`-like `dtype`|does not support matrices of type"
+        r"|components have incorrect types: (b?float16) \1|RFFT requires tf.float32"
     )
 
     def __init__(self, device: str | None = None) -> None:

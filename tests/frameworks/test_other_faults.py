@@ -49,6 +49,8 @@ NAN = math.nan
 ROWS = [
     Row("tensorflow", "xlogy", [0.0, 2.0], 2, lambda x, y: x * mp.log(y), 0),
     Row("tensorflow", "xlog1py", [0.0, 1.0], 2, lambda x, y: x * mp.log1p(y), 0),
+    Row("tensorflow", "zeta", [2.0, 1.0], 1, mp.zeta, 0),
+    Row("tensorflow", "spence", [1.0], 2, lambda x: mp.polylog(2, 1 - x), NAN),
     Row("tensorflow", "cumprod", [[0.0, 0.0, 5.0]], 2, running_products, 0),
     Row(
         "tensorflow",
@@ -82,6 +84,7 @@ ROWS = [
     Row("tinygrad", "gelu", [0.0], 2, lambda x: x * mp.ncdf(x), 0),
     Row("tinygrad", "power", [2.0, 0.0], 2, mp.power, 1, 1, along=[1.0, 0.0]),
     Row("tinygrad", "prod", [[0.0, 0.0, 5.0]], 2, lambda *x: mp.fprod(x), 0),
+    Row("autograd", "sinc", [0.0], 1, mp.sincpi, NAN),
     Row("autograd", "prod", [[2.0, 0.0, 5.0]], 1, lambda *x: mp.fprod(x), NAN),
     Row("autograd", "norm", [[1.0, 3.0]], 1, max, NAN, params={"ord": math.inf}),
     Row("autograd", "power", [2.0, 0.0], 2, mp.power, 2, 1, along=[1.0, 0.0]),

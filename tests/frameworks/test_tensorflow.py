@@ -65,7 +65,8 @@ def test_a_missing_gradient_or_kernel_is_unsupported():
     report = compare("fmod", [tf.constant(X), tf.constant(X + 3)], candidate=tf.truncatemod)
     assert report.verdict == "unsupported"
     assert "TruncateMod" in str(report)
-    assert compare("inv", [tf.eye(2, dtype="bfloat16")]).verdict == "unsupported"
+    for op in "inv", "expm", "fft", "rfft":
+        assert compare(op, [tf.eye(2, dtype="bfloat16")]).verdict == "unsupported"
 
 
 def test_devices():
