@@ -132,11 +132,15 @@ class Atom:
         """Evaluate on JAX arrays."""
         if self.device:
             return self.device(*operands)
-        shape = jnp.broadcast_shapes(*map(jnp.shape, operands))
-        result = jax.ShapeDtypeStruct(shape, jnp.result_type(*operands))
+        dtype = jnp.result_type(*operands)
 
-        def call(*arrays: Any) -> np.ndarray:
+        def call(*words: Any) -> np.ndarray:
+            arrays = (np.ascontiguousarray(w).view(dtype) for w in words)
             with np.errstate(all="ignore"):
-                return np.asarray(self.host(*map(np.asarray, arrays)), result.dtype)
+                return np.ascontiguousarray(self.host(*arrays), dtype).view(np.uint16)
 
-        return jax.pure_callback(call, result, *operands, vmap_method="broadcast_all")
+        # Bits cross, not floats: a callback's thread has 64-bit types off, and would narrow them.
+        words = [lax.bitcast_convert_type(x, np.uint16) for x in jnp.broadcast_arrays(*operands)]
+        result = jax.ShapeDtypeStruct(words[0].shape, np.uint16)
+        bits = jax.pure_callback(call, result, *words, vmap_method="broadcast_all")
+        return lax.bitcast_convert_type(bits, dtype)
