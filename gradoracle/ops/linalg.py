@@ -54,8 +54,8 @@ def _each(prepare: _Prepare, *shapes: tuple[int, ...], **params: Any) -> list[Sa
     return [Sample(shape, prepare=prepare, **params) for shape in shapes]
 
 
-def _matrices(*samples: Sample, aliases: tuple[str, ...] = ()) -> Any:
-    return define(domain=_UNIT, samples=samples, aliases=aliases, complex=True)
+def _matrices(*samples: Sample, **options: Any) -> Any:
+    return define(domain=_UNIT, samples=samples, complex=True, **options)
 
 
 _SQUARE = _each(_regular, (4, 4), (2, 3, 3))
@@ -177,7 +177,14 @@ def _left_inverse_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return p, across - across @ a @ p - p @ da @ p
 
 
-@_matrices(*_ANY, aliases=("pinverse",))
+def _normwise_pinv(a: Array) -> Array:
+    """An SVD rounds every entry at the size of the whole matrix, as adding and removing it does."""
+    size = 4 * jnp.linalg.matrix_norm(jax.lax.stop_gradient(a), keepdims=True)
+    size = size / max(*a.shape[-2:], 1) ** 0.5
+    return pinv(a + size - size)
+
+
+@_matrices(*_ANY, aliases=("pinverse",), formulas=[_normwise_pinv])
 def pinv(a: Array) -> Array:
     """The pseudo-inverse of a matrix of full rank. At any other it is not continuous."""
     if a.ndim < 2:

@@ -29,7 +29,7 @@ def _fft(site: Site, x: Number) -> Number:
     # Errors that follow a pattern, as those of a tone or of equal terms do, gather in a few terms.
     common = own + shared(xp, x, axes)
     peak = xp.max(abs(y), axes, keepdims=True, initial=0.0)
-    aliased = site.accumulator.unit * peak / 4
+    aliased = site.accumulator.unit * peak / 2
     drifted = (
         None
         if x.drift is None

@@ -130,7 +130,7 @@ def _exponential(site: Site, a: Number, *directions: Number) -> Number:
     # Each squaring doubles the relative error, and their number grows with the norm.
     doubled = own * (1 + largest(xp, xp.sum(abs(a.value), -2, keepdims=True)))
     if not strict:  # A kernel may exponentiate one block matrix, which holds the directions too.
-        doubled = doubled + own * len(directions) * y.shape[-1] / 6
+        doubled = doubled + own * len(directions) * y.shape[-1] / 2
     common = doubled + relative + largest(xp, a.value) * shared(xp, a) * y.shape[-1]
     size = abs(y) if strict else xp.maximum(abs(y), rms(xp, y))
     growth = _near_pole(xp, xp.minimum(largest(xp, errors[0]), 1.0))

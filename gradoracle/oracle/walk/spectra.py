@@ -11,8 +11,7 @@ from gradoracle.oracle.walk.backward import all_zero, noise, norm, result, share
 from gradoracle.oracle.walk.core import OTHER, RULES, Site, rule
 from gradoracle.oracle.walk.number import Number, quadrature
 
-_EIGH_ROUNDINGS = 2.0
-_SVD_ROUNDINGS = 3.0
+_ROUNDINGS = 3.0
 _SVD_DEFLATION = 6.0
 """In float64, LAPACK's SVD neglects off-diagonal entries of up to a hundred roundings."""
 
@@ -44,7 +43,7 @@ def _spectrum(site: Site, a: Number, hermitian: bool) -> _Spectrum:
     xp, (m, n) = site.xp, a.value.shape[-2:]
     u, s, v = matrices.decompose(xp, a.value, hermitian)
     row, column, eye = s[..., None, :], s[..., None], np.eye(min(m, n), dtype=bool)
-    own = unit(site, a.value, _EIGH_ROUNDINGS if hermitian else _SVD_ROUNDINGS)
+    own = unit(site, a.value, _ROUNDINGS)
     inherited = through(xp, adjoint(u), noise(xp, a), v)
     error = quadrature(xp, inherited, transpose(inherited), own * largest(xp, row))
     sigma = quadrature(xp, xp.diagonal(error, 0, -2, -1)[..., None, :], shared(xp, a) * row)
