@@ -23,7 +23,7 @@ def test_layer_norm_is_wrong_at_order_3():
 
     x = double([0.3, -1.1, 2, 0.7])
     assert failing(gradoracle.compare("layer_norm", [x], order=3)) == {(3, "reverse")}
-    gradoracle.assert_gradients("layer_norm", [x], order=3, candidate=composite)
+    gradoracle.assert_gradients("layer_norm", [x], order=3, mode="both", candidate=composite)
 
 
 def test_logcumsumexp_loses_a_small_prefix_in_forward_mode():
@@ -52,3 +52,10 @@ def test_embedding_moves_its_padding_row_in_forward_mode_only():
     inputs = [torch.tensor([0, 1]), double([[1, 2], [3, 4]])]
     report = gradoracle.compare("embedding", inputs, mode="both", params={"padding_idx": 1})
     assert failing(report) == {(1, "forward")}
+
+
+@pytest.mark.parametrize("name", ["mse_loss", "huber_loss"])
+def test_a_double_backward_may_scale_two_cotangents_before_it_subtracts_them(name):
+    inputs = [double([0.3, -1.1, 0.2]), double([0.5, -0.9, 0.4])]
+    close = (double([0.7, -0.61, 0.83]), double([0.7001, -0.6101, 0.8301]))
+    gradoracle.assert_gradients(name, inputs, order=2, cotangents=[double(0.9), close])
