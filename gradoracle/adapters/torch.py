@@ -229,11 +229,13 @@ OPERATORS: dict[str, Operator] = {
     **_same(F, "local_response_norm pairwise_distance"),
     **_same(torch, "matmul cdist gru_cell"),
     **_dims(F, "softmin normalize cosine_similarity glu"),
-    "batch_norm": lambda x, *affine, eps: F.batch_norm(
-        x, None, None, *affine, training=True, eps=eps
+    "batch_norm": lambda x, w=None, b=None, *, eps: F.batch_norm(x, None, None, w, b, True, 0, eps),
+    "group_norm": lambda x, w=None, b=None, *, num_groups, eps: F.group_norm(
+        x, num_groups, w, b, eps
     ),
-    "group_norm": lambda x, *affine, num_groups, eps: F.group_norm(x, num_groups, *affine, eps=eps),
-    "instance_norm": lambda x, *affine, eps: F.instance_norm(x, None, None, *affine, eps=eps),
+    "instance_norm": lambda x, w=None, b=None, *, eps: F.instance_norm(
+        x, weight=w, bias=b, eps=eps
+    ),
     "layer_norm": _trailing(F.layer_norm),
     "lstm_cell": lambda x, h, c, *weights: torch.lstm_cell(x, (h, c), *weights),
     "rms_norm": _trailing(F.rms_norm),
@@ -327,6 +329,7 @@ class Torch(Adapter):
         r"|Unsupported dtype|Low precision dtypes not supported|support double backward"
         r"|not (yet )?(implemented|supported) for complex|does not support complex"
         r"|is not differentiable with respect to argument|tensor must be either float or double"
+        r"|Expected both inputs to be Half, Float or Double|of float, double, cfloat or cdouble"
     )
 
     def __init__(self, device: str | None = None) -> None:
@@ -346,6 +349,8 @@ class Torch(Adapter):
         tensor = array.detach()
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
+        if tensor.dtype == torch.complex32:
+            tensor = tensor.to(torch.complex64)
         strides = None if tensor.is_contiguous() else tensor.stride()
         dtype = str(tensor.dtype).removeprefix("torch.")
         if tensor.is_floating_point() and dtype not in ("float16", "float32", "float64"):

@@ -15,7 +15,7 @@ _HEADS = [(1, 2, 3, 4), (1, 2, 5, 4), (1, 2, 5, 4)]
 
 
 def _one_key_each(q: Any, k: Any, v: Any, mask: np.ndarray) -> list[np.ndarray]:
-    return [q, k, v, mask | np.eye(*mask.shape, dtype=bool)]
+    return [q, k, v, mask | (np.eye(len(mask), mask.shape[1]) > 0)]
 
 
 def _additive(q: Any, k: Any, v: Any, mask: np.ndarray) -> list[np.ndarray]:
@@ -59,7 +59,7 @@ def attention(
     """
     k, v = _for_each_query_head(k, q), _for_each_query_head(v, q)
     scores = (q @ k.mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
-    visible = np.tri(*scores.shape[-2:], dtype=bool) if is_causal else True
+    visible = np.tri(scores.shape[-2], scores.shape[-1]) > 0 if is_causal else True
     if mask is None:
         return nn.softmax(jnp.where(visible, scores, -np.inf)) @ v
     if jnp.issubdtype(mask.dtype, jnp.floating):
@@ -97,7 +97,9 @@ def rope(
     if width % 2 or (cos is None) != (sin is None):
         raise ValueError("x needs an even number of features, and cos and sin come together")
     if cos is None or sin is None:
-        angles = jnp.outer(np.arange(x.shape[-2]), base ** (-np.arange(0, width, 2) / width))
+        angles = jnp.multiply(
+            np.arange(x.shape[-2])[:, None], base ** (-np.arange(0, width, 2) / width)
+        )
         cos, sin = jnp.cos(angles), jnp.sin(angles)
 
     def pairs(a: Array) -> list[Array]:
