@@ -24,7 +24,7 @@ class Drawn(NamedTuple):
 
 def draw(op: Op, dtype: np.dtype, seed: int = 0) -> Iterator[Drawn]:
     """Inputs for each of an operator's samples. The same arguments always give the same ones."""
-    for number, sample in enumerate(_samples(op)):
+    for number, sample in enumerate(samples_of(op)):
         label = sample.label or describe(sample)
         arrays = draw_sample(op, sample, dtype, [seed, number])
         if sample.label == "strided":
@@ -38,7 +38,7 @@ def describe(sample: Sample) -> str:
     return ",".join([shapes, *(f"{key}={value}" for key, value in sample.params.items())])
 
 
-def _samples(op: Op) -> list[Sample]:
+def samples_of(op: Op) -> list[Sample]:
     """The operator's own samples, and the ones that every operator of its kind gets."""
     samples, count = list(op.samples), len(op.domain)
     if samples and not op.elementwise:
@@ -48,7 +48,7 @@ def _samples(op: Op) -> list[Sample]:
             Sample(*first.shapes, prepare=first.prepare, label="strided", **first.params),
         ]
     params = samples[0].params if samples else {}
-    shapes = {
+    shapes: dict[str, list[tuple[int, ...]]] = {
         "ragged": [(3, 67)] * count,  # No multiple of any vector width.
         "scalar": [()] * count,
         "empty": [(0, 3)] * count,

@@ -27,7 +27,8 @@ SIGNATURES = {
     gradoracle.define: "function=None, name=None, domain=None, samples=(), aliases=(), "
     "formulas=(), elementwise=False, complex=False",
     gradoracle.numerical_gradient: "fn, inputs",
-    gradoracle.reference: "op, inputs, order=1, params=None, wrt=None, cotangents=None, device=None",
+    gradoracle.reference: "op, inputs, order=1, params=None, wrt=None, cotangents=None, "
+    "device=None",
     gradoracle.Reference.grad: "self, order=1, wrt=0",
     gradoracle.Adapter.array: "self, data",
     gradoracle.Adapter.data: "self, array",

@@ -9,7 +9,6 @@ import numpy as np
 from gradoracle._case import Case, Part
 from gradoracle._formats import (
     FLOAT16,
-    FLOAT64,
     Format,
     format_of,
     is_floating,
@@ -117,8 +116,6 @@ def _stored(walk: Walk, value: Any, sigma: Any) -> Any:
     """σ of a result. It is rounded to its own format at least once, and may underflow."""
     xp, arithmetic = walk.xp, walk.arithmetic
     last = abs(value) * arithmetic.target.unit
-    if xp is not np:  # XLA's own functions are a few roundings of float64 off.
-        sigma = quadrature(xp, sigma, abs(value) * 4 * FLOAT64.unit)
     if sigma is None:
         return last + arithmetic.target.floor
     if arithmetic.claimed:

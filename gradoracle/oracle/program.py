@@ -134,7 +134,9 @@ class _Builder:
             slots[var] = self.constant(value, var.aval.dtype)
 
         def read(var: Any) -> int:
-            return self.constant(var.val, var.aval.dtype) if type(var) is Literal else slots[var]
+            if type(var) is Literal:
+                return self.constant(var.val, var.aval.dtype)  # type: ignore[attr-defined]
+            return slots[var]
 
         for eqn in with_names(jaxpr.eqns) if self.keep else jaxpr.eqns:
             slots.update(zip(eqn.outvars, self.add(eqn, tuple(map(read, eqn.invars)))))

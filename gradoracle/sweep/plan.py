@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from gradoracle._formats import COMPLEX_DTYPES, REAL_DTYPES
-from gradoracle._samples import _samples, describe
+from gradoracle._samples import describe, samples_of
 from gradoracle.sweep.results import Result, derivatives
 from gradoracle.verdict.report import Verdict
 
@@ -89,7 +89,7 @@ def plan(ops: "Sequence[Op]", dtypes: Sequence[str], seeds: Sequence[int]) -> li
         if not op.complex and not (ops and dtypes):
             chosen = [dtype for dtype in chosen if dtype not in COMPLEX_DTYPES]
         samples: dict[str, bool] = {}
-        for number, sample in enumerate(_samples(op)):
+        for number, sample in enumerate(samples_of(op)):
             label = sample.label or describe(sample)
             label = f"{label} #{number}" if label in samples else label
             samples[label] = any(0 in shape for shape in sample.shapes)

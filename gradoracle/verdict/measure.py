@@ -13,7 +13,7 @@ from gradoracle._formats import widen
 _RMS_SIGMAS = 2.0
 _NOISE_SIGMAS = 3.0
 """The most that a sound kernel's own error can hide of a fault, in one element."""
-_SAMPLE = 512
+_SAMPLE = 4096
 
 
 def _rms_limit(count: int) -> float:
@@ -121,14 +121,13 @@ class Measurement:
         """
         value, usable = self.target.value.reshape(-1), self.checked & ~np.asarray(self.on_kink)
         index = np.flatnonzero(usable) if np.ndim(usable) else np.arange(value.size)
-        if len(index) > 8 * _SAMPLE:
+        if len(index) > _SAMPLE:
             # Steps of the golden ratio meet all rows and columns alike.
-            index = index[
-                (np.arange(8 * _SAMPLE) * 0.6180339887498949 % 1 * len(index)).astype(int)
-            ]
+            index = index[(np.arange(_SAMPLE) * 0.6180339887498949 % 1 * len(index)).astype(int)]
         identity = abs(value[index])
         if self.inputs:
-            identity = sum(widen(x.flat[index]) * np.pi**k for k, x in enumerate(self.inputs))
+            columns = [widen(x.flat[index]) * np.pi**k for k, x in enumerate(self.inputs)]
+            identity = np.sum(columns, 0)
         index = index[np.unique(identity, return_index=True)[1]]
         index = index[np.argsort(self.sigma[index] / abs(value[index]), kind="stable")]
         index = index[: max(np.count_nonzero(value[index]), min(len(index), 1))]

@@ -97,13 +97,12 @@ class Finding(_AboutPart):
             f"  cause: {self.cause} ({self.detail})",
         ]
         if self.index is not None:
+            digits = ".9g" if abs(self.got - self.expected) > 1e-6 * abs(self.expected) else ""
             lines += [
-                f"  worst element {list(self.index)}: got {self.got:.9g}, "
-                f"expected {self.expected:.9g}, allowed ±{self.allowed:.2g}"
-                if self.verdict is Verdict.WRONG
-                else f"  worst element {list(self.index)}: got {self.got!r}, "
-                f"expected {self.expected!r}, allowed ±{self.allowed:.2g}",
-                f"  {self.failed:,} of {self.size:,} elements fail{self.where and ', '}{self.where}",
+                f"  worst element {list(self.index)}: got {self.got:{digits}}, "
+                f"expected {self.expected:{digits}}, allowed ±{self.allowed:.2g}",
+                f"  {self.failed:,} of {self.size:,} elements fail"
+                + (self.where and f", {self.where}"),
             ]
         return "\n".join(lines)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gradoracle import compare, reference
+from gradoracle import adapter, compare, reference
 from gradoracle._arguments import prepare
 from gradoracle._formats import widen
 from gradoracle._op import resolve
@@ -61,6 +61,13 @@ def test_a_device_agrees_with_the_host(op, device):
     inputs = [X + 1, X + 2][: len(resolve(op).domain)]
     found, host = (reference(op, inputs, order=2, device=place) for place in (device, "cpu"))
     np.testing.assert_allclose(found.grad(2), host.grad(2), rtol=1e-12)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_error_of_xlas_own_functions_blames_no_kernel(device):
+    pair = (np.log1p, lambda grad, x: grad / (1 + x))
+    x = np.linspace(-0.45, -0.35, 4000)
+    assert compare("log1p", [x], candidate=pair, framework=adapter("numpy"), device=device)
 
 
 def test_the_oracle_and_the_candidate_follow_the_inputs(monkeypatch):

@@ -1,4 +1,4 @@
-"""The five kinds of flaky gradient test that the project exists to end. Each holds for 100 seeds."""
+"""The five kinds of flaky gradient test that the project exists to end, each for 100 seeds."""
 
 import numpy as np
 import pytest

@@ -67,7 +67,7 @@ def _pool(sign: int, x: Array, **params: Any) -> Array:
     x = lax.pad(x, np.array(-sign * np.inf, x.dtype), pads)
     spans = [max(0, n - (w - 1) * d) for n, w, d in zip(x.shape, window, spacing)]
     starts = itertools.product(*(range(0, w * d, d) for w, d in zip(window, spacing)))
-    copies = [lax.slice(x, start, np.add(start, spans), strides) for start in starts]
+    copies = [lax.slice(x, start, np.add(start, spans).tolist(), strides) for start in starts]
     return _extreme(sign, jnp.stack(copies), axes=(0,))
 
 

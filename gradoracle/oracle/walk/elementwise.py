@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._formats import coarsest, format_of, is_floating
+from gradoracle._formats import FLOAT64, coarsest, format_of, is_floating
 from gradoracle.oracle.walk.branches import REACH_SIGMAS, jump
 from gradoracle.oracle.walk.core import Site, rule
 from gradoracle.oracle.walk.number import Number, is_inexact, quadrature, scaled, total
@@ -157,6 +157,8 @@ def _library(site: Site, *operands: Number) -> Number:
             moved = (up + down) * (shared / (2 * step))
             drift = total(drift, xp.where(xp.isfinite(moved), moved, 0.0))
     inside = roundings * site.accumulator.unit
+    if xp is not np:  # The reference's own error: XLA's log1p is up to 120 roundings off near −0.4.
+        inside = math.hypot(inside, 32 * FLOAT64.unit)
     if absolute and site.walk.noisy:
         errors.append(inside * absolute)
     return site.rounded(y, *errors, unit=math.hypot(_unit(site, y), inside), drift=drift)
