@@ -3,7 +3,9 @@
 `jax.vmap` and `jax.grad` keep a call's name, while they move its axes or change its operands.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -31,8 +33,9 @@ def computes(callee: Any, rule: Callable[..., Any]) -> bool:
     random = np.random.default_rng(0)
     operands = [widen(random.uniform(0.1, 0.9, t.shape).astype(t.dtype)) for t in types]
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
+        walk = Walk(Arithmetic(FLOAT64), noisy=False, reaches=defaultdict(float))
         got, wanted = (
-            Walk(Arithmetic(FLOAT64)).run(flatten(jaxpr), list(map(Number, operands)))
+            replace(walk, branches={}).run(flatten(jaxpr), list(map(Number, operands)))
             for jaxpr in (ours, callee)
         )
         return len(got) == len(wanted) and all(map(_close, got, wanted))

@@ -96,7 +96,7 @@ def _idiom(eqn: JaxprEqn, producers: dict[Any, JaxprEqn]) -> JaxprEqn | None:
 def _call(eqns: Sequence[JaxprEqn], start: int) -> tuple[int, JaxprEqn] | None:
     """If a known function starts here, the index of its last equation and a step to replace it."""
     traceback = eqns[start].source_info.traceback
-    callers = traceback.raw_frames()[0] if traceback else []
+    callers: Any = traceback.raw_frames()[0] if traceback else []
     for function in [_FUNCTIONS[code] for code in reversed(callers) if code in _FUNCTIONS]:
         for dtype in (np.float64, np.float32):
             if found := _match(_pattern(function, dtype), eqns, start):
@@ -154,6 +154,6 @@ def _match(pattern: Any, eqns: Sequence[JaxprEqn], start: int) -> tuple[int, lis
         return None
     result, operands = eqns[k].outvars[0], [arguments[var] for var in pattern.invars]
     # Under vmap an argument may not have been lined up with the result yet.
-    aligned = all(x.aval.ndim in (0, result.aval.ndim) for x in operands)
+    aligned = all(x.aval.ndim in (0, result.aval.ndim) for x in operands)  # type: ignore
     last = bound[pattern.outvars[0]] is result
     return (k, operands) if last and aligned and _is_real(result) else None

@@ -1,8 +1,6 @@
 """The faults in docs/faults-other-frameworks.md, each held against mpmath."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import mpmath as mp
 import numpy as np
@@ -10,22 +8,7 @@ import pytest
 
 import gradoracle
 from tests.frameworks.adapters import load
-
-
-class Row(NamedTuple):
-    """The worst element of one gradient, under cotangents of ones."""
-
-    framework: str
-    op: str
-    inputs: list[Any]
-    order: int
-    total: Callable[..., Any]
-    """The sum of the outputs, in mpmath, as a function of the elements of all inputs."""
-    got: float
-    wrt: int = 0
-    params: dict[str, Any] | None = None
-    along: list[Any] | None = None
-    """The second cotangent, if it is not ones."""
+from tests.frameworks.faults import Row, confirm
 
 
 def running_products(a, b, c):
@@ -94,31 +77,7 @@ ROWS = [
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.framework}-{row.op}")
 def test_a_wrong_number(row):
-    inputs = list(map(np.array, row.inputs))
-    value = gradoracle.reference(row.op, inputs, params=row.params, order=0).value
-    along = tuple(map(np.array, row.along) if row.along else map(np.ones_like, inputs))
-    cotangents = [np.ones_like(value), along][: row.order]
-    options = {"params": row.params, "order": row.order, "cotangents": cotangents}
-    report = gradoracle.compare(row.op, inputs, framework=load(row.framework), **options)
-    (found,) = [f for f in report.findings if (f.order, f.wrt) == (row.order, row.wrt)]
-    assert (found.verdict, found.probe) == ("wrong", None)
-    assert found.got == pytest.approx(row.got, nan_ok=True)
-
-    def moved(one, step):
-        """The total, with the worst element moved by `one`, and all along the second cotangent."""
-        return row.total(
-            *(
-                mp.mpf(x[index])
-                + step * float(along[k][index])
-                + one * ((k, index) == (row.wrt, found.index))
-                for k, x in enumerate(inputs)
-                for index in np.ndindex(x.shape)
-            )
-        )
-
-    with mp.workdps(40):
-        right = float(mp.diff(moved, (0, 0), (1, row.order - 1)))
-    assert found.expected == pytest.approx(right, 1e-12, 1e-15)
+    confirm(row)
 
 
 @pytest.mark.parametrize("framework", ["tensorflow", "mlx"])

@@ -1,6 +1,7 @@
 """Activations whose plain formula cancels. The others are stable once their steps are."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,7 +14,7 @@ from gradoracle.oracle.rules.registry import STABLE, Rule, with_slopes
 
 def _tanhshrink(x: Array) -> Array:
     """x − tanh(x); near 0 as (x cosh x − sinh x) / cosh x, whose series has no cancellation."""
-    series = 0.0
+    series: Any = 0.0
     for n in range(10, 0, -1):
         series = (series + 2 * n / math.factorial(2 * n + 1)) * (x * x)
     return jnp.where(above(lax.abs(x), 1.0), x - lax.tanh(x), x * series / lax.cosh(x))

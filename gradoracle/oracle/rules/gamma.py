@@ -143,7 +143,7 @@ _gamma_sign = Atom(scipy.special.gammasgn, roundings=0.0)
 
 def _signed_exp(logarithm: Array, *arguments: Array) -> Array:
     """A ratio of gamma functions, from the logarithm of its magnitude."""
-    sign = math.prod(_gamma_sign(exact(x)) for x in arguments)
+    sign: Any = math.prod(_gamma_sign(exact(x)) for x in arguments)
     return exact(sign) * lax.exp(logarithm)
 
 
@@ -169,7 +169,7 @@ def _positive_beta(i: int, j: int) -> Rule:
     def value(a: Array, b: Array) -> Array:
         if j:
             return _mixed_beta((i, j), a, b) if i else _positive_beta(j, 0)(b, a)
-        found = [lax.exp(_betaln_value(a, b))]
+        found: list[Any] = [lax.exp(_betaln_value(a, b))]
         slopes = [-_rise(k + 1, a, b) for k in range(i)]
         for n in range(i):
             found.append(sum(math.comb(n, k) * slopes[k] * found[n - k] for k in range(n + 1)))

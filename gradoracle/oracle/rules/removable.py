@@ -1,6 +1,7 @@
 """Functions with a removable singularity, beside which the quotient rule cancels."""
 
 import math
+from typing import Any
 
 import numpy as np
 import scipy.special
@@ -11,7 +12,7 @@ from gradoracle.oracle.rules.registry import STABLE, TEXTBOOK, with_slopes
 
 
 def _sinc_derivative(k: int, x: np.ndarray) -> np.ndarray:
-    def near(x: np.ndarray) -> np.ndarray:
+    def near(x: np.ndarray) -> Any:
         t = math.pi * x
         powers = range(k % 2, 3 * k + 24, 2)
         return sum((-1) ** ((n + k) // 2) / math.factorial(n) / (n + k + 1) * t**n for n in powers)

@@ -15,7 +15,7 @@ _tanh = with_slopes(Atom(np.tanh, lax.tanh, absolute=1.0), lambda _, y: 1 - y * 
 
 # A cosine may be a shifted sine, so the derivatives of both may have absolute errors.
 _shifted_cos: Rule = with_slopes(Atom(np.cos, lax.cos, absolute=1.0), lambda x, _: -_shifted_sin(x))
-_shifted_sin = with_slopes(Atom(np.sin, lax.sin, absolute=1.0), lambda x, _: _shifted_cos(x))
+_shifted_sin: Rule = with_slopes(Atom(np.sin, lax.sin, absolute=1.0), lambda x, _: _shifted_cos(x))
 
 # Each weight may come from the output, or as 1 less the other.
 _logaddexp: Rule = with_slopes(
