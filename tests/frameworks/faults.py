@@ -1,60 +1,41 @@
-"""A framework's fault as one number, and its confirmation with mpmath."""
+"""A framework's fault, held against mpmath and against what `compare` says of it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import mpmath as mp
+import mpmath
 import numpy as np
 import pytest
 
 import gradoracle
-from tests.frameworks.adapters import load
 
 
-class Row(NamedTuple):
-    """The worst element of one gradient, under cotangents of ones."""
+class Fault(NamedTuple):
+    """One wrong element of the gradient for input 0, under cotangents of ones."""
 
-    framework: str
     op: str
     inputs: list[Any]
-    order: int
-    total: Callable[..., Any]
-    """The sum of the outputs, in mpmath, as a function of the elements of all inputs."""
+    total: Callable[[Any], Any]
+    """The sum of the outputs, in mpmath, as a function of that element alone."""
     got: float
-    wrt: int = 0
+    index: int = 0
+    """The element's place in the flat input."""
+    order: int = 1
     params: dict[str, Any] | None = None
-    along: list[Any] | None = None
-    """The second cotangent, if it is not ones."""
     dtype: str = "float64"
-    verdict: str = "wrong"
-    head: list[Any] | None = None
-    """The first cotangent, if it is not ones. `total` is then weighted by it."""
 
-
-def confirm(row):
-    """The framework gives the row's number, and the oracle gives mpmath's."""
-    inputs = [np.array(x, row.dtype) for x in row.inputs]
-    value = gradoracle.reference(row.op, inputs, params=row.params, order=0).value
-    along = tuple(map(np.array, row.along) if row.along else map(np.ones_like, inputs))
-    cotangents = [row.head or np.ones_like(value), along, along][: row.order]
-    options = {"params": row.params, "order": row.order, "cotangents": cotangents}
-    report = gradoracle.compare(row.op, inputs, framework=load(row.framework), **options)
-    (found,) = [f for f in report.findings if (f.order, f.wrt) == (row.order, row.wrt)]
-    assert (found.verdict, found.probe) == (row.verdict, None)
-    assert found.got == pytest.approx(row.got, 1e-5, nan_ok=True)
-
-    def moved(one, step):
-        """The total, with the worst element moved by `one`, and all along the second cotangent."""
-        return row.total(
-            *(
-                mp.mpf(float(x[index]))
-                + step * float(along[k][index])
-                + one * ((k, index) == (row.wrt, found.index))
-                for k, x in enumerate(inputs)
-                for index in np.ndindex(x.shape)
-            )
-        )
-
-    with mp.workdps(40):
-        right = float(mp.diff(moved, (0, 0), (1, row.order - 1)))
-    assert found.expected == pytest.approx(right, 1e-12, 1e-15)
+    def check(self, adapter):
+        inputs = [x if isinstance(x, np.ndarray) else np.array(x, self.dtype) for x in self.inputs]
+        with mpmath.workdps(40):
+            right = float(mpmath.diff(self.total, float(inputs[0].flat[self.index]), self.order))
+        options = {"order": self.order, "params": self.params, "wrt": 0}
+        reference = gradoracle.reference(self.op, inputs, **options)
+        assert reference.grad(self.order).flat[self.index] == pytest.approx(right, 1e-12, 1e-15)
+        ones = [np.ones_like(reference.value), *[np.ones(inputs[0].shape)] * (self.order - 1)]
+        report = gradoracle.compare(self.op, inputs, framework=adapter, cotangents=ones, **options)
+        assert report.verdict == "wrong", report
+        found = report.findings[0]
+        assert (found.order, found.kind) == (self.order, "input"), report
+        assert np.ravel_multi_index(found.index, inputs[0].shape) == self.index, report
+        assert found.got == pytest.approx(self.got, 1e-4, nan_ok=True)
+        assert found.expected == pytest.approx(right, 1e-12, 1e-15)

@@ -8,7 +8,7 @@ import pytest
 
 import gradoracle
 from tests.frameworks.adapters import load
-from tests.frameworks.faults import Row, confirm
+from tests.frameworks.fault_rows import Row, confirm
 
 
 def running_products(a, b, c):

@@ -5,7 +5,7 @@ import math
 import mpmath as mp
 import pytest
 
-from tests.frameworks.faults import Row, confirm
+from tests.frameworks.fault_rows import Row, confirm
 
 NAN = math.nan
 SINGULAR = [[[0.0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 2, 0], [0, 0, 0, 3]]]
