@@ -40,7 +40,11 @@ def _signed(shape: tuple[int, ...], count: int, **params: Any) -> list[Sample]:
     ]
 
 
-@define(samples=[*_pairs(), Sample((3, 67), (3, 67), reduction="sum")])
+def _expanded_square(x: Array, target: Array, *, reduction: str = "mean") -> Array:
+    return _reduce(x * x - 2 * x * target + target * target, reduction)
+
+
+@define(samples=[*_pairs(), Sample((3, 67), (3, 67), reduction="sum")], formulas=[_expanded_square])
 def mse_loss(x: Array, target: Array, *, reduction: str = "mean") -> Array:
     """(x − target)²."""
     return _reduce(jnp.square(x - target), reduction)

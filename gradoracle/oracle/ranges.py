@@ -23,6 +23,7 @@ def open_kinks(
 ) -> tuple[dict[Part, Target], Ties | None]:
     """The targets with their ranges, and the ties among them. `survey` is for `index` alone."""
     flat, opened = problem.derivatives.flat, {}
+    first_order: dict[int | None, Any] = {}
     jumps = kinked = np.False_
     for part, target in targets.items():
         spread, value, shape = survey.spreads[part], target.value[index], target.value.shape
@@ -53,8 +54,15 @@ def open_kinks(
         if part.order > 1:
             kinked = kinked | varies if flat else kinked
             exempt = exempt | (kinked if flat else False)
+        if part.order == 1 and part.mode == "reverse":
+            first_order[part.wrt] = varies
+        # In a coupled function a range stands for a higher order on a kink, but a NaN has none.
+        excused: Any = np.False_
+        if part.order > 1:
+            excused = varies | first_order.get(part.wrt if part.mode == "reverse" else None, False)
         opened[part] = replace(
             target,
+            excused=_spread_out(index, np.broadcast_to(excused, varies.shape), False, shape),
             sigma=_spread_out(index, sigma, target.sigma, shape),
             low=_spread_out(index, np.where(varies, low, value.real), target.value.real, shape),
             high=_spread_out(index, np.where(varies, high, value.real), target.value.real, shape),

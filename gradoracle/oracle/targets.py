@@ -71,7 +71,7 @@ def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dic
         if target.low is not None and target.high is not None:
             size = np.maximum(abs(target.low), abs(target.high))
         overflow = _overflows(problem, part, size, bound)
-        excused = overflow
+        excused = overflow if target.excused is None else overflow | target.excused
         for order, lower in overflowed.items():
             excused = excused | lower if order < part.order else excused
         overflowed[part.order] = overflowed.get(part.order, np.False_) | (

@@ -176,6 +176,8 @@ class _Trial:
         excused = measured.target.excused
         if excused is None or not part.order or (probe and probe.name != ZERO):
             return
+        if not probe and all(v.all() for entry in self.case.vectors_of(part) for v in entry):
+            return
         if np.any(excused & ~np.isfinite(measured.got) & (measured.target.value == 0)):
             self.notes.append(
                 "the candidate is not finite under a zero cotangent where the derivative is "

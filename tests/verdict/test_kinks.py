@@ -124,6 +124,11 @@ def test_higher_orders_are_not_judged_on_a_kink():
     assert report.ok and "no right answer" in str(report)
 
 
+def test_nor_under_broadcasting():
+    inputs = [torch.tensor([[0.0], [0.5], [-2.0]]), torch.tensor([1.0, -1.0])]
+    assert compare("copysign", inputs, order=2)  # PyTorch's second derivative is NaN at 0.
+
+
 def test_a_branch_in_the_definition_does_not_blame_the_true_derivative():
     def sinc(x):
         return jnp.where(x == 0, 1.0, jnp.sin(x) / x)
