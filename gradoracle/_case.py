@@ -87,7 +87,8 @@ class Case:
 
     def format_of_array(self, array: np.ndarray) -> Format:
         """The format a kernel holds an array in. Frameworks cast a scalar to its company's."""
-        if array.ndim == 0 and any(x.ndim and is_floating(x.dtype) for x in self.inputs):
+        scalar = array.ndim == 0 and not self.precision
+        if scalar and any(x.ndim and is_floating(x.dtype) for x in self.inputs):
             return self._coarsest
         return format_of(array.dtype)
 
@@ -109,13 +110,27 @@ class Case:
             tangents=tuple(tuple(map(change, entry)) for entry in self.tangents),
         )
 
-    def broadcast_probe(self) -> "Case":
-        """The first order again, under the constant cotangent that `loss.sum()` sends back.
+    def has_uniform_cotangents(self) -> bool:
+        """Whether some order's cotangents are all zero or all alike, as a caller's ones are.
 
-        The constant opposes the first cotangent in sign and exceeds 1, so that a scalar output
-        meets both signs, and a backward that clips its cotangent shows. If the caller's
-        cotangents hold zeros, under which a fault would not show, every order is run again.
+        Under those a gradient may vanish, as softmax's does, and so hide any fault.
         """
+        return any(map(_is_uniform, self.cotangents))
+
+    def broadcast_probe(self) -> "Case":
+        """The case again, under the kind of cotangent that it lacks.
+
+        Usually that is the constant that `loss.sum()` sends back, at the first order. It opposes
+        the first cotangent in sign and exceeds 1, so that a scalar output meets both signs, and a
+        backward that clips its cotangent shows. Zeros in the caller's cotangents would hide a
+        fault, so then every order is run. If the caller's are uniform, these vary instead.
+        """
+        if self.has_uniform_cotangents():
+            cotangents = tuple(
+                tuple(_varied(v, [self.seed, 2, order, k]) for k, v in enumerate(entry))
+                for order, entry in enumerate(self.cotangents)
+            )
+            return replace(self, cotangents=cotangents, tangents=())
 
         def constant(v: np.ndarray) -> np.ndarray:
             value = -1.25 if v.size and v.flat[0].real > 0 else 1.25
@@ -124,3 +139,21 @@ class Case:
         order = 1 if all(v.all() for entry in self.cotangents for v in entry) else self.order
         cotangents = tuple(tuple(map(constant, entry)) for entry in self.cotangents[:order])
         return replace(self, order=order, cotangents=cotangents, tangents=())
+
+
+def _is_uniform(entry: Arrays) -> bool:
+    filled = [v for v in entry if v.size]
+    if not filled:
+        return False
+    first = filled[0].flat[0]
+    alike = all(v.flat[-1] == first and (v == first).all() for v in filled)
+    return alike and (first == 0 or sum(v.size for v in filled) > 1)
+
+
+def _varied(like: np.ndarray, seed: list[int]) -> np.ndarray:
+    """Both signs, and magnitudes from 0.5 to 0.9 that every dtype holds exactly."""
+    random = np.random.default_rng(seed)
+    signs = random.permutation(np.arange(like.size) % 2 * 2 - 1)
+    return (
+        (signs * random.integers(64, 116, like.size) / 128).reshape(like.shape).astype(like.dtype)
+    )

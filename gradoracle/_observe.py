@@ -26,9 +26,9 @@ class Observer:
         if adapter.device:
             self.devices = [None] * len(case.inputs)
         self.job = Job(
-            candidate or case.op,
+            case.op if candidate is None else candidate,
             [to_data(x, device=device) for x, device in zip(case.inputs, self.devices)],
-            case.params if candidate else {**case.defaults, **case.params},
+            {**case.defaults, **case.params} if candidate is None else case.params,
             case.wrt,
             conjugate=case.conjugate,
         )

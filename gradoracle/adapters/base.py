@@ -148,7 +148,12 @@ class Adapter:
         def function(varied: list[Any]) -> list[Any]:
             given = dict(zip(job.wrt, varied))
             result = call(*(given.get(i, x) for i, x in enumerate(inputs)), **job.params)
-            return [y for y in _leaves(result) if self.is_floating(y)]
+            if not (leaves := _leaves(result)):
+                raise TypeError(
+                    f"the candidate returned {type(result).__name__}, not an array; "
+                    "for a torch.autograd.Function, pass its .apply"
+                )
+            return [y for y in leaves if self.is_floating(y)]
 
         varied = [inputs[i] for i in job.wrt]
         if not vectors:

@@ -47,6 +47,8 @@ def open_kinks(
         # A wide range proves little, unless it is the whole set of subgradients.
         wide = varies & (high - low + ELEMENT_SIGMAS * sigma > abs(value))
         complete = survey.exhaustive | (~spread.several & (not survey.contested))
+        if part.mode == "forward" and len(problem.case.wrt) > 1:
+            complete = complete & False  # Each input's share of a tie is in a part of its own.
         unchecked = wide & ~(ends if part.order == 0 else complete & (part.order == 1))
         exempt = spread.broken & (part.order > 0)
         if part.order == 1 and flat:

@@ -7,7 +7,7 @@ import numpy as np
 from gradoracle._case import Case, Part
 from gradoracle._expected import Expected, Target
 from gradoracle.verdict.measure import Measurement
-from gradoracle.verdict.report import Check, Finding, Verdict
+from gradoracle.verdict.report import Check, Finding, Verdict, worst
 
 _ENOUGH = 0.25
 """The share of a gradient's elements that must be checked, of those that have a right answer."""
@@ -17,10 +17,21 @@ def check(part: Part, measured: Measurement) -> Check:
     """The record of one array of the main run, before any failure is counted."""
     return Check(
         **part._asdict(),
-        verdict=Verdict.PASS,
+        verdict=Verdict.INCONCLUSIVE if part.order and measured.unconvincing else Verdict.PASS,
         size=measured.got.size,
         checked=measured.count,
         power=measured.power(),
+    )
+
+
+def weakest(main: Check, part: Part, measured: Measurement) -> Check:
+    """A record under uniform cotangents, which claims no more than varied ones could show."""
+    varied, singular = check(part, measured), _count(measured.target.exempt)
+    return replace(
+        main,
+        verdict=worst([main.verdict, varied.verdict]),
+        checked=min(main.checked, varied.checked + singular),
+        power=varied.power or main.power,
     )
 
 
@@ -60,6 +71,11 @@ def conclude(
                 )
             concluded.append(found)
         elif found:
+            if found.verdict is Verdict.INCONCLUSIVE:
+                notes.append(
+                    f"{part.describe()}: off by about its own size, which rounding in this dtype "
+                    "could just explain; use a wider dtype, or pass precision= or strict=True"
+                )
             concluded.append(found)
     if any(target.estimated for target in expected.targets.values()):
         notes.append(

@@ -13,7 +13,16 @@ from gradoracle.adapters.base import Unsupported
 from gradoracle.verdict import coverage
 from gradoracle.verdict.diagnose import Diagnosis, finding, shape_finding
 from gradoracle.verdict.measure import Measurement, broken_ties
-from gradoracle.verdict.probes import BROADCAST, STRIDED, ZERO, Candidate, Observed, Probe, probes
+from gradoracle.verdict.probes import (
+    BROADCAST,
+    STRIDED,
+    VARIED,
+    ZERO,
+    Candidate,
+    Observed,
+    Probe,
+    probes,
+)
 from gradoracle.verdict.report import Cause, Check, Finding, Report, Verdict, worst
 
 _ZERO_COTANGENT = Diagnosis(
@@ -138,6 +147,8 @@ class _Trial:
                 if not probe:
                     self.seen[part] = observed[part]
                     self.checks[part] = coverage.check(part, measurement)
+                elif probe.name == VARIED:
+                    self.checks[part] = coverage.weakest(self.checks[part], part, measurement)
                 self.note_excuses(part, measurement, probe)
                 if not measurement.passes and not self.is_wrong(part):
                     self.fail(part, measurement, probe)

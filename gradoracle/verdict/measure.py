@@ -137,6 +137,16 @@ class Measurement:
         ]
         return [index[:size] for size in sizes if size]
 
+    @property
+    def unconvincing(self) -> bool:
+        """Whether the sharpest element stands above its noise, and still has no right digit."""
+        if self.peak <= _RMS_SIGMAS:
+            return False
+        usable = self.checked & ~np.asarray(self.on_kink)
+        sharpness = np.where(usable, abs(self.nearest) / self.sigma, 0.0)
+        k = np.argmax(sharpness)
+        return bool(sharpness[k] > _NOISE_SIGMAS and self.ratio[k] > 0.9 * sharpness[k])
+
     def power(self) -> float | None:
         """The smallest error, as a share of every element, that is sure to fail."""
         value = abs(self.target.value.reshape(-1))

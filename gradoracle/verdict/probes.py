@@ -13,6 +13,7 @@ Observed = dict[Part, np.ndarray | None]
 """What a framework gave for some parts. None is an absent gradient, which is judged as zero."""
 
 ZERO, STRIDED, BROADCAST = "a zero cotangent", "strided cotangents", "a broadcast cotangent"
+VARIED = "cotangents that are not all alike"
 
 
 class Candidate(Protocol):
@@ -35,10 +36,12 @@ class Probe:
     """The lowest order that it can tell anything new about."""
     zeroed: int | None = None
     """Which entry of the cotangents is all zeros."""
+    own_targets: bool = False
+    """Whether the oracle has answered for these cotangents too."""
 
     def expected(self, case: Case, answers: Answers) -> Expected:
         """The targets under these cotangents."""
-        if self.name == BROADCAST:
+        if self.own_targets:
             assert answers.broadcast
             return answers.broadcast
         if self.zeroed is None:
@@ -63,7 +66,13 @@ def probes(case: Case, strided: bool) -> Iterator[Probe]:
         yield Probe(ZERO, (*case.cotangents[:k], zeros, *case.cotangents[k + 1 :]), k + 1, k)
     if strided and any(v.size > 1 for entry in case.cotangents for v in entry):
         yield Probe(STRIDED, tuple(tuple(map(_scattered, entry)) for entry in case.cotangents))
-    yield Probe(BROADCAST, case.broadcast_probe().cotangents)
+    uniform = case.has_uniform_cotangents()
+    yield Probe(
+        VARIED if uniform else BROADCAST, case.broadcast_probe().cotangents, own_targets=True
+    )
+    heads = case.cotangents[0]
+    if uniform and strided and all(v.size and (v == v.flat[0]).all() for v in heads):
+        yield Probe(BROADCAST, (tuple(np.broadcast_to(v.flat[0], v.shape) for v in heads),))
 
 
 def _scattered(v: np.ndarray) -> np.ndarray:

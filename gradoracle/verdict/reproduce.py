@@ -38,7 +38,10 @@ def _stands_alone(case: Case, finding: Finding) -> bool:
 
 def reproducer(case: Case, finding: Finding, op: str, arguments: dict[str, str]) -> str:
     """Code that calls `compare` again. `op` and `arguments` are the source text for the call."""
-    if _stands_alone(case, finding):
+    dense = all(x.flags.c_contiguous for x in case.inputs)
+    # A wrong value may come from the inputs' strides, which a literal does not have.
+    literal = dense or finding.order > 0
+    if literal and _stands_alone(case, finding):
         case = case.map_arrays(lambda array: array[finding.index].reshape(1))
     order = max(finding.order, 1)
     defaults = tuple(i for i, x in enumerate(case.inputs) if x.dtype.kind not in "biu")
@@ -52,7 +55,7 @@ def reproducer(case: Case, finding: Finding, op: str, arguments: dict[str, str])
         "seed": case.seed,
     }
     texts = {**arguments, **{key: repr(v) for key, v in options.items() if v is not None}}
-    if sum(x.size for x in case.inputs) > _SPELLED_OUT:
+    if not literal or sum(x.size for x in case.inputs) > _SPELLED_OUT:
         arrays = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in case.inputs)
         lines = [f"# inputs, and any cotangents, as in the failing call: {arrays}"]
     else:

@@ -141,6 +141,53 @@ def test_zero_cotangents_from_the_caller_hide_no_fault():
     assert not compare("sin", [X], candidate=FAULTS["scale"], cotangents=[torch.zeros(20, 8)])
 
 
+@pytest.mark.parametrize("factor", [0, -1, 2])
+def test_nor_do_ones_under_which_the_gradient_vanishes(factor):
+    options = {"inputs": [X], "cotangents": [torch.ones(20, 8)]}
+    assert compare("softmax", **options).power < 1e-4
+    faulty = tampered(lambda x: x.softmax(-1), lambda grad: factor * grad)
+    assert compare("softmax", **options, candidate=faulty).verdict == "wrong"
+
+
+def test_ones_are_also_tried_broadcast():
+    def backward(grad, y, x):
+        return (grad.as_strided(x.shape, x.stride()) if 0 in grad.stride() else grad) * x.cos()
+
+    report = compare("sin", [X], candidate=kernel(torch.sin, backward), cotangents=[1.0])
+    assert causes(report) == {"layout"}
+
+
+def test_a_zero_cotangent_makes_no_case_conclusive():
+    x = torch.full((4,), 0.99609375).bfloat16()
+    assert compare("arcsin", [x], cotangents=[0.0]).verdict == "inconclusive"
+
+
+def test_a_gradient_without_a_right_digit_does_not_pass_on_its_bound():
+    x = torch.linspace(2.2, 3, 16).bfloat16()
+    assert compare("tanh", [x])
+    assert not compare("tanh", [x], candidate=lambda x: x.tanh().detach())
+
+
+def test_forward_mode_does_not_claim_to_have_checked_a_tie():
+    x = torch.tensor([1.0, 2.0])
+    assert not compare("maximum", [x, x], candidate=lambda a, b: a.detach(), mode="forward")
+
+
+def test_a_scalar_weight_is_held_to_a_claimed_precision():
+    def scale(weight, x):
+        return weight * x.float()
+
+    options = {"inputs": [torch.tensor(1.3), X.bfloat16() + 2], "precision": "float32"}
+    assert compare("multiply", **options, candidate=scale)
+    assert not compare("multiply", **options, candidate=tampered(scale, lambda grad: 1.01 * grad))
+
+
+def test_a_candidate_that_is_falsy_or_returns_no_array():
+    assert causes(compare("sin", [X], candidate=torch.nn.Sequential())) >= {"forward"}
+    with pytest.raises(TypeError, match="returned NoneType"):
+        compare("sin", [X], candidate=lambda x: None)
+
+
 def test_the_where_trap_is_a_fault_of_the_candidate():
     report = compare(
         lambda x: jnp.where(x > 5, 3 * x, jnp.exp(x)),
