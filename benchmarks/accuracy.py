@@ -8,10 +8,12 @@ with autograd through the kernel's plain definition.
 """
 
 import argparse
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import jax
 import numpy as np
@@ -85,7 +87,10 @@ def _gradcheck(case: Case, inputs: list[torch.Tensor], seed: int) -> bool:
     torch.manual_seed(seed)
     checks = [torch.autograd.gradcheck, torch.autograd.gradgradcheck][: case.order]
     leaves = [x.clone().requires_grad_() for x in inputs]
-    with warnings.catch_warnings(action="ignore"):
+    # After a failure gradcheck builds the whole Jacobian for its message, which takes gigabytes.
+    module = sys.modules["torch.autograd.gradcheck"]
+    brief = patch.object(module, "_run_slow_mode_and_get_error", return_value="")
+    with brief, warnings.catch_warnings(action="ignore"):
         return all(c(case.candidate, leaves, fast_mode=True, raise_exception=False) for c in checks)
 
 

@@ -227,6 +227,12 @@ FORMULAS = {
         VECTOR,
         spread=3.0,
     ),
+    "arcsin, factored": Formula(
+        jnp.arcsin, torch.asin, lambda g, y, x: g * ((1 - x) * (1 + x)).rsqrt(), VECTOR, spread=0.2
+    ),
+    "arctanh, factored": Formula(
+        jnp.arctanh, torch.atanh, lambda g, y, x: g / (1 + x) / (1 - x), VECTOR, spread=0.2
+    ),
     "soft cap": Formula(
         lambda x: 30 * jnp.tanh(x / 30),
         lambda x: 30 * torch.tanh(x / 30),

@@ -17,6 +17,9 @@ _tanh = with_slopes(Atom(np.tanh, lax.tanh, absolute=1.0), lambda _, y: 1 - y * 
 _shifted_cos: Rule = with_slopes(Atom(np.cos, lax.cos, absolute=1.0), lambda x, _: -_shifted_sin(x))
 _shifted_sin: Rule = with_slopes(Atom(np.sin, lax.sin, absolute=1.0), lambda x, _: _shifted_cos(x))
 
+# 1 − x² cancels beside 1. As (1 − x)(1 + x) it does not, but then its derivative does beside 0.
+_one_minus_square = with_slopes(lambda x: 1 - x * x, lambda x, _: (1 - x) - (1 + x))
+
 # Each weight may come from the output, or as 1 less the other.
 _logaddexp: Rule = with_slopes(
     lambda a, b: jnp.maximum(a, b) + lax.log(1 + lax.exp(-lax.abs(a - b))),
@@ -57,13 +60,13 @@ def _modulo(floor: bool) -> Rule:
 
 TEXTBOOK.update(
     {
-        "acos": with_slopes(lax.acos, lambda x, _: -lax.rsqrt(1 - x * x)),
+        "acos": with_slopes(lax.acos, lambda x, _: -lax.rsqrt(_one_minus_square(x))),
         "acosh": with_slopes(lax.acosh, lambda x, _: lax.rsqrt(x * x - 1)),
-        "asin": with_slopes(lax.asin, lambda x, _: lax.rsqrt(1 - x * x)),
+        "asin": with_slopes(lax.asin, lambda x, _: lax.rsqrt(_one_minus_square(x))),
         "asinh": with_slopes(lax.asinh, lambda x, _: lax.rsqrt(x * x + 1)),
         "atan": with_slopes(lax.atan, lambda x, _: 1 / (1 + x * x)),
         "atan2": lax.atan2,
-        "atanh": with_slopes(lax.atanh, lambda x, _: 1 / (1 - x * x)),
+        "atanh": with_slopes(lax.atanh, lambda x, _: 1 / _one_minus_square(x)),
         "copysign()": with_slopes(
             lambda x, sign: jnp.abs(x) * jnp.sign(sign), lambda x, _, y: y / x, None
         ),
