@@ -21,7 +21,7 @@ def examples():
             yield pytest.param(page, needs, code, id=f"{page.name} {needs}".strip())
 
 
-@pytest.mark.parametrize(("page", "needs", "blocks"), examples())
+@pytest.mark.parametrize(("page", "needs", "blocks"), list(examples()))
 def test_examples_run(page, needs, blocks, tmp_path, monkeypatch):
     for module in needs.replace(",", " ").split():
         if module != "mxnet":

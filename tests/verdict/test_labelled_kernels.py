@@ -17,4 +17,6 @@ def test_the_other_checks_tell_a_gross_fault_from_a_sound_kernel():
     cases = {case.name: case for case in CASES}
     sound = others(cases["swiglu/upcast"], "float64", seed=0)
     assert sum(sound.values()) >= 3
-    assert not any(others(cases["swiglu/product_term_dropped"], "float64", seed=0).values())
+    faulty = others(cases["swiglu/product_term_dropped"], "float64", seed=0)
+    # Fast gradcheck widens its tolerance with the size of the arrays, and misses even this.
+    assert [check for check, passed in faulty.items() if passed] == ["torch gradcheck, fast mode"]
