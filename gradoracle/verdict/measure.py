@@ -105,7 +105,28 @@ class Measurement:
         for index in self._panels:
             if np.sqrt(np.mean(np.square(self.ratio[index]))) > _rms_limit(len(index)):
                 return True
-        return False
+        return self.peak > _NOISE_SIGMAS and self._worst_line() > 1
+
+    def _worst_line(self) -> float:
+        """The RMS test for each row, column and slice, as a share of its limit.
+
+        The other elements would dilute a fault in one line. A line may share one error, such as
+        its normaliser's, so the limit starts from that of one element.
+        """
+        shape, worst = self.got.shape, 0.0
+        usable = np.broadcast_to(self.checked & ~np.asarray(self.on_kink), self.ratio.shape)
+        if len(shape) < 2 or not usable.any():
+            return worst
+        sharpness = abs(self.target.value.reshape(-1)) / self.sigma
+        axes = range(len(shape))
+        lines = {(k,) for k in axes} | {tuple(j for j in axes if j != k) for k in axes}
+        for chosen in (usable, usable & (sharpness >= np.quantile(sharpness[usable], 0.75))):
+            squares = np.where(chosen, self.ratio**2, 0.0).reshape(shape)
+            for along in lines:
+                count = np.maximum(chosen.reshape(shape).sum(along), 1)
+                rms = np.sqrt(squares.sum(along) / count)
+                worst = max(worst, float(np.max(rms / (_NOISE_SIGMAS + 6 / np.sqrt(count)))))
+        return worst
 
     @property
     def passes(self) -> bool:

@@ -13,6 +13,12 @@ def test_the_verdict_matches_the_label(case):
         assert report.findings if case.faulty else report.ok, report
 
 
+@pytest.mark.parametrize("seed", [9, 17])
+def test_a_fault_in_a_few_rows_is_not_diluted_by_the_others(seed):
+    (case,) = [case for case in CASES if case.name == "softmax/last_block_skipped"]
+    assert verdict_of(case, "bfloat16", seed).verdict == "wrong"
+
+
 def test_the_other_checks_tell_a_gross_fault_from_a_sound_kernel():
     cases = {case.name: case for case in CASES}
     sound = others(cases["swiglu/upcast"], "float64", seed=0)

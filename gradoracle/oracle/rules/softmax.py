@@ -96,12 +96,12 @@ def _shifted(x: Array, axes: Axes, textbook: bool) -> Array:
     return x - (accumulated(_peak(x, axes)) if textbook else _peak(x, axes))
 
 
-def _centred(t: Array, probabilities: Array, axes: Axes, textbook: bool) -> Array:
-    """t − Σ p t. Measuring t from a dominant entry first keeps 1 − p from cancelling."""
-    if not textbook:
-        dominant = above(probabilities, 0.75)
-        t = jnp.where(dominant, 0.0, t - _sum(jnp.where(dominant, t, 0.0), axes))
-    return t - _sum(probabilities * t, axes)
+def _anchored(t: Array, probabilities: Array, axes: Axes, textbook: bool) -> Array:
+    """t, measured from a dominant entry. The result is the same, but 1 − p never cancels."""
+    if textbook:
+        return t
+    dominant = above(probabilities, 0.75)
+    return jnp.where(dominant, 0.0, t - _sum(jnp.where(dominant, t, 0.0), axes))
 
 
 def _log_total(shifted: Array, axes: Axes, textbook: bool) -> Array:
@@ -125,7 +125,9 @@ def softmax(x: Array, axes: Axes, textbook: bool) -> Array:
 @softmax.defjvp
 def _softmax_jvp(axes: Axes, textbook: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     y = softmax(primals[0], axes, textbook)
-    return y, y * _centred(tangents[0], y, axes, textbook)
+    # This form transposes to y · (g − Σ y g), in which the error of y does not count twice.
+    weighted = y * _anchored(tangents[0], y, axes, textbook)
+    return y, weighted - y * _sum(weighted, axes)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))
@@ -141,7 +143,8 @@ def _log_softmax_jvp(
 ) -> tuple[Array, Array]:
     y = log_softmax(primals[0], axes, textbook)
     probabilities = lax.exp(y) if textbook else softmax(primals[0], axes, False)
-    return y, _centred(tangents[0], probabilities, axes, textbook)
+    t = _anchored(tangents[0], probabilities, axes, textbook)
+    return y, t - _sum(probabilities * t, axes)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
