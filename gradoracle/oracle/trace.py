@@ -12,6 +12,7 @@ import numpy as np
 from gradoracle._case import Arrays, Case, Part
 from gradoracle._formats import is_floating
 from gradoracle._op import Op
+from gradoracle.oracle import forget
 from gradoracle.oracle.program import Program, flatten
 from gradoracle.oracle.rewrite import Rewriter, read
 from gradoracle.oracle.walk import ELEMENTWISE
@@ -43,6 +44,7 @@ class Definition:
     """An operator at fixed shapes and parameters."""
 
     def __init__(self, op: Op, types: tuple[Type, ...], params: Mapping[str, Any]) -> None:
+        forget.meet(object())
         self.op, self.types, self.params = op, types, params
         jaxpr = self._trace(op.function)
         self.outputs: list[Type] = [_wide(t) for t in jaxpr.out_avals]
@@ -107,6 +109,7 @@ class Definition:
 def trace(op: Op, inputs: Arrays, params: Mapping[str, Any]) -> Definition:
     """The definition for these inputs. An `Op` is traced once; a bare function at every call."""
     types = tuple(map(_wide, inputs))
+    forget.meet(tuple((x.shape, x.dtype) for x in inputs))
     if op.elementwise and len({t.shape for t in types}) == 1:
         types = tuple(Type((), t.dtype) for t in types)
     if op._pure and all(map(_is_plain, params.values())):

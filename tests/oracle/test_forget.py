@@ -1,0 +1,38 @@
+"""JAX's caches stay bounded under ever new shapes, and the caller's own stay whole."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr
+
+import gradoracle
+from gradoracle.oracle import forget
+
+
+def visit(sizes):
+    for size in sizes:
+        gradoracle.reference(lambda x: jnp.sin(x).sum(), [np.ones(size)])
+
+
+def traces_of(sizes):
+    gc.collect()
+    jaxprs = [found for found in gc.get_objects() if type(found) is Jaxpr]
+    return sum(any(v.aval.shape in [(n,) for n in sizes] for v in j.invars) for j in jaxprs)
+
+
+def test_old_shapes_are_forgotten_and_the_callers_function_is_not(monkeypatch):
+    traced = []
+    own = jax.jit(lambda x: traced.append(x) or jnp.sin(x))
+    own(1.0)
+    early = range(7001, 7006)
+    monkeypatch.setattr(forget, "LIMIT", 10**6)
+    visit(early)
+    assert traces_of(early) >= len(early)
+
+    monkeypatch.setattr(forget, "LIMIT", 8)
+    visit(range(7101, 7111))
+    assert traces_of(early) == 0
+    own(2.0)
+    assert len(traced) == 1
