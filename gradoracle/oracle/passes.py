@@ -9,7 +9,7 @@ import numpy as np
 from gradoracle._case import Part
 from gradoracle.oracle import kinks
 from gradoracle.oracle.evaluate import Problem, Reading
-from gradoracle.oracle.walk import Walk
+from gradoracle.oracle.walk import ProductWalk, Walk
 
 
 @dataclass
@@ -40,8 +40,9 @@ def run(
     """Walk a problem, once for each format that its parts are in."""
     arithmetics = {part: problem.arithmetic(part) for part in problem.derivatives.parts}
     found, readings = Pass({}, np.False_, careful=careful), {}
+    plain = problem.derivatives.flat and xp is np and not careful
     for arithmetic in dict.fromkeys(arithmetics.values()):
-        walk = Walk(arithmetic, xp, careful=careful)
+        walk = (ProductWalk if plain else Walk)(arithmetic, xp, careful=careful)
         readings[arithmetic] = problem.read(walk, values, zero_vectors=zero_vectors)
         for near in walk.branches.values():
             found.opened = found.opened | (near if problem.derivatives.flat else near.any())
