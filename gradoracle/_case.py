@@ -115,6 +115,10 @@ class Case:
 
         Under those a gradient may vanish, as softmax's does, and so hide any fault.
         """
+        return self._uniform
+
+    @cached_property
+    def _uniform(self) -> bool:
         return any(map(_is_uniform, self.cotangents))
 
     def broadcast_probe(self) -> "Case":
@@ -125,6 +129,10 @@ class Case:
         backward that clips its cotangent shows. Zeros in the caller's cotangents would hide a
         fault, so then every order is run. If the caller's are uniform, these vary instead.
         """
+        return self._broadcast_probe
+
+    @cached_property
+    def _broadcast_probe(self) -> "Case":
         if self.has_uniform_cotangents():
             cotangents = tuple(
                 tuple(_varied(v, [self.seed, 2, order, k]) for k, v in enumerate(entry))
@@ -136,7 +144,8 @@ class Case:
             value = -1.25 if v.size and v.flat[0].real > 0 else 1.25
             return np.broadcast_to(np.array(value, v.dtype), v.shape)
 
-        order = 1 if all(v.all() for entry in self.cotangents for v in entry) else self.order
+        zeros = self.order > 1 and any((v == 0).any() for entry in self.cotangents for v in entry)
+        order = self.order if zeros else 1
         cotangents = tuple(tuple(map(constant, entry)) for entry in self.cotangents[:order])
         return replace(self, order=order, cotangents=cotangents, tangents=())
 

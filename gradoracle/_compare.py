@@ -7,7 +7,7 @@ from typing import Any, ParamSpec
 
 from gradoracle._arguments import as_list, prepare
 from gradoracle._case import Case
-from gradoracle._expected import Answers
+from gradoracle._expected import Oracle
 from gradoracle._frameworks import choose
 from gradoracle._observe import Observer
 from gradoracle._op import Op, resolve
@@ -16,6 +16,7 @@ from gradoracle.adapters.base import Adapter
 from gradoracle.verdict.judge import judge
 from gradoracle.verdict.report import GradientError, Report
 from gradoracle.verdict.reproduce import reproducer
+from gradoracle.verdict.runs import Runs
 
 P = ParamSpec("P")
 
@@ -85,17 +86,9 @@ def compare(
                 "it; pass the function to check as candidate="
             )
         candidate = operator.function
-    answers = answer.answer(definition, case, choose_device(device, (adapter.device, *devices)))
+    oracle = answer.oracle(definition, case, choose_device(device, (adapter.device, *devices)))
     source = None if listed else _source_name(operator.function, "my_definition")
-    return try_candidate(
-        case,
-        answers,
-        lambda: answer.relaxed(definition, case),
-        adapter,
-        candidate,
-        devices,
-        source,
-    )
+    return try_candidate(case, oracle, adapter, candidate, devices, source)
 
 
 def adapter_for(candidate: Any, framework: Any, inputs: list[Any], device: str | None) -> Adapter:
@@ -114,8 +107,7 @@ def adapter_for(candidate: Any, framework: Any, inputs: list[Any], device: str |
 
 def try_candidate(
     case: Case,
-    answers: Answers,
-    relaxed: Callable[[], Answers | None],
+    oracle: Oracle,
     adapter: Adapter,
     candidate: Any,
     devices: Sequence[str | None] = (),
@@ -128,7 +120,8 @@ def try_candidate(
     kernel = candidate
     if source is None and callable(candidate) and adapter.name in ("jax", "torch"):
         kernel = gauges.WRAPPERS.get(case.op, lambda kernel: kernel)(candidate)
-    report = judge(case, answers, relaxed, Observer(adapter, case, kernel, devices), adapter.name)
+    runs = Runs(case, oracle.shapes, Observer(adapter, case, kernel, devices))
+    report = judge(runs, oracle.answers(), oracle.relaxed, adapter.name)
     report = replace(report, notes=(*report.notes, *adapter.notes()))
     if not report.findings:
         return report

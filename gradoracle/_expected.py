@@ -1,6 +1,8 @@
 """The oracle's answer to a case: plain arrays, from which a verdict needs no JAX."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +33,19 @@ class Target:
     """Jumps: only `low` and `high` themselves are valid, and nothing between them."""
     estimated: bool = False
     """Whether σ comes from random probes of some primitive, for want of a rule."""
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The arrays that are present, by name."""
+        return {k: v for k, v in vars(self).items() if v is not None and k != "estimated"}
+
+    def map_arrays(self, change: Callable[[np.ndarray], np.ndarray]) -> "Target":
+        """The same target with `change` applied to every array."""
+        changed = {name: change(array) for name, array in self.arrays().items()}
+        return Target(**changed, estimated=self.estimated)
+
+    def at(self, index: Any) -> "Target":
+        """Some of the elements."""
+        return self.map_arrays(lambda array: array[index])
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,3 +82,19 @@ class Answers:
     broadcast: Expected | None
     """For `Case.broadcast_probe()`; None without reverse mode."""
     device: str = "cpu"
+
+
+class Oracle(NamedTuple):
+    """A source of answers to one case, live or stored. They are computed when asked for."""
+
+    shapes: list[tuple[int, ...]]
+    """Of the operator's floating outputs."""
+    answers: Callable[[], Answers]
+    relaxed: Callable[[], Answers | None]
+    """The answers in the next lower precision, if there is one."""
+
+    @classmethod
+    def stored(cls, answers: Answers, relaxed: Callable[[], Answers | None]) -> "Oracle":
+        """The source of answers that are already there."""
+        shapes = [t.value.shape for part, t in answers.main.targets.items() if not part.order]
+        return cls(shapes, lambda: answers, relaxed)

@@ -1,6 +1,8 @@
 """Ask a framework for every part of a case."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -32,20 +34,23 @@ class Observer:
             case.wrt,
             conjugate=case.conjugate,
         )
-        self.outputs: list[Data] = []
+        self.outputs: list[tuple[str, str | None]] = []
+        """The dtype and the device of each floating output."""
 
     def values(self) -> list[np.ndarray]:
         """The floating outputs. This comes first: cotangents take the outputs' dtypes."""
-        self.outputs = [y for y in self.adapter.evaluate(self.job) if y is not None]
-        return [y.values for y in self.outputs]
+        outputs = [y for y in self.adapter.evaluate(self.job) if y is not None]
+        self.outputs = [(y.dtype, y.device) for y in outputs]
+        return [np.asarray(y.values) for y in outputs]
 
-    def reverse(self, cotangents: Sequence[Arrays]) -> Observed:
+    def reverse(self, cotangents: Sequence[Arrays], scattered: bool = False) -> Observed:
         """The reverse-mode parts of order `len(cotangents)`."""
         order, wrt = len(cotangents), self.job.wrt
-        heads = [to_data(v, y.dtype, y.device) for v, y in zip(cotangents[0], self.outputs)]
-        results = self.adapter.evaluate(
-            self.job._replace(vectors=[heads, *map(self._like_inputs, cotangents[1:])])
-        )
+        heads = [to_data(v, *like) for v, like in zip(cotangents[0], self.outputs)]
+        vectors = [heads, *map(self._like_inputs, cotangents[1:])]
+        if scattered:
+            vectors = [list(map(_scattered, entry)) for entry in vectors]
+        results = self.adapter.evaluate(self.job._replace(vectors=vectors))
         parts = [Part(order, "reverse", "input", wrt=i) for i in wrt]
         parts += [Part(order, "reverse", "cotangent", output=k) for k in range(len(heads))]
         return _named(parts if order > 1 else parts[: len(wrt)], results)
@@ -66,7 +71,14 @@ class Observer:
         return [to_data(v, x.dtype, x.device) for v, x in zip(entry, inputs)]
 
 
+def _scattered(v: Data) -> Data:
+    """The same elements, column-major and with a gap after each."""
+    if v.values.size < 2:
+        return v
+    return v._replace(strides=tuple(accumulate(v.values.shape[:-1], mul, initial=2)))
+
+
 def _named(parts: list[Part], results: list[Data | None]) -> Observed:
     if len(results) != len(parts):
         raise RuntimeError(f"the adapter returned {len(results)} arrays for {len(parts)} parts")
-    return {part: None if y is None else y.values for part, y in zip(parts, results)}
+    return {part: None if y is None else np.asarray(y.values) for part, y in zip(parts, results)}

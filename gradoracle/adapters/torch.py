@@ -290,15 +290,14 @@ _DUAL_LEVEL = threading.RLock()  # PyTorch has one for the whole process.
 
 
 class _Fresh(torch.autograd.Function):
-    """A copy with the same strides that is no leaf, so that a kernel may write into it."""
+    """The same memory as a tensor that is no leaf and no view, so that a kernel may write into it.
+
+    Nothing reads the original afterwards: each job has arrays of its own, and uses each once.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Any) -> Any:
-        if x.is_contiguous():
-            return x.clone()
-        x = x.resolve_conj()
-        buffer = x.untyped_storage().clone()
-        return x.new_empty(0).set_(buffer, x.storage_offset(), x.shape, x.stride())
+        return x.resolve_conj().data
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:

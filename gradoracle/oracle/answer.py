@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
 
 from gradoracle._case import Case, Part
-from gradoracle._expected import ELEMENT_SIGMAS, Answers, Expected
+from gradoracle._expected import ELEMENT_SIGMAS, Answers, Expected, Oracle
 from gradoracle._formats import FLOAT32, FLOAT64, TF32, finest, widen
 from gradoracle.oracle import devices, passes, targets
-from gradoracle.oracle.blocks import expect_in_blocks, map_blocks
+from gradoracle.oracle.blocks import Joined, map_blocks
 from gradoracle.oracle.evaluate import Problem
 from gradoracle.oracle.trace import Definition
 
@@ -28,27 +29,53 @@ def _on_host() -> Iterator[None]:
         yield
 
 
-def _expect(problem: Problem, device: str = "cpu") -> Expected:
-    def expect(problem: Problem) -> Expected:
-        first = devices.first_pass(problem, device)
-        with _on_host():
-            return targets.expect(problem, first)
+def _walked(problem: Problem, device: str) -> Expected:
+    first = devices.first_pass(problem, device)
+    with _on_host():
+        return targets.expect(problem, first)
 
-    if problem.derivatives.flat:
-        return expect_in_blocks(problem, expect, devices.block_size(device))
-    return expect(problem)
+
+def _expect(
+    problem: Problem, device: str, probe: Case | None = None
+) -> tuple[Expected, Expected | None]:
+    """A problem's targets, and those of its broadcast probe if they follow from them."""
+    if not problem.derivatives.flat:
+        return _walked(problem, device), None
+    x = problem.case.inputs[0]
+    main, broadcast = Joined(x.shape, x.size), Joined(x.shape, x.size)
+
+    def work(place: slice, block: Problem) -> bool:
+        main.add(place, expected := _walked(block, device))
+        with np.errstate(all="ignore"):
+            rescaled = probe and targets.rescaled(block, expected, probe)
+        if rescaled:
+            broadcast.add(place, rescaled)
+        return bool(rescaled)
+
+    follows = all(map_blocks(problem, work, devices.block_size(device)))
+    whole = main.expected()
+    if not follows:
+        return whole, None
+    values = {part: target for part, target in whole.targets.items() if not part.order}
+    return whole, Expected(values | broadcast.expected().targets)
 
 
 def _answer(problem: Problem, definition: Definition, device: str) -> Answers:
-    case, main = problem.case, _expect(problem, device)
-    if not case.cotangents:
-        return Answers(main, None, device)
-    probe = case.broadcast_probe()
-    with np.errstate(all="ignore"):
-        broadcast = targets.rescaled(problem, main, probe)
-    if not broadcast:
-        broadcast = _expect(Problem(definition.derivatives(probe), probe, problem.claimed), device)
+    probe = problem.case.broadcast_probe() if problem.case.cotangents else None
+    main, broadcast = _expect(problem, device, probe)
+    if probe and not broadcast:
+        again = Problem(definition.derivatives(probe), probe, problem.claimed)
+        broadcast = _expect(again, device)[0]
     return Answers(main, broadcast, device)
+
+
+def oracle(definition: Definition, case: Case, device: str = "cpu") -> Oracle:
+    """The answers to a case, for later. A definition that has no derivative is refused now."""
+    definition.derivatives(case)
+    shapes = [(case.inputs[0] if case.elementwise else y).shape for y in definition.outputs]
+    return Oracle(
+        shapes, partial(answer, definition, case, device), partial(relaxed, definition, case)
+    )
 
 
 def answer(definition: Definition, case: Case, device: str = "cpu") -> Answers:
@@ -78,7 +105,7 @@ def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part
     problem = Problem.of(definition.derivatives(case), case.map_arrays(widen))
     if not problem.derivatives.flat:
         return determine(problem)
-    pieces = [piece for _, piece in map_blocks(problem, determine, devices.block_size(device))]
+    pieces = map_blocks(problem, lambda _, block: determine(block), devices.block_size(device))
     shape = case.inputs[0].shape
     return {part: np.concatenate([p[part] for p in pieces]).reshape(shape) for part in pieces[0]}
 

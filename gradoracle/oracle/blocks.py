@@ -1,80 +1,75 @@
 """Run an elementwise problem flat and in blocks, so that time and memory stay linear."""
 
-import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields, replace
+import threading
+from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
-from gradoracle._expected import Expected, Target, Ties
+from gradoracle._blocks import in_blocks
+from gradoracle._case import Part
+from gradoracle._expected import Expected, Target
 from gradoracle.oracle.evaluate import Problem
 from gradoracle.oracle.ties import no_ties
 
 T = TypeVar("T")
 
-BLOCK = 2**15
-"""Elements in a block on the host, few enough for a walk to stay in the processor's cache."""
-_ARRAYS = [field.name for field in fields(Target) if field.name != "estimated"]
-_THREADS = min(os.cpu_count() or 1, 4)
 
-
-def blocks(problem: Problem, size: int = BLOCK) -> Iterator[tuple[slice, Problem]]:
-    """The blocks of a flat problem, each with its place."""
-    flat = replace(problem, case=problem.case.map_arrays(lambda array: array.reshape(-1)))
+def map_blocks(problem: Problem, work: Callable[[slice, Problem], T], size: int | None) -> list[T]:
+    """`work` for each block of a flat problem, with the block's place."""
     count = problem.case.inputs[0].size
-    for start in range(0, max(count, 1), size):
-        place = slice(start, min(start + size, count))
-        yield place, flat if count <= size else flat.subset(place)
+    if problem.case.inputs[0].ndim != 1:
+        problem = replace(problem, case=problem.case.map_arrays(lambda array: array.reshape(-1)))
+
+    def block(place: slice) -> T:
+        return work(place, problem if place == slice(0, count) else problem.subset(place))
+
+    return in_blocks(block, count, size)
 
 
-def map_blocks(
-    problem: Problem, work: Callable[[Problem], T], size: int = BLOCK
-) -> Iterator[tuple[slice, T]]:
-    """`work` for each block, on several threads, in order and with the block's place."""
-    places, problems = zip(*blocks(problem, size))
-    if len(places) == 1:
-        yield places[0], work(problems[0])
-        return
-    with ThreadPoolExecutor(_THREADS) as pool:
-        # A few blocks at a time: finished ones would otherwise pile up in memory.
-        for start in range(0, len(places), 4 * _THREADS):
-            batch = slice(start, start + 4 * _THREADS)
-            yield from zip(places[batch], pool.map(work, problems[batch]))
+class Joined:
+    """The targets of a flat problem, which threads fill in block by block."""
 
+    def __init__(self, shape: tuple[int, ...], count: int) -> None:
+        self.shape, self.count = shape, count
+        self._arrays: dict[Part, dict[str, np.ndarray]] = {}
+        self._unkinked: list[tuple[Part, slice]] = []
+        self._spans: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._lock = threading.Lock()
 
-def expect_in_blocks(
-    problem: Problem, expect: Callable[[Problem], Expected], size: int = BLOCK
-) -> Expected:
-    """`expect` for each block, joined into targets of the problem's shape."""
-    shape, count = problem.case.inputs[0].shape, problem.case.inputs[0].size
-    arrays: dict = {part: {} for part in problem.derivatives.parts}
-    spans = []
-    for place, expected in map_blocks(problem, expect, size):
+    def add(self, place: slice, expected: Expected) -> None:
+        """Take one block."""
         for part, target in expected.targets.items():
-            _store(arrays[part], target, place, count)
+            if place == slice(0, self.count):
+                self._arrays[part] = target.arrays()
+                continue
+            for name, block in target.arrays().items():
+                self._whole(part, name, block.dtype)[place] = block
+            if target.low is None:
+                self._unkinked.append((part, place))
         if expected.ties is not None:
             which, element = np.divmod(expected.ties.span_index, place.stop - place.start)
-            spans.append((which * count + place.start + element, expected.ties.span_basis))
-    targets = {
-        part: Target(**{name: array.reshape(shape) for name, array in found.items()})
-        for part, found in arrays.items()
-    }
-    ties: Ties | None = None
-    if spans:
-        index, basis = map(np.concatenate, zip(*spans))
-        ties = replace(no_ties(), span_index=index, span_basis=basis)
-    return Expected(targets, ties)
+            index = which * self.count + place.start + element
+            self._spans[place.start] = index, expected.ties.span_basis
 
+    def _whole(self, part: Part, name: str, dtype: np.dtype) -> np.ndarray:
+        with self._lock:
+            arrays = self._arrays.setdefault(part, {})
+            if name not in arrays:
+                arrays[name] = (np.zeros if dtype.kind == "b" else np.empty)(self.count, dtype)
+            return arrays[name]
 
-def _store(whole: dict[str, np.ndarray], target: Target, place: slice, count: int) -> None:
-    for name in _ARRAYS:
-        block, is_range = getattr(target, name), name in ("low", "high")
-        if block is not None and block.size == count:
-            whole[name] = block
-            continue
-        if block is not None and name not in whole:
-            whole[name] = whole["value"].copy() if is_range else np.zeros(count, block.dtype)
-        if block is not None or (is_range and name in whole):
-            whole[name][place] = target.value if block is None else block
+    def expected(self) -> Expected:
+        """The whole, once every block has come."""
+        for part, place in self._unkinked:
+            if "low" in (arrays := self._arrays[part]):
+                arrays["low"][place] = arrays["high"][place] = arrays["value"][place]
+        targets = {
+            part: Target(**arrays).map_arrays(lambda array: array.reshape(self.shape))
+            for part, arrays in self._arrays.items()
+        }
+        if not self._spans:
+            return Expected(targets)
+        index, basis = map(np.concatenate, zip(*(self._spans[k] for k in sorted(self._spans))))
+        return Expected(targets, replace(no_ties(), span_index=index, span_basis=basis))

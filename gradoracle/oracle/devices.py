@@ -10,7 +10,6 @@ import numpy as np
 
 from gradoracle._formats import FLOAT64, is_floating, widen
 from gradoracle.oracle import passes
-from gradoracle.oracle.blocks import BLOCK
 from gradoracle.oracle.evaluate import Problem, Reading
 
 _DEVICE_BLOCKS = (2**12, 2**16, 2**20)
@@ -41,9 +40,9 @@ def choose_device(asked: str | None, inputs: Iterable[str | None] = ()) -> str:
     return "cpu"
 
 
-def block_size(device: str) -> int:
-    """How many elements of a flat problem to take at a time."""
-    return BLOCK if device == "cpu" else _DEVICE_BLOCKS[-1]
+def block_size(device: str) -> int | None:
+    """How many elements of a flat problem to take at a time. None for the host's usual number."""
+    return None if device == "cpu" else _DEVICE_BLOCKS[-1]
 
 
 class CompiledWalk:

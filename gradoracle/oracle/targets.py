@@ -113,16 +113,19 @@ def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dic
 
 
 def rescaled(problem: Problem, main: Expected, probe: Case) -> Expected | None:
-    """An elementwise problem's targets under the broadcast probe, if no new walk is needed.
+    """A flat problem's gradients under the broadcast probe, if no new walk is needed.
 
     Each first-order element is linear in its own cotangent, and so is its σ.
     """
     case, head = problem.case, widen(problem.case.cotangents[0][0])
-    if not problem.derivatives.flat or case.outputs > 1 or probe.order > 1 or head.dtype != float:
+    constant = probe.cotangents[0][0]
+    if case.outputs > 1 or probe.order > 1 or head.dtype != float or not head.size:
         return None
-    factor = widen(probe.cotangents[0][0].flat[:1]).sum() / head
+    if constant.size > 1 and any(constant.strides):  # The probe varies a caller's constant.
+        return None
+    factor = float(constant.flat[0]) / head
     size = abs(factor)
-    if not 1 <= size.min(initial=1.0) <= size.max(initial=1.0) <= 4:
+    if not 1 <= size.min() <= size.max() <= 4:
         return None
     targets = {}
     for part in probe.parts():
@@ -131,9 +134,9 @@ def rescaled(problem: Problem, main: Expected, probe: Case) -> Expected | None:
             return None
         if part.order:
             value, sigma = target.value * factor, target.sigma * size
-            if not abs(value).max(initial=0.0) < format.largest / 4:
+            if not (magnitude := abs(value)).max() < format.largest / 4:
                 return None
-            # The rescaling rounds twice more, in float64.
-            target = Target(value, sigma + 2.0**-53 * abs(value) if format is FLOAT64 else sigma)
-        targets[part] = target
+            if format is FLOAT64:  # The rescaling rounds twice more.
+                sigma += 2.0**-53 * magnitude
+            targets[part] = Target(value, sigma)
     return Expected(targets)

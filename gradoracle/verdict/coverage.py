@@ -18,7 +18,7 @@ def check(part: Part, measured: Measurement) -> Check:
     return Check(
         **part._asdict(),
         verdict=Verdict.INCONCLUSIVE if part.order and measured.unconvincing else Verdict.PASS,
-        size=measured.got.size,
+        size=measured.result.size,
         checked=measured.count,
         power=measured.power(),
     )

@@ -122,7 +122,7 @@ def _diagnose(
         return Diagnosis(Cause.INVALID_SUBGRADIENT, "on a kink or jump, and valid for neither side")
     if not np.any(got[np.isfinite(got)]):
         return Diagnosis(Cause.MISSING, "the gradient is absent or zero throughout")
-    if replace(measured, got=-measured.got).passes:
+    if replace(measured, result=-measured.got).passes:
         return Diagnosis(Cause.SIGN, "the negated gradient would pass", -1.0)
     if (factor := _common_factor(measured, failing, imprecise)) is not None:
         shown = f"1 {factor - 1:+.3g}" if abs(factor - 1) < 1e-3 else f"{factor:.5g}"
@@ -152,12 +152,12 @@ def _common_factor(measured: Measurement, failing: np.ndarray, imprecise: bool) 
     factor = 1 + float(np.sum(weight * (got / expected - 1).real) / np.sum(weight))
     if not np.isfinite(factor) or factor == 0:
         return None
-    if not replace(measured, got=measured.got / factor).passes:
+    if not replace(measured, result=measured.got / factor).passes:
         return None
     # Some factor fits any one element, so one alone must show a round factor.
     simple = Fraction(factor).limit_denominator(4)
     round_factor = (
-        simple not in (0, 1) and replace(measured, got=measured.got / float(simple)).passes
+        simple not in (0, 1) and replace(measured, result=measured.got / float(simple)).passes
     )
     return factor if round_factor or len(failing) >= (4 if imprecise else 2) else None
 

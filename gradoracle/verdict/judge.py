@@ -1,4 +1,4 @@
-"""Run a candidate on a case and its probes, and reach a verdict."""
+"""Hold a candidate's runs against the oracle's answers, and reach a verdict."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,24 +6,14 @@ from functools import cache
 
 import numpy as np
 
-from gradoracle._case import Arrays, Case, Part
+from gradoracle._case import Case, Part
 from gradoracle._expected import Answers, Expected, Target
-from gradoracle._formats import widen
-from gradoracle.adapters.base import Unsupported
 from gradoracle.verdict import coverage
 from gradoracle.verdict.diagnose import Diagnosis, finding, shape_finding
 from gradoracle.verdict.measure import Measurement, broken_ties
-from gradoracle.verdict.probes import (
-    BROADCAST,
-    STRIDED,
-    VARIED,
-    ZERO,
-    Candidate,
-    Observed,
-    Probe,
-    probes,
-)
+from gradoracle.verdict.probes import BROADCAST, STRIDED, VARIED, ZERO, Observed, Probe, dense
 from gradoracle.verdict.report import Cause, Check, Finding, Report, Verdict, worst
+from gradoracle.verdict.runs import Runs
 
 _ZERO_COTANGENT = Diagnosis(
     Cause.NAN_AT_ZERO_COTANGENT,
@@ -34,15 +24,13 @@ _TIES = Diagnosis(Cause.INVALID_SUBGRADIENT, "the shares of tied elements do not
 
 
 def judge(
-    case: Case,
-    answers: Answers,
-    relaxed: Callable[[], Answers | None],
-    candidate: Candidate,
-    framework: str,
+    runs: Runs, answers: Answers, relaxed: Callable[[], Answers | None], framework: str
 ) -> Report:
     """The report for a candidate. `relaxed` gives the answers in the next lower precision."""
-    trial = _Trial(case, answers, cache(relaxed), candidate)
-    trial.run()
+    case, trial = runs.case, _Trial(runs, answers, relaxed)
+    with np.errstate(all="ignore"):
+        for run in runs.runs:
+            trial.compare(*run)
     checks, notes = coverage.conclude(case, trial.checks, answers.main, trial.findings)
     return Report(
         verdict=worst([check.verdict for check in checks]),
@@ -61,116 +49,48 @@ def judge(
 
 
 class _Trial:
-    def __init__(
-        self,
-        case: Case,
-        answers: Answers,
-        relaxed: Callable[[], Answers | None],
-        candidate: Candidate,
-    ) -> None:
-        self.case, self.answers, self.relaxed, self.candidate = case, answers, relaxed, candidate
-        self.checks: dict[Part, Check] = {}
+    def __init__(self, runs: Runs, answers: Answers, relaxed: Callable[[], Answers | None]) -> None:
+        self.case, self.candidate, self.seen = runs.case, runs.candidate, runs.main
+        self.answers, self.relaxed = answers, cache(relaxed)
+        self.checks = {p: Check(**p._asdict(), verdict=Verdict.UNSUPPORTED) for p in runs.declined}
         self.findings: dict[Part, Finding] = {}
-        self.notes: list[str] = []
-        self.seen: Observed = {}
-        """What the main run gave."""
+        self.notes = list(runs.notes)
+        if runs.outputs != self.case.outputs:
+            first, what = self.case.parts()[0], "a number of floating outputs of"
+            self.findings[first] = shape_finding(first, runs.outputs, self.case.outputs, what)
 
-    def run(self) -> None:
-        case = self.case
-        if not self.values():
-            return
-        depth = self.climb("reverse", self.candidate.reverse, case.cotangents)
-        self.climb("forward", self.candidate.forward, case.tangents)
-        for probe in probes(case, self.candidate.strided):
-            for order in range(probe.first, min(depth, len(probe.cotangents)) + 1):
-                try:
-                    observed = self.candidate.reverse(probe.cotangents[:order])
-                except Exception as error:
-                    if probe.name == ZERO:
-                        raise
-                    self.refused_layout(probe, order, error)
-                    break
-                self.compare(observed, probe)
-
-    def refused_layout(self, probe: Probe, order: int, error: Exception) -> None:
-        """A kernel may refuse a probe's strides. It must still get the same numbers right."""
-        self.compare(self.candidate.reverse(_dense(probe.cotangents[:order])), probe)
-        reason = str(error).strip().partition("\n")[0]
-        self.notes.append(
-            f"under {probe.name} the candidate raised {type(error).__name__}: {reason}"
-        )
-
-    def values(self) -> bool:
-        """Judge order 0, and say whether its shapes let us go on."""
-        parts = self.case.parts()[: self.case.outputs]
-        try:
-            values = self.candidate.values()
-        except Unsupported as error:
-            self.decline(parts, str(error))
-            return False
-        if len(values) != len(parts):
-            what = "a number of floating outputs of"
-            self.findings[parts[0]] = shape_finding(parts[0], len(values), len(parts), what)
-            return False
-        return self.compare(dict(zip(parts, values)))
-
-    def climb(self, mode: str, derive: Callable[..., Observed], vectors: tuple[Arrays, ...]) -> int:
-        """Judge one order after another, and return how many could be judged."""
-        for order in range(1, len(vectors) + 1):
-            try:
-                observed = derive(vectors[:order])
-            except Unsupported as error:
-                parts = [p for p in self.case.parts() if p.mode == mode and p.order >= order]
-                self.decline(parts, f"order {order} in {mode} mode is unsupported: {error}")
-                return order - 1
-            if not self.compare(observed):
-                return order - 1
-        return len(vectors)
-
-    def decline(self, parts: list[Part], reason: str) -> None:
-        self.checks.update({p: Check(**p._asdict(), verdict=Verdict.UNSUPPORTED) for p in parts})
-        self.notes.append(reason)
-
-    def compare(self, observed: Observed, probe: Probe | None = None) -> bool:
-        """Judge one run, and say whether its shapes were right."""
-        expected, fits = self.expected(self.answers, probe), True
-        with np.errstate(all="ignore"):
-            measured = {}
-            for part, got in observed.items():
-                target = expected.targets[part]
-                if got is not None and got.shape != target.value.shape:
-                    self.record(part, shape_finding(part, got.shape, target.value.shape))
-                    fits = False
-                elif not (probe and self.repeats(part, got, target, expected.ties is None)):
-                    measured[part] = self.measure(part, got, target)
-            for part, measurement in measured.items():
-                if not probe:
-                    self.seen[part] = observed[part]
-                    self.checks[part] = coverage.check(part, measurement)
-                elif probe.name == VARIED:
-                    self.checks[part] = coverage.weakest(self.checks[part], part, measurement)
-                self.note_excuses(part, measurement, probe)
-                if not measurement.passes and not self.is_wrong(part):
-                    self.fail(part, measurement, probe)
+    def compare(self, observed: Observed, probe: Probe | None) -> None:
+        """Judge one run."""
+        expected, measured = probe.expected(self.answers) if probe else self.answers.main, {}
+        for part, got in observed.items():
+            shape = expected.targets[part].value.shape
+            if got is not None and got.shape != shape:
+                self.record(part, shape_finding(part, got.shape, shape))
+            elif not (probe and self.repeats(part, got, probe)):
+                measured[part] = self.measure(part, got, self.target(self.answers, part, probe))
+        for part, measurement in measured.items():
+            if not probe:
+                self.checks[part] = coverage.check(part, measurement)
+            elif probe.name == VARIED:
+                self.checks[part] = coverage.weakest(self.checks[part], part, measurement)
+            self.note_excuses(part, measurement, probe)
+            if not measurement.passes and not self.is_wrong(part):
+                self.fail(part, measurement, probe)
+        if not probe or probe.zeroed is None:
             self.compare_ties(expected, measured, probe)
-        return fits
 
-    def repeats(self, part: Part, got: np.ndarray | None, target: Target, untied: bool) -> bool:
+    def repeats(self, part: Part, got: np.ndarray | None, probe: Probe) -> bool:
         """Whether a probe gave what is known to pass, or has been judged before."""
-        if target is self.answers.main.targets[part]:
-            seen = self.seen[part]
-            same = got is seen or (
-                got is not None and seen is not None and np.array_equal(got, seen)
-            )
-            return untied and same
-        zero = not any(target.value.strides) and not target.value.flat[:1].any()
-        return zero and target.low is None and (got is None or not got.any())
+        if probe.zeroes(part):
+            return got is None
+        untied = probe.zeroed is not None or self.answers.main.ties is None
+        return not probe.own_targets and untied and got is self.seen[part]
 
-    def expected(self, answers: Answers, probe: Probe | None) -> Expected:
-        return probe.expected(self.case, answers) if probe else answers.main
+    def target(self, answers: Answers, part: Part, probe: Probe | None) -> Target:
+        return probe.target(self.case, answers, part) if probe else answers.main.targets[part]
 
     def measure(self, part: Part, got: np.ndarray | None, target: Target) -> Measurement:
-        got = np.zeros(target.value.shape) if got is None else widen(np.asarray(got))
+        got = np.zeros(target.value.shape) if got is None else got
         inputs = self.case.inputs if self.case.elementwise else ()
         return Measurement(target, got, self.case.format_of(part).largest, inputs)
 
@@ -189,7 +109,7 @@ class _Trial:
             return
         if not probe and all(v.all() for entry in self.case.vectors_of(part) for v in entry):
             return
-        if np.any(excused & ~np.isfinite(measured.got) & (measured.target.value == 0)):
+        if np.any(excused & ~np.isfinite(measured.result) & (measured.target.value == 0)):
             self.notes.append(
                 "the candidate is not finite under a zero cotangent where the derivative is "
                 "singular or overflows; strict=True demands 0 at a singular point"
@@ -198,7 +118,7 @@ class _Trial:
     def fail(self, part: Part, measured: Measurement, probe: Probe | None) -> None:
         verdict, lower = Verdict.WRONG, self.relaxed()
         if lower:
-            again = replace(measured, target=self.expected(lower, probe).targets[part])
+            again = replace(measured, target=self.target(lower, part, probe))
             # A pass that a wider bound has made meaningless does not count.
             if again.passes and (np.all(again.checked) or 2 * again.count > measured.count):
                 verdict = Verdict.IMPRECISE
@@ -224,7 +144,7 @@ class _Trial:
         if probe and probe.name == STRIDED:
             return _LAYOUT
         if (not probe or probe.name == BROADCAST) and not all(v.flags.c_contiguous for v in arrays):
-            got = self.candidate.reverse(_dense(cotangents))[part]
+            got = self.candidate.reverse(dense(cotangents))[part]
             return _LAYOUT if self.measure(part, got, measured.target).passes else None
         return None
 
@@ -254,7 +174,3 @@ class _Trial:
                     tied=own,
                 )
                 self.record(part, found)
-
-
-def _dense(cotangents: tuple[Arrays, ...]) -> list[Arrays]:
-    return [tuple(np.array(v, order="C") for v in entry) for entry in cotangents]

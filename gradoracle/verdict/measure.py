@@ -1,14 +1,18 @@
 """Hold one array against its target: the element test, the RMS test and the test of ties."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from gradoracle import _blocks
 from gradoracle._case import Arrays
 from gradoracle._expected import ELEMENT_SIGMAS, Target, Ties
 from gradoracle._formats import widen
+
+T = TypeVar("T")
 
 _RMS_SIGMAS = 2.0
 _NOISE_SIGMAS = 3.0
@@ -26,15 +30,35 @@ def _flat(mask: np.ndarray | None) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """The errors of one array, flattened."""
+    """The errors of one array, flattened.
+
+    What a pass needs is found block by block. Only a failure needs arrays of the full size.
+    """
 
     target: Target
-    got: np.ndarray
-    """In float64, and of the target's shape."""
+    result: np.ndarray
+    """What the candidate gave, of the target's shape."""
     largest: float
     """The largest number of the array's format, at which a kernel may saturate."""
     inputs: Arrays = ()
     """The inputs, if each element of the array depends on its own alone."""
+
+    @cached_property
+    def got(self) -> np.ndarray:
+        """The result in float64."""
+        return widen(self.result)
+
+    def _at(self, index: Any) -> "Measurement":
+        return Measurement(self._flat_target.at(index), self.result.reshape(-1)[index], self.largest)
+
+    @cached_property
+    def _flat_target(self) -> Target:
+        return self.target.map_arrays(lambda array: array.reshape(-1))
+
+    def _in_blocks(self, work: Callable[["Measurement"], T]) -> list[T]:
+        if self.result.size <= _blocks.BLOCK:
+            return [work(self)]
+        return _blocks.in_blocks(lambda place: work(self._at(place)), self.result.size)
 
     @cached_property
     def nearest(self) -> np.ndarray:
@@ -52,7 +76,7 @@ class Measurement:
         """|got − nearest|. Zero where nothing can be judged, and infinite for a NaN that can."""
         got, nearest, target = self.got.reshape(-1), self.nearest, self.target
         error = abs(got - nearest)
-        if target.unchecked is None and np.isfinite(np.max(error, initial=0.0)):
+        if target.unchecked is None and error.max(initial=0.0) < np.inf:
             return error
         if got.dtype.kind == "f":
             saturated = (abs(nearest) > self.largest) & (got * np.sign(nearest) >= self.largest)
@@ -78,13 +102,13 @@ class Measurement:
         target = self.target
         checked = True if target.unchecked is None else ~_flat(target.unchecked)
         if target.excused is not None:
-            checked = checked & ~(_flat(target.excused) & ~np.isfinite(self.got.reshape(-1)))
+            checked = checked & ~(_flat(target.excused) & ~np.isfinite(self.result.reshape(-1)))
         return checked
 
     @property
     def count(self) -> int:
         """How many elements are checked."""
-        return self.got.size if self.checked is True else int(np.count_nonzero(self.checked))
+        return self.result.size if self.checked is True else int(np.count_nonzero(self.checked))
 
     @cached_property
     def on_kink(self) -> Any:
@@ -95,7 +119,7 @@ class Measurement:
     @cached_property
     def peak(self) -> float:
         """The largest error / σ."""
-        return float(np.max(self.ratio, initial=0.0))
+        return float(np.max(self._in_blocks(lambda block: block.ratio.max(initial=0.0))))
 
     @cached_property
     def biased(self) -> bool:
@@ -103,7 +127,7 @@ class Measurement:
         if self.peak <= _RMS_SIGMAS:
             return False
         for index in self._panels:
-            if np.sqrt(np.mean(np.square(self.ratio[index]))) > _rms_limit(len(index)):
+            if np.sqrt(np.mean(np.square(self._at(index).ratio))) > _rms_limit(len(index)):
                 return True
         return self.peak > _NOISE_SIGMAS and self._worst_line() > 1
 
@@ -113,8 +137,8 @@ class Measurement:
         The other elements would dilute a fault in one line. A line may share one error, such as
         its normaliser's, so the limit starts from that of one element.
         """
-        shape, worst = self.got.shape, 0.0
-        usable = np.broadcast_to(self.checked & ~np.asarray(self.on_kink), self.ratio.shape)
+        shape, worst = self.result.shape, 0.0
+        usable = np.broadcast_to(self.checked & ~np.asarray(self.on_kink), self.result.size)
         if len(shape) < 2 or not usable.any():
             return worst
         sharpness = abs(self.target.value.reshape(-1)) / self.sigma
@@ -141,10 +165,12 @@ class Measurement:
         and count once. Which elements are chosen never depends on the candidate's errors.
         """
         value, usable = self.target.value.reshape(-1), self.checked & ~np.asarray(self.on_kink)
-        index = np.flatnonzero(usable) if np.ndim(usable) else np.arange(value.size)
-        if len(index) > _SAMPLE:
+        count = np.count_nonzero(usable) if np.ndim(usable) else value.size
+        index = np.arange(min(count, _SAMPLE))
+        if count > _SAMPLE:
             # Steps of the golden ratio meet all rows and columns alike.
-            index = index[(np.arange(_SAMPLE) * 0.6180339887498949 % 1 * len(index)).astype(int)]
+            index = (index * 0.6180339887498949 % 1 * count).astype(int)
+        index = np.flatnonzero(usable)[index] if np.ndim(usable) else index
         identity = abs(value[index])
         if self.inputs:
             columns = [widen(x.flat[index]) * np.pi**k for k, x in enumerate(self.inputs)]
@@ -163,24 +189,31 @@ class Measurement:
         """Whether the sharpest element stands above its noise, and still has no right digit."""
         if self.peak <= _RMS_SIGMAS:
             return False
+        sharpness, ratio = max(self._in_blocks(Measurement._sharpest), key=lambda pair: pair[0])
+        return bool(sharpness > _NOISE_SIGMAS and ratio > 0.9 * sharpness)
+
+    def _sharpest(self) -> tuple[float, float]:
         usable = self.checked & ~np.asarray(self.on_kink)
         sharpness = np.where(usable, abs(self.nearest) / self.sigma, 0.0)
         k = np.argmax(sharpness)
-        return bool(sharpness[k] > _NOISE_SIGMAS and self.ratio[k] > 0.9 * sharpness[k])
+        return sharpness[k], self.ratio[k]
+
+    def _sharpness(self) -> np.ndarray:
+        """|reference| / σ, and 0 where an element proves nothing."""
+        sharpness = abs(self.target.value.reshape(-1)) / self.sigma
+        if self.checked is True and self.on_kink is False:
+            return sharpness
+        return np.where(self.checked & ~np.asarray(self.on_kink), sharpness, 0.0)
 
     def power(self) -> float | None:
         """The smallest error, as a share of every element, that is sure to fail."""
-        value = abs(self.target.value.reshape(-1))
-        if self.target.low is not None:
-            value = np.where(self.on_kink, 0.0, value)
-        sharpness = value / self.sigma
-        sharpest = np.max(sharpness, initial=0.0, where=self.checked)
+        sharpest = np.max(self._in_blocks(lambda block: block._sharpness().max(initial=0.0)))
         if not sharpest > 0:
             return None
         power = (ELEMENT_SIGMAS + _NOISE_SIGMAS) / sharpest
         if power > 1e-4:  # Below that, a finer figure is not worth a sort.
             for index in self._panels:
-                rms = np.sqrt(np.mean(np.square(sharpness[index])))
+                rms = np.sqrt(np.mean(np.square(self._at(index)._sharpness())))
                 power = min(power, (_rms_limit(len(index)) + 1.5) / rms)
         return float(power)
 

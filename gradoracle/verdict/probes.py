@@ -22,7 +22,7 @@ class Candidate(Protocol):
     strided: bool
 
     def values(self) -> list[np.ndarray]: ...
-    def reverse(self, cotangents: Sequence[Arrays]) -> Observed: ...
+    def reverse(self, cotangents: Sequence[Arrays], scattered: bool = False) -> Observed: ...
     def forward(self, tangents: Sequence[Arrays]) -> Observed: ...
 
 
@@ -38,23 +38,24 @@ class Probe:
     """Which entry of the cotangents is all zeros."""
     own_targets: bool = False
     """Whether the oracle has answered for these cotangents too."""
+    scattered: bool = False
+    """Whether the candidate gets them column-major, with a gap after each element."""
 
-    def expected(self, case: Case, answers: Answers) -> Expected:
-        """The targets under these cotangents."""
+    def zeroes(self, part: Part) -> bool:
+        """Whether a part must be 0. It is linear in each cotangent but its own."""
+        return self.zeroed is not None and not (part.kind == "cotangent" and self.zeroed == 0)
+
+    def expected(self, answers: Answers) -> Expected:
+        """The oracle's answers under these cotangents, or under those before any was zeroed."""
         if self.own_targets:
             assert answers.broadcast
             return answers.broadcast
-        if self.zeroed is None:
-            return answers.main
-        # Every part is linear in each of its cotangents, so the oracle need not run again.
-        targets = {
-            part: target
-            if part.kind == "cotangent" and self.zeroed == 0
-            else _zero(case, part, target)
-            for part, target in answers.main.targets.items()
-            if part.mode == "reverse" and part.order >= self.first
-        }
-        return Expected(targets)
+        return answers.main
+
+    def target(self, case: Case, answers: Answers, part: Part) -> Target:
+        """What a part should be under these cotangents."""
+        target = self.expected(answers).targets[part]
+        return _zero(case, part, target) if self.zeroes(part) else target
 
 
 def probes(case: Case, strided: bool) -> Iterator[Probe]:
@@ -65,7 +66,7 @@ def probes(case: Case, strided: bool) -> Iterator[Probe]:
         zeros = tuple(np.zeros(v.shape, v.dtype) for v in entry)
         yield Probe(ZERO, (*case.cotangents[:k], zeros, *case.cotangents[k + 1 :]), k + 1, k)
     if strided and any(v.size > 1 for entry in case.cotangents for v in entry):
-        yield Probe(STRIDED, tuple(tuple(map(_scattered, entry)) for entry in case.cotangents))
+        yield Probe(STRIDED, case.cotangents, scattered=True)
     uniform = case.has_uniform_cotangents()
     yield Probe(
         VARIED if uniform else BROADCAST, case.broadcast_probe().cotangents, own_targets=True
@@ -75,13 +76,9 @@ def probes(case: Case, strided: bool) -> Iterator[Probe]:
         yield Probe(BROADCAST, (tuple(np.broadcast_to(v.flat[0], v.shape) for v in heads),))
 
 
-def _scattered(v: np.ndarray) -> np.ndarray:
-    """The same elements, column-major and with a gap after each."""
-    if v.size < 2:
-        return v
-    spaced = np.zeros((2, *v.shape), v.dtype, order="F")[0]
-    spaced[...] = v
-    return spaced
+def dense(cotangents: Sequence[Arrays]) -> list[Arrays]:
+    """The same numbers, row-major."""
+    return [tuple(np.array(v, order="C") for v in entry) for entry in cotangents]
 
 
 def _zero(case: Case, part: Part, target: Target) -> Target:

@@ -1,0 +1,24 @@
+"""Work through a long array in blocks, so that temporaries stay small and in the cache."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import TypeVar
+
+T = TypeVar("T")
+
+BLOCK = 2**15
+"""Elements in a block."""
+_THREADS = min(os.cpu_count() or 1, 4)
+
+
+def in_blocks(work: Callable[[slice], T], count: int, size: int | None = None) -> list[T]:
+    """`work` for each block of `count` elements, on several threads. There is at least one."""
+    size = size or BLOCK
+    if count <= size:
+        return [work(slice(0, count))]
+    places = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+    context = copy_context()  # It holds NumPy's error state.
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(lambda place: context.copy().run(work, place), places))
