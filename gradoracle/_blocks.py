@@ -13,12 +13,15 @@ BLOCK = 2**15
 _THREADS = min(os.cpu_count() or 1, 4)
 
 
+def places(count: int, size: int) -> list[slice]:
+    """The blocks of `count` elements. There is at least one."""
+    return [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
+
+
 def in_blocks(work: Callable[[slice], T], count: int, size: int | None = None) -> list[T]:
-    """`work` for each block of `count` elements, on several threads. There is at least one."""
-    size = size or BLOCK
-    if count <= size:
-        return [work(slice(0, count))]
-    places = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+    """`work` for each block, on several threads."""
+    if len(blocks := places(count, size or BLOCK)) == 1:
+        return [work(blocks[0])]
     context = copy_context()  # It holds NumPy's error state.
     with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(lambda place: context.copy().run(work, place), places))
+        return list(pool.map(lambda place: context.copy().run(work, place), blocks))

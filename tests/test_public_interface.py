@@ -44,7 +44,7 @@ SIGNATURES = {
 COMMANDS = {
     "ops": "--json",
     "check": "framework --ops --dtypes --order --mode --strict --seed --seeds --python --device "
-    "--known --write-known --json --junit --html --jobs --scheduler --timeout",
+    "--known --write-known --json --junit --html --jobs --scheduler --timeout --no-cache",
     "fixtures write": "folder --ops --dtypes --order --seed --check",
     "fixtures verify": "folder framework --python --device",
     "bench": "--ops --order --sizes --frameworks --device --timeout --json --plot",

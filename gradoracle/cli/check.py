@@ -50,6 +50,7 @@ _FILE = options.OutputFile()
     metavar="SECONDS",
     help="A case that takes longer is an error.  [default: 300]",
 )
+@click.option("--no-cache", is_flag=True, help="Neither use nor keep work from other sweeps.")
 def check(
     ops: "list[Op]",
     dtypes: list[str],
@@ -62,6 +63,7 @@ def check(
     html: Path | None,
     jobs: int | None,
     scheduler: str | None,
+    no_cache: bool,
     **how: Any,
 ) -> None:
     """Check FRAMEWORK's own operators on inputs drawn from their domains.
@@ -73,7 +75,7 @@ def check(
     from gradoracle.sweep import known_failures
     from gradoracle.sweep.plan import Settings, plan
 
-    settings = Settings(**how)
+    settings = Settings(**how, cache=not no_cache)
     if not 0 < settings.timeout < math.inf:
         raise click.BadParameter("give a number of seconds above 0", param_hint="'--timeout'")
     if jobs and scheduler:

@@ -1,13 +1,13 @@
 """Run an elementwise problem flat and in blocks, so that time and memory stay linear."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from gradoracle._blocks import in_blocks
+from gradoracle._blocks import in_blocks, places
 from gradoracle._case import Part
 from gradoracle._expected import Expected, Target
 from gradoracle.oracle.evaluate import Problem
@@ -16,14 +16,24 @@ from gradoracle.oracle.ties import no_ties
 T = TypeVar("T")
 
 
+def _flattened(problem: Problem) -> Problem:
+    if problem.case.inputs[0].ndim == 1:
+        return problem
+    return replace(problem, case=problem.case.map_arrays(lambda array: array.reshape(-1)))
+
+
+def blocks(problem: Problem, size: int) -> Iterator[tuple[slice, Problem]]:
+    """The blocks of a flat problem, each with its place."""
+    flat = _flattened(problem)
+    return ((place, flat.subset(place)) for place in places(flat.case.inputs[0].size, size))
+
+
 def map_blocks(problem: Problem, work: Callable[[slice, Problem], T], size: int | None) -> list[T]:
-    """`work` for each block of a flat problem, with the block's place."""
-    count = problem.case.inputs[0].size
-    if problem.case.inputs[0].ndim != 1:
-        problem = replace(problem, case=problem.case.map_arrays(lambda array: array.reshape(-1)))
+    """`work` for each of those, on several threads."""
+    flat, count = _flattened(problem), problem.case.inputs[0].size
 
     def block(place: slice) -> T:
-        return work(place, problem if place == slice(0, count) else problem.subset(place))
+        return work(place, flat if place == slice(0, count) else flat.subset(place))
 
     return in_blocks(block, count, size)
 
@@ -33,7 +43,7 @@ class Joined:
 
     def __init__(self, shape: tuple[int, ...], count: int) -> None:
         self.shape, self.count = shape, count
-        self._arrays: dict[Part, dict[str, np.ndarray]] = {}
+        self._arrays: dict[Part, dict[str, Any]] = {}
         self._unkinked: list[tuple[Part, slice]] = []
         self._spans: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._lock = threading.Lock()

@@ -6,13 +6,14 @@ JAX holds a trace of each of its own functions for every shape that it has met, 
 
 import gc
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 
 LIMIT = 512
 """How many new definitions and shapes JAX may remember."""
 
-_JITTED = type(jax.jit(lambda: None))
+_JITTED: Any = type(jax.jit(lambda: None))
 _met: set[Hashable] = set()
 
 

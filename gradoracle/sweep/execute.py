@@ -4,14 +4,15 @@ import traceback
 from dataclasses import replace
 from functools import lru_cache
 
-from gradoracle._arguments import prepare
-from gradoracle._compare import compare
+from gradoracle._case import Case
+from gradoracle._compare import try_candidate
 from gradoracle._formats import COMPLEX_DTYPES, parse_dtype
 from gradoracle._samples import Drawn, draw
 from gradoracle.adapters.base import Adapter
 from gradoracle.ops import lookup
 from gradoracle.sweep.plan import Settings, Task
 from gradoracle.sweep.results import Result, belongs, split
+from gradoracle.sweep.store import Store
 from gradoracle.verdict.report import Report, Verdict
 from gradoracle.verdict.reproduce import reproducer
 
@@ -24,21 +25,22 @@ def _drawn(op: str, dtype: str, seed: int) -> list[Drawn]:
     return list(draw(lookup(op), parse_dtype(dtype), seed))
 
 
-def execute(settings: Settings, adapter: Adapter, task: Task) -> list[Result]:
+def execute(settings: Settings, adapter: Adapter, store: Store, task: Task) -> list[Result]:
     """The task's results. An exception makes `error` of the orders that raise it."""
     if reason := _declined(adapter, task):
         return task.unjudged(settings, Verdict.UNSUPPORTED, reason)
     try:
-        return _judged(settings, adapter, task)
+        return _judged(settings, adapter, store, task)
     except Exception as error:
         errors = task.unjudged(settings, Verdict.ERROR, explain(error))
     if settings.mode == "both":
         modes = [replace(settings, mode=mode) for mode in ("reverse", "forward")]
-        apart = [result for each in modes for result in execute(each, adapter, task)]
+        apart = [result for each in modes for result in execute(each, adapter, store, task)]
         return apart if any(result.verdict is Verdict.ERROR for result in apart) else errors
     if settings.order == 1:
         return errors
-    return [*execute(replace(settings, order=settings.order - 1), adapter, task), errors[-1]]
+    lower = replace(settings, order=settings.order - 1)
+    return [*execute(lower, adapter, store, task), errors[-1]]
 
 
 def explain(error: Exception) -> str:
@@ -51,23 +53,14 @@ def explain(error: Exception) -> str:
     return "\n".join([*lines, "".join(traceback.format_tb(error.__traceback__, -3)).rstrip()])
 
 
-def _judged(settings: Settings, adapter: Adapter, task: Task) -> list[Result]:
+def _judged(settings: Settings, adapter: Adapter, store: Store, task: Task) -> list[Result]:
     drawn = _drawn(task.op, task.dtype, task.seed)[task.number]
-    report = compare(
-        task.op,
-        drawn.inputs,
-        framework=adapter,
-        order=settings.order,
-        mode=settings.mode,
-        params=drawn.params,
-        strict=settings.strict,
-        seed=task.seed,
-        device=settings.device,
-    )
+    case, oracle = store.ask(lookup(task.op), drawn, task.seed, settings, adapter)
+    report = try_candidate(case, oracle, adapter, None)
     results = []
     for result in split(report, dtype=task.dtype, sample=task.sample, mode=settings.mode):
         if result.failed:
-            code = _reproducer(settings, adapter, drawn, report, result)
+            code = _reproducer(settings, adapter, case, report, result)
             command = task.command(settings, result.order, result.mode)
             results.append(replace(result, reproducer=code, command=command))
         elif not task.empty:
@@ -87,20 +80,10 @@ def _declined(adapter: Adapter, task: Task) -> str | None:
 
 
 def _reproducer(
-    settings: Settings, adapter: Adapter, drawn: Drawn, report: Report, result: Result
+    settings: Settings, adapter: Adapter, case: Case, report: Report, result: Result
 ) -> str:
     """Code for this result's own failure; the report's is for its worst. Empty if too long."""
     own = [found for found in report.findings if belongs(found, result.order, result.mode)]
-    case = prepare(
-        lookup(result.op),
-        drawn.inputs,
-        order=settings.order,
-        mode=settings.mode,
-        params=drawn.params,
-        strict=settings.strict,
-        seed=result.seed,
-        adapter=adapter,
-    ).case
     places = {"python": settings.python, "device": settings.device}
     where = "".join(f", {name}={place!r}" for name, place in places.items() if place)
     name = repr(adapter.name)

@@ -26,6 +26,7 @@ class Settings:
     python: str | None = None
     device: str | None = None
     timeout: float = 300.0
+    cache: bool = True
 
 
 class Task(NamedTuple):

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from gradoracle._case import Case, Part
+from gradoracle._case import Part
 from gradoracle._expected import Answers, Expected, Target
 from gradoracle.verdict import coverage
 from gradoracle.verdict.diagnose import Diagnosis, finding, shape_finding

@@ -49,7 +49,9 @@ class Measurement:
         return widen(self.result)
 
     def _at(self, index: Any) -> "Measurement":
-        return Measurement(self._flat_target.at(index), self.result.reshape(-1)[index], self.largest)
+        return Measurement(
+            self._flat_target.at(index), self.result.reshape(-1)[index], self.largest
+        )
 
     @cached_property
     def _flat_target(self) -> Target:

@@ -10,6 +10,7 @@ from gradoracle.ops import catalogue, lookup
 from gradoracle.sweep.execute import execute
 from gradoracle.sweep.plan import Settings, batches, plan
 from gradoracle.sweep.results import Sweep, split
+from gradoracle.sweep.store import Store
 from tests.sweep.harness import result
 from tests.sweep.planted import Planted
 
@@ -20,7 +21,7 @@ def run(tmp_path, monkeypatch):
 
     def run(op, sample, dtype="float32", **options):
         (task,) = [t for t in plan([lookup(op)], [dtype], [0]) if t.sample == sample]
-        return execute(Settings("planted", **options), Planted(), task)
+        return execute(Settings("planted", **options), Planted(), Store(None), task)
 
     return run
 
