@@ -1,5 +1,6 @@
 """Arrays as callers give them, as host arrays, and as data for an adapter."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,11 @@ def to_data(array: np.ndarray, dtype: str | None = None, device: str | None = No
     return Data(values, dtype, strides_of(array), device)
 
 
+@cache
+def _reader(framework: str) -> Adapter:
+    return adapter(framework)
+
+
 def read_array(
     given: Any, what: str, reader: Adapter | None = None, integers: bool = False
 ) -> tuple[np.ndarray, str | None]:
@@ -47,7 +53,7 @@ def read_array(
     `reader` reads the arrays of a framework that we do not know.
     """
     if name := owner(given):
-        reader = adapter(name)
+        reader = _reader(name)
     elif isinstance(given, np.ndarray | np.generic) or not hasattr(given, "dtype"):
         reader = None
     if reader:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-BLOCK = 2**15
+BLOCK = 2**16
 """Elements in a block."""
 _THREADS = min(os.cpu_count() or 1, 4)
 

@@ -122,7 +122,8 @@ def try_candidate(
         kernel = gauges.WRAPPERS.get(case.op, lambda kernel: kernel)(candidate)
     runs = Runs(case, oracle.shapes, Observer(adapter, case, kernel, devices))
     report = judge(runs, oracle.answers(), oracle.relaxed, adapter.name)
-    report = replace(report, notes=(*report.notes, *adapter.notes()))
+    if notes := adapter.notes():
+        report = replace(report, notes=(*report.notes, *notes))
     if not report.findings:
         return report
     arguments = {"framework": repr(adapter if adapter.python else adapter.name)}

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gradoracle.adapters._load import make_adapter
@@ -89,7 +90,12 @@ def _registered(name: str) -> str:
 
 def owner(array: Any) -> str | None:
     """The framework that an array belongs to. None for NumPy's arrays and Python's numbers."""
-    packages = {cls.__module__.partition(".")[0] for cls in type(array).__mro__}
+    return _owner(type(array))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=64)
+def _owner(kind: type) -> str | None:
+    packages = {cls.__module__.partition(".")[0] for cls in kind.__mro__}
     return next((name for name, f in FRAMEWORKS.items() if packages & set(f.packages)), None)
 
 

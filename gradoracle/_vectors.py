@@ -1,11 +1,14 @@
 """Cotangents and tangents: drawn from the seed, or read from the caller."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from gradoracle._arrays import read_array
+from gradoracle._blocks import BLOCK, places
 from gradoracle._case import Arrays
 from gradoracle._formats import is_floating
 
@@ -13,13 +16,19 @@ Slot = tuple[tuple[int, ...], bool]
 """The shape of one vector, and whether it is complex."""
 
 _SMALL = 8
+_REMEMBERED = 2**14
+"""Vectors of up to this many elements are kept for the next call of the same shape."""
 
 
 def _reals(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     """Random signs, and magnitudes from 0.5 to 0.9: none hides a fault, and none overflows."""
     while True:
-        v = random.uniform(-0.4, 0.4, shape)
-        v = np.asarray(v + np.copysign(0.5, v))
+        v = np.empty(shape)
+        for place in places(v.size, BLOCK):
+            block = random.random(out=v.reshape(-1)[place])
+            block *= 0.8
+            block -= 0.4
+            block += np.copysign(0.5, block)
         # In a short vector neither the sum nor the differences may be small by chance.
         if not 1 < v.size <= _SMALL or (v.min() < 0 < v.max() and abs(v.sum()) > 0.25):
             return v
@@ -48,13 +57,21 @@ def drawn(
     """A source of random vectors. Each depends on its order and place, and on no other."""
 
     def draw(order: int, place: int, slot: Slot) -> np.ndarray:
-        random, (shape, complex) = np.random.default_rng([seed, stream, order, place]), slot
-        v = _reals(random, shape)
-        return _rounded(
-            np.asarray(v + 1j * _reals(random, shape)) if complex else v, complex, dtypes
-        )
+        source = _remembered if math.prod(slot[0]) <= _REMEMBERED else _draw
+        return source((seed, stream, order, place), slot, tuple(dtypes))
 
     return draw
+
+
+def _draw(seed: tuple[int, ...], slot: Slot, dtypes: tuple[np.dtype, ...]) -> np.ndarray:
+    random, (shape, complex) = np.random.default_rng(seed), slot
+    v = _reals(random, shape)
+    v = _rounded(np.asarray(v + 1j * _reals(random, shape)) if complex else v, complex, dtypes)
+    v.flags.writeable = False
+    return v
+
+
+_remembered = lru_cache(maxsize=32)(_draw)
 
 
 def ones(order: int, place: int, slot: Slot) -> np.ndarray:

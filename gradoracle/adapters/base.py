@@ -16,6 +16,8 @@ from ._load import load_candidate
 
 Function = Callable[[list[Any]], list[Any]]
 
+_FLOATING = re.compile("float|complex|half|double")
+
 
 class Unsupported(Exception):
     """The framework declines this operator, order, mode or dtype."""
@@ -89,7 +91,7 @@ class Adapter:
 
     def is_floating(self, array: Any) -> bool:
         """Whether an output, which may be a tracer, is differentiated."""
-        return bool(re.search("float|complex|half|double", str(array.dtype)))
+        return bool(_FLOATING.search(str(array.dtype)))
 
     def vjp(
         self, function: Function, primals: list[Any], cotangents: list[Any], nested: bool
@@ -222,5 +224,6 @@ def storage(data: Data) -> np.ndarray:
     span = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides))
     buffer = np.full(max(span, values.size), 3 if data.floating else 0, values.dtype)
     steps = [stride * values.itemsize for stride in strides]
-    np.lib.stride_tricks.as_strided(buffer, values.shape, steps)[...] = values
+    if values.size:
+        np.ndarray(values.shape, values.dtype, buffer.view(np.uint8).data, 0, steps)[...] = values
     return buffer

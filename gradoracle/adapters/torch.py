@@ -1,8 +1,8 @@
 """PyTorch."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -304,6 +304,11 @@ class _Fresh(torch.autograd.Function):
         return grad
 
 
+def _writable(x: Any) -> Any:
+    """A small tensor is copied sooner than a Function is called."""
+    return x.clone() if x.numel() <= 2**14 and x.is_contiguous() else _Fresh.apply(x)
+
+
 def _refuses_to_differentiate(outputs: list[Any]) -> bool:
     """Whether a backward is `once_differentiable`, which would look like a zero gradient."""
     nodes, seen = [y.grad_fn for y in outputs], set()
@@ -334,47 +339,46 @@ class Torch(Adapter):
     def __init__(self, device: str | None = None) -> None:
         self.device = device
         try:
-            torch.empty(0, device=device)
+            if device is not None:
+                torch.empty(0, device=device)
         except (AssertionError, RuntimeError) as error:
             raise ValueError(f"PyTorch cannot use the device {device!r}: {error}") from None
 
     def array(self, data: Data) -> Any:
         values = storage(data) if data.strides else np.array(data.values, order="C")
         device = data.device or self.device or "cpu"
-        tensor = torch.from_numpy(values).to(device, getattr(torch, data.dtype))
+        tensor, dtype = torch.from_numpy(values), getattr(torch, data.dtype)
+        if device != "cpu" or tensor.dtype != dtype:
+            tensor = tensor.to(device, dtype)
         return tensor.as_strided(data.values.shape, data.strides) if data.strides else tensor
 
     def data(self, array: Any) -> Data:
-        tensor = array.detach()
-        if tensor.layout != torch.strided:
-            tensor = tensor.to_dense()
+        tensor = array if array.layout == torch.strided else array.detach().to_dense()
         if tensor.dtype == torch.complex32:
             tensor = tensor.to(torch.complex64)
         strides = None if tensor.is_contiguous() else tensor.stride()
         dtype = str(tensor.dtype).removeprefix("torch.")
-        if tensor.is_floating_point() and dtype not in ("float16", "float32", "float64"):
+        if dtype not in ("float16", "float32", "float64") and tensor.is_floating_point():
             tensor = tensor.float()
         return Data(tensor.numpy(force=True), dtype, strides, str(array.device))
 
-    @contextmanager
-    def context(self, job: Job) -> Iterator[None]:
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
+    def context(self, job: Job) -> AbstractContextManager[Any]:
+        if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+            return nullcontext()
+        return torch.inference_mode(False)  # This enables gradients too.
 
     def vjp(
         self, function: Function, primals: list[Any], cotangents: list[Any], nested: bool
     ) -> Sequence[Any]:
         primals = [x if nested else x.requires_grad_() for x in primals]
-        # The gradient is taken for a node of its own, whatever the kernel does to its argument.
-        anchors = [x.view_as(x) for x in primals]
-        outputs = function([_Fresh.apply(x) for x in anchors])
+        outputs = function(list(map(_writable, primals)))
         if _refuses_to_differentiate(outputs):
             raise Unsupported("the backward is marked once_differentiable")
         pairs = [(y, v) for y, v in zip(outputs, cotangents) if y.requires_grad]
         if not pairs:
             return [None] * len(primals)
-        ys, vs = zip(*((y, _Fresh.apply(v) if nested else v) for y, v in pairs))
-        return torch.autograd.grad(ys, anchors, vs, create_graph=nested, allow_unused=True)
+        ys, vs = zip(*((y, _writable(v) if nested else v) for y, v in pairs))
+        return torch.autograd.grad(ys, primals, vs, create_graph=nested, allow_unused=True)
 
     def jvp(
         self, function: Function, primals: list[Any], tangents: list[Any], nested: bool

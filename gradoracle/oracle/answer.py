@@ -16,6 +16,8 @@ from gradoracle.oracle.blocks import Joined, map_blocks
 from gradoracle.oracle.evaluate import Problem
 from gradoracle.oracle.trace import Definition
 
+_LADDER = {FLOAT64: replace(FLOAT32, floor=FLOAT64.floor), FLOAT32: TF32}
+"""The next lower precision, in the same range."""
 _JUMPS = {"ceil", "division", "floor", "round"}
 _DOUBT = 1e-4
 """A reference whose own bound exceeds this share of it is undetermined."""
@@ -25,7 +27,7 @@ _ABSOLUTE_DOUBT = 1e-9
 
 @contextmanager
 def _on_host() -> Iterator[None]:
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]), np.errstate(all="ignore"):
+    with jax.enable_x64(True), jax.default_device("cpu"), np.errstate(all="ignore"):
         yield
 
 
@@ -87,11 +89,12 @@ def relaxed(definition: Definition, case: Case) -> Answers | None:
     """The answers one step down the ladder float64, float32, tf32, if there is such a step."""
     problem = Problem.of(definition.derivatives(case), case)
     format = problem.claimed or finest(map(case.format_of, case.parts()))
-    step = {FLOAT64: FLOAT32, FLOAT32: TF32}.get(format)
     # In tf32 a quotient of 400 may be off by one. That is a wrong answer, not an imprecise one.
-    if not step or (step is TF32 and problem.derivatives.program.names() & _JUMPS):
+    if format not in _LADDER or (
+        format is FLOAT32 and problem.derivatives.program.names() & _JUMPS
+    ):
         return None
-    return _answer(replace(problem, claimed=replace(step, floor=format.floor)), definition, "cpu")
+    return _answer(replace(problem, claimed=_LADDER[format]), definition, "cpu")
 
 
 def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part, np.ndarray]:

@@ -46,14 +46,15 @@ class Joined:
         self._arrays: dict[Part, dict[str, Any]] = {}
         self._unkinked: list[tuple[Part, slice]] = []
         self._spans: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._only: Expected | None = None
         self._lock = threading.Lock()
 
     def add(self, place: slice, expected: Expected) -> None:
         """Take one block."""
+        if place == slice(0, self.count):
+            self._only = expected
+            return
         for part, target in expected.targets.items():
-            if place == slice(0, self.count):
-                self._arrays[part] = target.arrays()
-                continue
             for name, block in target.arrays().items():
                 self._whole(part, name, block.dtype)[place] = block
             if target.low is None:
@@ -72,13 +73,20 @@ class Joined:
 
     def expected(self) -> Expected:
         """The whole, once every block has come."""
+        flat = self._only or self._joined()
+        if len(self.shape) == 1:
+            return flat
+        shaped = {
+            part: target.map_arrays(lambda array: array.reshape(self.shape))
+            for part, target in flat.targets.items()
+        }
+        return Expected(shaped, flat.ties)
+
+    def _joined(self) -> Expected:
         for part, place in self._unkinked:
             if "low" in (arrays := self._arrays[part]):
                 arrays["low"][place] = arrays["high"][place] = arrays["value"][place]
-        targets = {
-            part: Target(**arrays).map_arrays(lambda array: array.reshape(self.shape))
-            for part, arrays in self._arrays.items()
-        }
+        targets = {part: Target(**arrays) for part, arrays in self._arrays.items()}
         if not self._spans:
             return Expected(targets)
         index, basis = map(np.concatenate, zip(*(self._spans[k] for k in sorted(self._spans))))

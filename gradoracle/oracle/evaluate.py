@@ -83,16 +83,15 @@ class Problem:
         for k, part in enumerate(parts):
             first, *others = results[k :: len(parts)]
             shape = values[0].shape if self.derivatives.flat else first.value.shape
-            value = xp.broadcast_to(first.value, shape)
+            whole = shape and first.value.shape == shape
+            value = first.value if whole else xp.broadcast_to(first.value, shape)
             if not walk.noisy:
                 readings[part] = Reading(value, None, None)
                 continue
             sigma = stable = _stored(walk, value, first.sigma)
             for other in others:
                 if other is not first and other.sigma is not None:
-                    # A formula that is not finite at a point earns nothing there.
-                    finite = xp.isfinite(other.value) & xp.isfinite(other.sigma)
-                    sigma = xp.maximum(sigma, xp.where(finite, other.sigma, 0.0))
+                    sigma = xp.maximum(sigma, _earned(xp, other))
             readings[part] = Reading(value, stable, sigma)
         return readings
 
@@ -107,9 +106,16 @@ def _loading_error(walk: Walk, value: Any, stored: Format, held: Format) -> Any:
     size = walk.xp.asarray(abs(value))
     if held.unit > stored.unit:
         return size * held.unit + walk.xp.minimum(size, held.floor)
-    if stored is FLOAT16 or (walk.xp is np and not size[size < stored.floor].any()):
+    if stored is FLOAT16 or (walk.xp is np and size.min(initial=np.inf) >= stored.floor):
         return None
-    return walk.xp.where(size < stored.floor, size, 0.0)
+    flushed = walk.xp.where(size < stored.floor, size, 0.0)
+    return None if walk.xp is np and not flushed.any() else flushed
+
+
+def _earned(xp: Any, other: Number) -> Any:
+    """Another formula's σ. Where it is not finite, it earns nothing."""
+    finite = xp.isfinite(other.value) & xp.isfinite(other.sigma)
+    return other.sigma if xp is np and finite.all() else xp.where(finite, other.sigma, 0.0)
 
 
 def _stored(walk: Walk, value: Any, sigma: Any) -> Any:

@@ -29,8 +29,12 @@ def expect(problem: Problem, first: Pass | None = None) -> Expected:
     return Expected(_classify(problem, targets, found), shared)
 
 
+def _some(mask: Any) -> bool:
+    return mask is not np.False_ and bool(mask.any())
+
+
 def _any(mask: Any, shape: tuple[int, ...]) -> np.ndarray | None:
-    return np.broadcast_to(mask, shape) if mask.any() else None
+    return np.broadcast_to(mask, shape) if _some(mask) else None
 
 
 def scale(problem: Problem, part: Part) -> float:
@@ -78,14 +82,14 @@ def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dic
             overflow if flat else overflow.any()
         )
 
-        unchecked = ~(bound <= size)
-        if unchecked.any():
+        unchecked: Any = np.False_
+        if not (bound <= size).all():
             enough = np.maximum(size, _negligible(problem, part))
             if target.estimated:  # A normwise bound checks the zeros of a result against its norm.
                 enough = np.maximum(enough, 1e-3 * size.max(initial=0.0, where=~unchecked))
             unchecked = ~(bound <= enough)
         exempt = np.False_ if target.exempt is None else target.exempt
-        if unchecked.any():
+        if _some(unchecked):
             # Where even the stable formula is mostly noise, a sound kernel may land on a pole.
             noisy = ~(ELEMENT_SIGMAS * found.readings[part].stable <= enough)
             excused = excused | (noisy & np.isfinite(value))
@@ -98,7 +102,7 @@ def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dic
             unchecked = unchecked | ~np.isfinite(value)
         if found.rescued and not case.strict:
             excused = excused | found.rescued[part]
-        if overflow.any():
+        if _some(overflow):
             unchecked = unchecked | (size > case.format_of(part).largest)
         if target.unchecked is not None:
             unchecked = unchecked | target.unchecked | exempt

@@ -108,10 +108,9 @@ class Definition:
 
 def trace(op: Op, inputs: Arrays, params: Mapping[str, Any]) -> Definition:
     """The definition for these inputs. An `Op` is traced once; a bare function at every call."""
-    types = tuple(map(_wide, inputs))
     forget.meet(tuple((x.shape, x.dtype) for x in inputs))
-    if op.elementwise and len({t.shape for t in types}) == 1:
-        types = tuple(Type((), t.dtype) for t in types)
+    scalar = op.elementwise and len({x.shape for x in inputs}) == 1
+    types = tuple(_type(() if scalar else x.shape, x.dtype) for x in inputs)
     if op._pure and all(map(_is_plain, params.values())):
         return _cached(op, types, _Params(params))
     return Definition(op, types, params)
@@ -139,10 +138,14 @@ def _cached(op: Op, types: tuple[Type, ...], params: _Params) -> Definition:
 
 
 def _wide(array: Any) -> Type:
-    dtype = np.dtype(array.dtype)
+    return _type(array.shape, np.dtype(array.dtype))
+
+
+@lru_cache(maxsize=256)
+def _type(shape: tuple[int, ...], dtype: np.dtype) -> Type:
     if is_floating(dtype):
         dtype = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
-    return Type(array.shape, dtype)
+    return Type(shape, dtype)
 
 
 def _is_elementwise(program: Program) -> bool:

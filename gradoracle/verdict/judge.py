@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cached_property
 
 import numpy as np
 
@@ -51,13 +51,17 @@ def judge(
 class _Trial:
     def __init__(self, runs: Runs, answers: Answers, relaxed: Callable[[], Answers | None]) -> None:
         self.case, self.candidate, self.seen = runs.case, runs.candidate, runs.main
-        self.answers, self.relaxed = answers, cache(relaxed)
+        self.answers, self.relax = answers, relaxed
         self.checks = {p: Check(**p._asdict(), verdict=Verdict.UNSUPPORTED) for p in runs.declined}
         self.findings: dict[Part, Finding] = {}
         self.notes = list(runs.notes)
         if runs.outputs != self.case.outputs:
             first, what = self.case.parts()[0], "a number of floating outputs of"
             self.findings[first] = shape_finding(first, runs.outputs, self.case.outputs, what)
+
+    @cached_property
+    def relaxed(self) -> Answers | None:
+        return self.relax()
 
     def compare(self, observed: Observed, probe: Probe | None) -> None:
         """Judge one run."""
@@ -116,7 +120,7 @@ class _Trial:
             )
 
     def fail(self, part: Part, measured: Measurement, probe: Probe | None) -> None:
-        verdict, lower = Verdict.WRONG, self.relaxed()
+        verdict, lower = Verdict.WRONG, self.relaxed
         if lower:
             again = replace(measured, target=self.target(lower, part, probe))
             # A pass that a wider bound has made meaningless does not count.

@@ -1,18 +1,15 @@
 """Hold one array against its target: the element test, the RMS test and the test of ties."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradoracle import _blocks
+from gradoracle._blocks import BLOCK, in_blocks
 from gradoracle._case import Arrays
 from gradoracle._expected import ELEMENT_SIGMAS, Target, Ties
 from gradoracle._formats import widen
-
-T = TypeVar("T")
 
 _RMS_SIGMAS = 2.0
 _NOISE_SIGMAS = 3.0
@@ -26,6 +23,15 @@ def _rms_limit(count: int) -> float:
 
 def _flat(mask: np.ndarray | None) -> Any:
     return np.False_ if mask is None else mask.reshape(-1)
+
+
+class _Extremes(NamedTuple):
+    peak: float
+    """The largest error / σ."""
+    sharpness: float
+    """The largest |reference| / σ."""
+    ratio: float
+    """error / σ at that sharpest element."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +62,6 @@ class Measurement:
     @cached_property
     def _flat_target(self) -> Target:
         return self.target.map_arrays(lambda array: array.reshape(-1))
-
-    def _in_blocks(self, work: Callable[["Measurement"], T]) -> list[T]:
-        if self.result.size <= _blocks.BLOCK:
-            return [work(self)]
-        return _blocks.in_blocks(lambda place: work(self._at(place)), self.result.size)
 
     @cached_property
     def nearest(self) -> np.ndarray:
@@ -119,9 +120,24 @@ class Measurement:
         return False if target.low is None else (target.low < target.high).reshape(-1)
 
     @cached_property
+    def _extremes(self) -> _Extremes:
+        if self.result.size <= BLOCK:
+            return self._own_extremes()
+        blocks = in_blocks(lambda place: self._at(place)._own_extremes(), self.result.size)
+        peak = np.max([block.peak for block in blocks])
+        return blocks[np.argmax([block.sharpness for block in blocks])]._replace(peak=peak)
+
+    def _own_extremes(self) -> _Extremes:
+        if not self.result.size:
+            return _Extremes(0.0, 0.0, 0.0)
+        sharpness = self._sharpness()
+        k = sharpness.argmax()
+        return _Extremes(self.ratio.max(), sharpness[k], self.ratio[k])
+
+    @property
     def peak(self) -> float:
         """The largest error / σ."""
-        return float(np.max(self._in_blocks(lambda block: block.ratio.max(initial=0.0))))
+        return float(self._extremes.peak)
 
     @cached_property
     def biased(self) -> bool:
@@ -189,16 +205,8 @@ class Measurement:
     @property
     def unconvincing(self) -> bool:
         """Whether the sharpest element stands above its noise, and still has no right digit."""
-        if self.peak <= _RMS_SIGMAS:
-            return False
-        sharpness, ratio = max(self._in_blocks(Measurement._sharpest), key=lambda pair: pair[0])
-        return bool(sharpness > _NOISE_SIGMAS and ratio > 0.9 * sharpness)
-
-    def _sharpest(self) -> tuple[float, float]:
-        usable = self.checked & ~np.asarray(self.on_kink)
-        sharpness = np.where(usable, abs(self.nearest) / self.sigma, 0.0)
-        k = np.argmax(sharpness)
-        return sharpness[k], self.ratio[k]
+        peak, sharpness, ratio = self._extremes
+        return bool(peak > _RMS_SIGMAS and sharpness > _NOISE_SIGMAS and ratio > 0.9 * sharpness)
 
     def _sharpness(self) -> np.ndarray:
         """|reference| / σ, and 0 where an element proves nothing."""
@@ -209,7 +217,7 @@ class Measurement:
 
     def power(self) -> float | None:
         """The smallest error, as a share of every element, that is sure to fail."""
-        sharpest = np.max(self._in_blocks(lambda block: block._sharpness().max(initial=0.0)))
+        sharpest = self._extremes.sharpness
         if not sharpest > 0:
             return None
         power = (ELEMENT_SIGMAS + _NOISE_SIGMAS) / sharpest

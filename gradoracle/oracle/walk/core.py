@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -128,6 +129,13 @@ class Walk:
         value = widen(np.asarray(value))
         if not is_inexact(value):
             return Number(value)
+        if value.ndim:
+            return self._inexact_constant(value)
+        settings = self.arithmetic, self.noisy, self.careful
+        known = _scalar(value.tobytes(), value.dtype, *settings)
+        return Number(value, known.sigma, None, known.zero, known.dyadic)
+
+    def _inexact_constant(self, value: np.ndarray) -> Number:
         number = Number(value, zero=value == 0 if self.careful else None)
         finite = np.where(np.isfinite(value), value, 0)
         number.dyadic = value.dtype.kind == "f" and bool(np.all(np.frexp(finite)[0] % 0.5 == 0))
@@ -149,6 +157,12 @@ class Walk:
         unit = self.arithmetic.working(()).unit
         sigma = self.xp.where(abs(value) * unit > 1, abs(value) * unit, 0.0) if self.noisy else None
         return Number(value, sigma, zero=value == 0 if self.careful else None)
+
+
+@lru_cache(maxsize=1024)
+def _scalar(bits: bytes, dtype: Any, arithmetic: Arithmetic, noisy: bool, careful: bool) -> Number:
+    value = np.frombuffer(bits, dtype).reshape(())
+    return Walk(arithmetic, noisy=noisy, careful=careful)._inexact_constant(value)
 
 
 @dataclass(slots=True)
@@ -207,7 +221,8 @@ class Site:
             floor = self.format.floor
             if xp is not np or not size.min(initial=np.inf) * self.format.unit > 16 * floor:
                 own = total(own, xp.minimum(size, floor))
-            sigma = quadrature(xp, own, *errors)
+            exact = all(error is None for error in errors)
+            sigma = own if exact else quadrature(xp, own, *errors)
         return self.settled(Number(value, sigma, drift, zero))
 
     def settled(self, number: Number) -> Number:

@@ -46,7 +46,7 @@ class _One(NamedTuple):
     derivative: bool
 
     @classmethod
-    def like(cls, x: Number, sigma: Any) -> "_One":
+    def like(cls, x: Number, sigma: Any = None) -> "_One":
         sigma = None if sigma is None else float(sigma)
         return cls(sigma, x.dyadic, x.format, x.active, x.derivative)
 
@@ -77,7 +77,7 @@ class _Factor:
         if not 1 / _RANGE < least <= most < _RANGE:
             return None
         if x.sigma is None:
-            return cls(x.value, _One.like(x, None), least, most)
+            return cls(x.value, _One.like(x), least, most)
         relative = x.sigma / size
         worst = float(relative.max())
         if worst < _COMMON and worst - relative.min() <= 1e-12 * worst:
@@ -103,7 +103,9 @@ def _on_ones(
     operands = [x.times(np.ones(()), None if x.sigma is None else np.array(x.sigma)) for x in ones]
     (y,) = Walk(arithmetic).step(step, operands, Program((step,), {}, (), ()), ())
     format = y.format or arithmetic.working(())
-    return _One.like(y, y.sigma), max(16 * format.floor / format.unit, 1 / _RANGE)
+    return _One.like(y, None if y.sigma is None else y.sigma / abs(y.value)), max(
+        16 * format.floor / format.unit, 1 / _RANGE
+    )
 
 
 def _product(arithmetic: Arithmetic, step: Step, factors: list[_Factor]) -> _Factor | None:
@@ -132,6 +134,17 @@ def _product(arithmetic: Arithmetic, step: Step, factors: list[_Factor]) -> _Fac
     return y
 
 
+def _sum(arithmetic: Arithmetic, step: Step, a: Number, b: Number) -> _Factor | None:
+    """A sum of exact numbers, whose one error is its own rounding."""
+    if a.sigma is not None or b.sigma is not None or (a.derivative and b.derivative):
+        return None
+    y = _Factor.of(Number(host.PRIMITIVES[step.name](a.value, b.value)))
+    if y is None:
+        return None
+    y.one, smallest = _on_ones(arithmetic, "add", None, None, _One.like(a), _One.like(b))
+    return y if y.least > smallest else None
+
+
 class ProductWalk(Walk):
     """For the plain walk of a flat program on the host. It has no sums, and so needs no drift."""
 
@@ -154,6 +167,8 @@ class ProductWalk(Walk):
             product = None
             if _is_product(step) and all(map(factor, step.inputs)):
                 product = _product(self.arithmetic, step, [factors[slot] for slot in step.inputs])
+            elif step.name in ("add", "sub"):
+                product = _sum(self.arithmetic, step, *map(number, step.inputs))
             if product:
                 factors[step.outputs[0]] = product
             else:
