@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from gradoracle.bench import memory
 from gradoracle.bench.output import duration, hardware
 
 CLI = [sys.executable, "-m", "gradoracle"]
+ALONE = "… of which PyTorch's runs"
 
 
 class Line(NamedTuple):
@@ -36,23 +38,23 @@ class Line(NamedTuple):
     ours: float
     against: str
     theirs: float
-    target: float
+    target: float | None
+    """None for a line that only explains another."""
     faster: bool = False
     """Whether the target is a least theirs / ours, rather than a largest ours / theirs."""
     unit: Callable[[float], str] = duration
 
     def __str__(self) -> str:
         ratio = self.theirs / self.ours if self.faster else self.ours / self.theirs
-        met = ratio >= self.target if self.faster else ratio <= self.target
         shown = f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.3g}"
-        cells = [
-            self.work,
-            self.unit(self.ours),
-            f"{self.against}: {self.unit(self.theirs)}",
-            f"{shown}× as fast" if self.faster else f"{shown}×",
-            f"at least {self.target:,}× as fast" if self.faster else f"at most {self.target}×",
-            "yes" if met else "no",
-        ]
+        cells = [self.work, self.unit(self.ours), f"{self.against}: {self.unit(self.theirs)}"]
+        cells.append(f"{shown}× as fast" if self.faster else f"{shown}×")
+        if self.target is None:
+            cells += ["", ""]
+        elif self.faster:
+            cells += [f"at least {self.target:,}× as fast", "yes" if ratio >= self.target else "no"]
+        else:
+            cells += [f"at most {self.target}×", "yes" if ratio <= self.target else "no"]
         return f"| {' | '.join(cells)} |"
 
 
@@ -89,6 +91,20 @@ def tensor(*shape: int) -> Any:
     return torch.from_numpy(points(*shape)).requires_grad_()
 
 
+def framework_alone(x: Any) -> Callable[[], None]:
+    """PyTorch's part of a compare at order 2: the same runs, with no oracle and no judge."""
+    adapter, jobs = gradoracle.adapter("torch"), []
+    evaluate = adapter.evaluate
+    adapter.evaluate = lambda job: jobs.append(job) or evaluate(job)
+    gradoracle.assert_gradients("arcsin", [x], order=2, framework=adapter)
+
+    def replay() -> None:
+        for job in jobs:
+            evaluate(job)
+
+    return replay
+
+
 # Probes. Each runs in a fresh process. `assert_gradients` is `compare`, raising unless it passes.
 
 
@@ -112,9 +128,8 @@ def probe_large() -> list[float]:
         torch.autograd.gradgradcheck(torch.asin, [x], fast_mode=True)
 
     x = tensor(10**6)
-    return side_by_side(
-        lambda: gradoracle.assert_gradients("arcsin", [x], order=2), both, repeats=7
-    )
+    ours = partial(gradoracle.assert_gradients, "arcsin", [x], order=2)
+    return side_by_side(ours, both, framework_alone(x), repeats=15)
 
 
 def probe_shapes() -> list[float]:
@@ -178,13 +193,14 @@ def probe_taylor(op: str, order: int) -> list[float]:
     return [*cold, *side_by_side(ours, theirs, repeats=9)]
 
 
-def probe_scaling(size: int) -> list[float]:
-    """The time of a call, and the memory that it adds."""
+def probe_scaling(size: int, alone: bool) -> list[float]:
+    """The time of a warm call, and the memory that it adds."""
     x = tensor(size)
     gradoracle.assert_gradients("arcsin", [tensor(100)], order=2)
+    call = partial(gradoracle.assert_gradients, "arcsin", [x], order=2)
+    call = framework_alone(x) if alone else call
     before = memory.restart_peak()
-    times = [once(lambda: gradoracle.assert_gradients("arcsin", [x], order=2)) for _ in range(3)]
-    return [statistics.median(times), memory.peak() - before]
+    return [*side_by_side(call, repeats=3), memory.peak() - before]
 
 
 def probe_leaks(calls: int) -> list[int]:
@@ -217,9 +233,10 @@ def small(options: argparse.Namespace) -> Iterator[Line]:
 
 
 def large(options: argparse.Namespace) -> Iterator[Line]:
-    ours, theirs = fresh(probe_large)
-    work = "Warm compare, arcsin, 1e6 elements, order 2"
-    yield Line(work, ours, "fast gradcheck and gradgradcheck", theirs, 1)
+    ours, theirs, alone = fresh(probe_large)
+    against = "fast gradcheck and gradgradcheck"
+    yield Line("Warm compare, arcsin, 1e6 elements, order 2", ours, against, theirs, 1)
+    yield Line(ALONE, alone, against, theirs, None)
 
 
 def shapes(options: argparse.Namespace) -> Iterator[Line]:
@@ -242,11 +259,16 @@ def taylor(options: argparse.Namespace) -> Iterator[Line]:
 
 
 def scaling(options: argparse.Namespace) -> Iterator[Line]:
-    (short, _), (long, extra) = fresh(probe_scaling, 10**6), fresh(probe_scaling, 10**7)
+    (short, _), (long, extra), (short_alone, _), (long_alone, extra_alone) = (
+        fresh(probe_scaling, size, alone) for alone in (False, True) for size in (10**6, 10**7)
+    )
     work = "compare, arcsin, 1e7 elements, order 2"
     yield Line(f"Warm {work}", long, "1e6 elements", short, 11)
+    yield Line(ALONE, long_alone, "1e6 elements", short_alone, None)
     # The value, two gradients for the input, and one for the cotangent.
-    yield Line(f"Extra memory, {work}", extra, "the 4 arrays compared", 32e7, 3, unit=mebibytes)
+    compared = "the 4 arrays compared", 4 * 8e7
+    yield Line(f"Extra memory, {work}", extra, *compared, 3, unit=mebibytes)
+    yield Line(ALONE, extra_alone, *compared, None, unit=mebibytes)
 
 
 def sweep(options: argparse.Namespace) -> Iterator[Line]:
