@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gradoracle import _vectors
-from gradoracle._arrays import read_array
+from gradoracle._arrays import read_array, snapshot
 from gradoracle._case import Arrays, Case
 from gradoracle._formats import is_floating, parse_precision
 from gradoracle._op import Op
@@ -103,7 +103,7 @@ def prepare(
     forward = [varied] * order * (mode != "reverse")
     case = Case(
         op=op.name,
-        inputs=arrays,
+        inputs=tuple(map(snapshot, arrays)),
         params=params,
         defaults=op._defaults,
         wrt=positions,

@@ -32,6 +32,12 @@ def strides_of(array: np.ndarray) -> tuple[int, ...] | None:
     return tuple(abs(stride) // array.itemsize for stride in array.strides)
 
 
+def snapshot(array: np.ndarray) -> np.ndarray:
+    """A copy in the same layout. A kernel may reach the caller's own array, and write into it."""
+    strides = strides_of(array)
+    return with_strides(array, strides) if strides else np.array(array, order="C")
+
+
 def to_data(array: np.ndarray, dtype: str | None = None, device: str | None = None) -> Data:
     """A host array for an adapter, to be made in `dtype` if that is not its own."""
     dtype = dtype or array.dtype.name

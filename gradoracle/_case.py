@@ -110,15 +110,12 @@ class Case:
             tangents=tuple(tuple(map(change, entry)) for entry in self.tangents),
         )
 
+    @cached_property
     def has_uniform_cotangents(self) -> bool:
         """Whether some order's cotangents are all zero or all alike, as a caller's ones are.
 
         Under those a gradient may vanish, as softmax's does, and so hide any fault.
         """
-        return self._uniform
-
-    @cached_property
-    def _uniform(self) -> bool:
         return any(map(_is_uniform, self.cotangents))
 
     def broadcast_probe(self) -> "Case":
@@ -133,7 +130,7 @@ class Case:
 
     @cached_property
     def _broadcast_probe(self) -> "Case":
-        if self.has_uniform_cotangents():
+        if self.has_uniform_cotangents:
             cotangents = tuple(
                 tuple(_varied(v, [self.seed, 2, order, k]) for k, v in enumerate(entry))
                 for order, entry in enumerate(self.cotangents)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._arrays import read_array
+from gradoracle._arrays import read_array, snapshot
 from gradoracle._blocks import BLOCK, places
 from gradoracle._case import Arrays
 from gradoracle._formats import is_floating
@@ -137,4 +137,4 @@ def _read(given: Any, what: str, slot: Slot, dtypes: Sequence[np.dtype]) -> np.n
             array = _rounded(array, complex, dtypes)
     if not np.all(np.isfinite(array)):
         raise ValueError(f"{what} must be finite in {array.dtype.name}")
-    return array
+    return snapshot(array)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -345,11 +345,10 @@ class Torch(Adapter):
             raise ValueError(f"PyTorch cannot use the device {device!r}: {error}") from None
 
     def array(self, data: Data) -> Any:
-        values = storage(data) if data.strides else np.array(data.values, order="C")
+        values = storage(data) if data.strides else np.asarray(data.values, order="C")
+        # In PyTorch's own memory, which kernels may take to be aligned, and may free.
         device = data.device or self.device or "cpu"
-        tensor, dtype = torch.from_numpy(values), getattr(torch, data.dtype)
-        if device != "cpu" or tensor.dtype != dtype:
-            tensor = tensor.to(device, dtype)
+        tensor = torch.tensor(values, dtype=getattr(torch, data.dtype), device=device)
         return tensor.as_strided(data.values.shape, data.strides) if data.strides else tensor
 
     def data(self, array: Any) -> Data:
@@ -363,9 +362,9 @@ class Torch(Adapter):
         return Data(tensor.numpy(force=True), dtype, strides, str(array.device))
 
     def context(self, job: Job) -> AbstractContextManager[Any]:
-        if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-            return nullcontext()
-        return torch.inference_mode(False)  # This enables gradients too.
+        # Leaving inference mode enables gradients too.
+        inferring = torch.is_inference_mode_enabled()
+        return torch.inference_mode(False) if inferring else torch.enable_grad()
 
     def vjp(
         self, function: Function, primals: list[Any], cotangents: list[Any], nested: bool

@@ -22,7 +22,8 @@ def meet(novelty: Hashable) -> None:
     _met.add(novelty)
     if len(_met) > LIMIT:
         _met.clear()
-        # JAX keeps no list of its jitted functions, and many belong to no module's namespace.
-        for function in [found for found in gc.get_objects() if type(found) is _JITTED]:
-            if str(getattr(function, "__module__", "")).startswith("jax."):
-                function.clear_cache()
+        # JAX keeps no list of its jitted functions, but each refers to its class. A list of all
+        # objects would hold tuples that other threads are building, and make those threads raise.
+        for found in gc.get_referrers(_JITTED):
+            if type(found) is _JITTED and str(getattr(found, "__module__", "")).startswith("jax."):
+                found.clear_cache()

@@ -120,7 +120,7 @@ class _Builder:
     def constant(self, value: Any, dtype: Any) -> int:
         key: Hashable = id(value)
         if not jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
-            value = np.asarray(value, dtype)
+            value = np.array(value, dtype)  # A copy: the caller's array may change.
             key = (value.dtype, value.shape, value.tobytes())
         if key not in self.known:
             self.known[key] = (self.fresh(),)

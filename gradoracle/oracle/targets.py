@@ -83,10 +83,10 @@ def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dic
         )
 
         unchecked: Any = np.False_
-        if not (bound <= size).all():
+        if not (resolved := bound <= size).all():
             enough = np.maximum(size, _negligible(problem, part))
             if target.estimated:  # A normwise bound checks the zeros of a result against its norm.
-                enough = np.maximum(enough, 1e-3 * size.max(initial=0.0, where=~unchecked))
+                enough = np.maximum(enough, 1e-3 * size.max(initial=0.0, where=resolved))
             unchecked = ~(bound <= enough)
         exempt = np.False_ if target.exempt is None else target.exempt
         if _some(unchecked):

@@ -103,7 +103,8 @@ def _fingerprint() -> bytes:
     machine = [platform.python_version(), platform.system(), platform.machine()]
     digest = hashlib.sha256(repr([gradoracle.__version__, *packages, *machine]).encode())
     for source in sorted(Path(gradoracle.__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
+        if source.stem.isidentifier():  # No editor's lock file.
+            digest.update(source.read_bytes())
     return digest.digest()
 
 

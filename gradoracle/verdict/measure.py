@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from gradoracle._blocks import BLOCK, in_blocks
 from gradoracle._case import Arrays
 from gradoracle._expected import ELEMENT_SIGMAS, Target, Ties
 from gradoracle._formats import widen
+
+T = TypeVar("T")
 
 _RMS_SIGMAS = 2.0
 _NOISE_SIGMAS = 3.0
@@ -23,6 +25,16 @@ def _rms_limit(count: int) -> float:
 
 def _flat(mask: np.ndarray | None) -> Any:
     return np.False_ if mask is None else mask.reshape(-1)
+
+
+class _lazy(cached_property[T]):
+    """Without the lock that, until Python 3.12, makes the threads of all blocks take turns."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> T:  # type: ignore[override]
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self.attrname] = self.func(instance)
+        return value
 
 
 class _Extremes(NamedTuple):
@@ -49,7 +61,7 @@ class Measurement:
     inputs: Arrays = ()
     """The inputs, if each element of the array depends on its own alone."""
 
-    @cached_property
+    @_lazy
     def got(self) -> np.ndarray:
         """The result in float64."""
         return widen(self.result)
@@ -59,11 +71,11 @@ class Measurement:
             self._flat_target.at(index), self.result.reshape(-1)[index], self.largest
         )
 
-    @cached_property
+    @_lazy
     def _flat_target(self) -> Target:
         return self.target.map_arrays(lambda array: array.reshape(-1))
 
-    @cached_property
+    @_lazy
     def nearest(self) -> np.ndarray:
         """For each element, the valid answer that is nearest to the candidate's."""
         target, got = self.target, self.got.reshape(-1)
@@ -74,7 +86,7 @@ class Measurement:
         nearest = np.where(_flat(target.ends), end, np.clip(got.real, low, high))
         return np.where(np.isnan(nearest), target.value.reshape(-1), nearest)
 
-    @cached_property
+    @_lazy
     def error(self) -> np.ndarray:
         """|got − nearest|. Zero where nothing can be judged, and infinite for a NaN that can."""
         got, nearest, target = self.got.reshape(-1), self.nearest, self.target
@@ -93,13 +105,13 @@ class Measurement:
         """Each element's σ."""
         return self.target.sigma.reshape(-1)
 
-    @cached_property
+    @_lazy
     def ratio(self) -> np.ndarray:
         """error / σ."""
         ratio = self.error / self.sigma
         return ratio if self.target.unchecked is None else np.where(self.error == 0, 0.0, ratio)
 
-    @cached_property
+    @_lazy
     def checked(self) -> Any:
         """Where the candidate has been put to a real test, or True for everywhere."""
         target = self.target
@@ -113,13 +125,13 @@ class Measurement:
         """How many elements are checked."""
         return self.result.size if self.checked is True else int(np.count_nonzero(self.checked))
 
-    @cached_property
+    @_lazy
     def on_kink(self) -> Any:
         """Where more than one answer is valid."""
         target = self.target
         return False if target.low is None else (target.low < target.high).reshape(-1)
 
-    @cached_property
+    @_lazy
     def _extremes(self) -> _Extremes:
         if self.result.size <= BLOCK:
             return self._own_extremes()
@@ -139,7 +151,7 @@ class Measurement:
         """The largest error / σ."""
         return float(self._extremes.peak)
 
-    @cached_property
+    @_lazy
     def biased(self) -> bool:
         """Whether the errors, each within its bound, are too large together."""
         if self.peak <= _RMS_SIGMAS:
@@ -175,7 +187,7 @@ class Measurement:
         """Whether rounding explains every error."""
         return self.peak <= ELEMENT_SIGMAS and not self.biased
 
-    @cached_property
+    @_lazy
     def _panels(self) -> list[np.ndarray]:
         """The sets of elements whose RMS is tested: all, and the sharpest quarter and sixteenth.
 

@@ -67,7 +67,7 @@ def probes(case: Case, strided: bool) -> Iterator[Probe]:
         yield Probe(ZERO, (*case.cotangents[:k], zeros, *case.cotangents[k + 1 :]), k + 1, k)
     if strided and any(v.size > 1 for entry in case.cotangents for v in entry):
         yield Probe(STRIDED, case.cotangents, scattered=True)
-    uniform = case.has_uniform_cotangents()
+    uniform = case.has_uniform_cotangents
     yield Probe(
         VARIED if uniform else BROADCAST, case.broadcast_probe().cotangents, own_targets=True
     )

@@ -1,6 +1,8 @@
 """JAX's caches stay bounded under ever new shapes, and the caller's own stay whole."""
 
 import gc
+import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -36,3 +38,29 @@ def test_old_shapes_are_forgotten_and_the_callers_function_is_not(monkeypatch):
     assert traces_of(early) == 0
     own(2.0)
     assert len(traced) == 1
+
+
+def test_a_tuple_that_is_being_built_is_left_alone(monkeypatch):
+    """Python raises if anything holds such a tuple when it grows, as another thread may let it."""
+    monkeypatch.setattr(forget, "LIMIT", 0)
+    entered, release = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: (sys.settrace(pause), forget.meet(object())))
+
+    def pause(frame, event, _):
+        if frame.f_code.co_filename != forget.__file__:
+            return None
+        if event == "line" and "found" in frame.f_locals:  # The search has begun to give results.
+            entered.set()
+            release.wait(60)
+        return pause
+
+    def items():
+        thread.start()
+        assert entered.wait(60)
+        yield from range(100)
+
+    try:
+        assert tuple(items()) == tuple(range(100))
+    finally:
+        release.set()
+        thread.join()

@@ -201,3 +201,21 @@ def test_a_float64_constant_off_by_five_billionths():
 def test_nothing_passes_where_the_whole_reference_is_nan(op, x):
     for candidate in (None, lambda x: 3 * x):
         assert compare(op, [t([x, x])], candidate=candidate).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("factor", [0, -1])
+@pytest.mark.parametrize("size", [3, 16])
+def test_elements_lost_in_noise_set_no_scale_for_the_others(size, factor):
+    a = torch.eye(size)
+    a[:2, :2] = t([[1, 1], [1, 1 + 1e-6]])
+    candidate = tampered(torch.linalg.inv, lambda grad: factor * grad)
+    assert compare("inv", [a], candidate=candidate).verdict == "inconclusive"
+
+
+def test_a_nan_in_one_row_leaves_a_normwise_bound_to_the_others():
+    x = torch.randn(8, 16, generator=torch.Generator().manual_seed(0))
+    x[0, 0] = torch.nan
+    report = compare(
+        lambda x: jnp.fft.fft(x).real ** 2, [x], candidate=lambda x: torch.fft.fft(x).real ** 2
+    )
+    assert report.ok and report.checks[1].checked == 7 * 16

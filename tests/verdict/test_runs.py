@@ -66,3 +66,48 @@ def test_a_kernel_that_writes_into_its_input_and_cotangent(size, strided):
     assert report.ok, report
     assert not any("raised" in note for note in report.notes)
     assert torch.equal(x, before)
+
+
+def test_a_kernel_that_writes_into_the_callers_own_arrays():
+    layer, x = torch.nn.Linear(4, 3, bias=False).double(), points((5, 4))
+    layer.weight.data = points((3, 4))
+
+    def clobbers(x, _):
+        layer.weight.data.clamp_(min=0)
+        return layer(x)
+
+    report = compare(lambda x, w: x @ w.T, [x, layer.weight], wrt=0, candidate=clobbers)
+    assert report.verdict == "wrong"
+
+    scale = np.array([1.0, -2.0, 3.0])
+    pair = (lambda x: x * np.abs(scale, out=scale), lambda grad, x: grad * scale)
+    assert compare(lambda x: x * scale, [np.ones(3)], candidate=pair).verdict == "wrong"
+
+    head = points(6)
+    scribbles = kernel(torch.sin, lambda grad, _, x: (head.mul_(2), grad * x.cos())[1])
+    assert compare("sin", [points(6)], candidate=scribbles, cotangents=[head]).ok
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_kernel_gets_memory_that_is_aligned_and_that_it_may_free(size):
+    def backward(grad, _, x):
+        assert x.data_ptr() % 64 == grad.data_ptr() % 64 == 0
+        gradient = grad * x.cos()
+        x.untyped_storage().resize_(0)
+        return gradient
+
+    report = compare("sin", [points(size)], candidate=kernel(torch.sin, backward))
+    assert report.ok and not report.notes
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_callers_grad_mode_is_restored(mode):
+    def switches_off(x):
+        y = x.sin()
+        torch.set_grad_enabled(False)
+        return y
+
+    with mode():
+        before = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        assert compare("sin", [points(6)], candidate=switches_off).ok
+        assert (torch.is_grad_enabled(), torch.is_inference_mode_enabled()) == before
