@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._formats import COMPLEX_DTYPES, REAL_DTYPES, is_floating
+from gradoracle._formats import COMPLEX_DTYPES, REAL_DTYPES, dtype_name, is_floating
 from gradoracle._frameworks import adapter, owner
 from gradoracle.adapters.base import Adapter, Data, storage
 
@@ -40,8 +40,9 @@ def snapshot(array: np.ndarray) -> np.ndarray:
 
 def to_data(array: np.ndarray, dtype: str | None = None, device: str | None = None) -> Data:
     """A host array for an adapter, to be made in `dtype` if that is not its own."""
-    dtype = dtype or array.dtype.name
-    values = array.astype("float32" if dtype == "bfloat16" else dtype, copy=False)
+    own = dtype_name(array.dtype)
+    held = "float32" if (dtype := dtype or own) == "bfloat16" else dtype
+    values = array if held == own else array.astype(held)
     return Data(values, dtype, strides_of(array), device)
 
 

@@ -57,8 +57,9 @@ def drawn(
     """A source of random vectors. Each depends on its order and place, and on no other."""
 
     def draw(order: int, place: int, slot: Slot) -> np.ndarray:
-        source = _remembered if math.prod(slot[0]) <= _REMEMBERED else _draw
-        return source((seed, stream, order, place), slot, tuple(dtypes))
+        arguments = (seed, stream, order, place), slot, tuple(dtypes)
+        small = math.prod(slot[0]) <= _REMEMBERED
+        return _remembered(*arguments).copy() if small else _draw(*arguments)
 
     return draw
 
@@ -66,9 +67,7 @@ def drawn(
 def _draw(seed: tuple[int, ...], slot: Slot, dtypes: tuple[np.dtype, ...]) -> np.ndarray:
     random, (shape, complex) = np.random.default_rng(seed), slot
     v = _reals(random, shape)
-    v = _rounded(np.asarray(v + 1j * _reals(random, shape)) if complex else v, complex, dtypes)
-    v.flags.writeable = False
-    return v
+    return _rounded(np.asarray(v + 1j * _reals(random, shape)) if complex else v, complex, dtypes)
 
 
 _remembered = lru_cache(maxsize=32)(_draw)

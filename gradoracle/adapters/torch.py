@@ -345,10 +345,14 @@ class Torch(Adapter):
             raise ValueError(f"PyTorch cannot use the device {device!r}: {error}") from None
 
     def array(self, data: Data) -> Any:
-        values = storage(data) if data.strides else np.asarray(data.values, order="C")
+        values = storage(data) if data.strides else data.values
+        if not (values.flags.c_contiguous and values.flags.writeable and values.size > 1):
+            values = np.array(values, order="C")
         # In PyTorch's own memory, which kernels may take to be aligned, and may free.
+        tensor, dtype = torch.from_numpy(values), getattr(torch, data.dtype)
         device = data.device or self.device or "cpu"
-        tensor = torch.tensor(values, dtype=getattr(torch, data.dtype), device=device)
+        stays = device == "cpu" and tensor.dtype == dtype
+        tensor = tensor.clone() if stays else tensor.to(device, dtype, copy=True)
         return tensor.as_strided(data.values.shape, data.strides) if data.strides else tensor
 
     def data(self, array: Any) -> Data:

@@ -8,6 +8,7 @@ import numpy as np
 
 from gradoracle._case import Part
 from gradoracle._expected import Answers, Expected, Target
+from gradoracle._formats import dtype_name
 from gradoracle.verdict import coverage
 from gradoracle.verdict.diagnose import Diagnosis, finding, shape_finding
 from gradoracle.verdict.measure import Measurement, broken_ties
@@ -36,7 +37,7 @@ def judge(
         verdict=worst([check.verdict for check in checks]),
         op=case.op,
         framework=framework,
-        dtypes=tuple(x.dtype.name for x in case.inputs),
+        dtypes=tuple(dtype_name(x.dtype) for x in case.inputs),
         shapes=tuple(x.shape for x in case.inputs),
         params=dict(case.params),
         order=case.order,
