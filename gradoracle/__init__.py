@@ -4,7 +4,7 @@ import os as _os
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # JAX would reserve most of a GPU's memory when it starts, and we share the GPU with a framework.
 _os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradoracle._case import Part
+from gradoracle._formats import FLOAT16
 from gradoracle.oracle import kinks
 from gradoracle.oracle.evaluate import Problem, Reading
 from gradoracle.oracle.walk import ProductWalk, Walk
@@ -42,7 +43,9 @@ def run(
     found, readings = Pass({}, np.False_, careful=careful), {}
     plain = problem.derivatives.flat and xp is np and not careful
     for arithmetic in dict.fromkeys(arithmetics.values()):
-        walk = (ProductWalk if plain else Walk)(arithmetic, xp, careful=careful)
+        # In float16 nearly every product has elements close to underflow.
+        kind = ProductWalk if plain and arithmetic.target is not FLOAT16 else Walk
+        walk = kind(arithmetic, xp, careful=careful)
         readings[arithmetic] = problem.read(walk, values, zero_vectors=zero_vectors)
         for near in walk.branches.values():
             found.opened = found.opened | (near if problem.derivatives.flat else near.any())
