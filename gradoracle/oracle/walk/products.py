@@ -1,4 +1,4 @@
-"""A faster walk of an elementwise program, with the same σ.
+"""A faster walk of an elementwise program, with the same values, and σ to within 1%.
 
 Most steps of a derivative are products, quotients and powers, and through those a *relative* error
 passes whatever the values are. So their rules are applied once, to ones, and σ is spelled out for
@@ -103,9 +103,8 @@ def _on_ones(
     operands = [x.times(np.ones(()), None if x.sigma is None else np.array(x.sigma)) for x in ones]
     (y,) = Walk(arithmetic).step(step, operands, Program((step,), {}, (), ()), ())
     format = y.format or arithmetic.working(())
-    return _One.like(y, None if y.sigma is None else y.sigma / abs(y.value)), max(
-        16 * format.floor / format.unit, 1 / _RANGE
-    )
+    relative = None if y.sigma is None else y.sigma / abs(y.value)
+    return _One.like(y, relative), max(16 * format.floor / format.unit, 1 / _RANGE)
 
 
 def _product(arithmetic: Arithmetic, step: Step, factors: list[_Factor]) -> _Factor | None:
