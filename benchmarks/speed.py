@@ -112,12 +112,14 @@ def probe_small() -> list[float]:
     import torch
 
     x = tensor(4096)
-    times = side_by_side(
-        lambda: gradoracle.assert_gradients("arcsin", [x]),
-        lambda: torch.autograd.gradcheck(torch.asin, [x], fast_mode=True),
-        repeats=200,
-    )
-    return [*times, once(lambda: torch.autograd.gradcheck(torch.asin, [x]))]
+    ours = partial(gradoracle.assert_gradients, "arcsin", [x])
+    full = partial(torch.autograd.gradcheck, torch.asin, [x])
+    # In rounds, since the machine's speed may drift during one full gradcheck.
+    rounds = [
+        [*side_by_side(ours, partial(full, fast_mode=True), repeats=100), once(full)]
+        for _ in range(5)
+    ]
+    return [statistics.median(times) for times in zip(*rounds)]
 
 
 def probe_large() -> list[float]:
