@@ -7,7 +7,6 @@ are medians. It needs PyTorch, and some minutes: nested jax.grad compiles slowly
 """
 
 import argparse
-import gc
 import json
 import os
 import platform
@@ -206,22 +205,23 @@ def probe_scaling(size: int, alone: bool) -> list[float]:
 
 
 def probe_leaks(calls: int) -> list[int]:
-    """Resident memory half-way, when every cache is full, and at the end."""
+    """The most resident memory in the tenth of the calls before half-way, and in the last tenth.
+
+    By half-way every cache is full. Each shape is new, and shuffled so that the halves are alike.
+    """
     import jax.numpy as jnp
     import torch
 
     resident = []
-    for k in range(1, calls + 1):
+    for k in np.random.default_rng(0).permutation(calls).tolist():
         c = 1 + k / calls
         gradoracle.assert_gradients(
             lambda x, c=c: jnp.sin(c * x).sum(-1),
             [tensor(1 + k % 100, 1 + k // 100)],
             candidate=lambda x, c=c: torch.sin(c * x).sum(-1),
         )
-        if k in (calls // 2, calls):
-            gc.collect()
-            resident.append(memory.restart_peak())
-    return resident
+        resident.append(memory.restart_peak())
+    return [max(resident[end - 1 - calls // 10 : end]) for end in (calls // 2, calls)]
 
 
 # Rows.

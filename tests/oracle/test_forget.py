@@ -40,6 +40,17 @@ def test_old_shapes_are_forgotten_and_the_callers_function_is_not(monkeypatch):
     assert len(traced) == 1
 
 
+def test_nothing_keeps_a_shape_that_only_the_bounded_caches_held(monkeypatch):
+    monkeypatch.setattr(forget, "LIMIT", 8)
+    sizes = range(7201, 7206)
+    visit(sizes)
+    visit(range(7301, 7311))
+    jax.clear_caches()
+    gc.collect()
+    shapes = {found.shape for found in gc.get_objects() if type(found) is jax.core.ShapedArray}
+    assert shapes and not shapes & {(n,) for n in sizes}
+
+
 def test_a_tuple_that_is_being_built_is_left_alone(monkeypatch):
     """Python raises if anything holds such a tuple when it grows, as another thread may let it."""
     monkeypatch.setattr(forget, "LIMIT", 0)
