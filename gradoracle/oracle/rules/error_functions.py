@@ -116,13 +116,16 @@ STABLE.update(
 _log_ndtr_from_output: Rule = with_slopes(
     lambda x: _log_ndtr(0, x), lambda x, y: lax.exp(-(y + x * x / 2)) / _ROOT_TWO_PI
 )
+# JAX's own slope is this one in 0.10, but in 0.12 it splits x by bit casts.
+_plain_erf = with_slopes(lax.erf, lambda x, _: 2 / _ROOT_PI * lax.exp(-lax.square(x)))
+
 TEXTBOOK.update(
     {
         "erfcx()": with_slopes(lambda x: _erfcx(0, x), lambda x, y: 2 * x * y - 2 / _ROOT_PI),
         "log_ndtr()": _log_ndtr_from_output,
-        "ndtr()": lambda x: 0.5 * (1 + lax.erf(_ROOT_HALF * x)),
-        "one_plus_erf()": lambda x: 1 + lax.erf(x),
+        "ndtr()": lambda x: 0.5 * (1 + _plain_erf(_ROOT_HALF * x)),
+        "one_plus_erf()": lambda x: 1 + _plain_erf(x),
     }
 )
 # As a whole operator, erfc exists to be accurate in the tail, so it must be.
-COMPOSED["erfc"] = lambda x, **_: 1 - lax.erf(x)
+COMPOSED["erfc"] = lambda x, **_: 1 - _plain_erf(x)
