@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import gradoracle
-from gradoracle.bench import memory
-from gradoracle.bench.output import duration, hardware
+from gradoracle._bench import memory
+from gradoracle._bench.output import duration, hardware
 
 CLI = [sys.executable, "-m", "gradoracle"]
 ALONE = "… of which PyTorch's runs"
@@ -153,7 +153,7 @@ def probe_layer_norm_compare() -> float:
 def probe_layer_norm_jit() -> float:
     import jax
 
-    from gradoracle.ops import lookup
+    from gradoracle._catalogue import lookup
 
     def first(inputs: Any, head: Any) -> Any:
         value, pull = jax.vjp(lookup("layer_norm"), *inputs)

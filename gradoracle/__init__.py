@@ -11,13 +11,13 @@ _os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 if TYPE_CHECKING:
     from gradoracle import fixtures
-    from gradoracle._compare import assert_gradients, compare
-    from gradoracle._frameworks import adapter
-    from gradoracle._numerical import numerical_gradient
-    from gradoracle._op import Op, define
-    from gradoracle._reference import Reference, reference
+    from gradoracle._api.compare import assert_gradients, compare
+    from gradoracle._api.numerical import numerical_gradient
+    from gradoracle._api.reference import Reference, reference
+    from gradoracle._candidate.frameworks import adapter
+    from gradoracle._core.op import Op, define
+    from gradoracle._core.report import Cause, Finding, GradientError, Report, Verdict
     from gradoracle.adapters.base import Adapter, Unsupported
-    from gradoracle.verdict.report import Cause, Finding, GradientError, Report, Verdict
 
 del TYPE_CHECKING
 
@@ -42,13 +42,13 @@ __all__ = [
 
 # Names load on first use, so that importing the package costs nothing and loads no framework.
 _HOMES = {
-    "_compare": ("assert_gradients", "compare"),
-    "_frameworks": ("adapter",),
-    "_numerical": ("numerical_gradient",),
-    "_op": ("Op", "define"),
-    "_reference": ("Reference", "reference"),
+    "_api.compare": ("assert_gradients", "compare"),
+    "_api.numerical": ("numerical_gradient",),
+    "_api.reference": ("Reference", "reference"),
+    "_candidate.frameworks": ("adapter",),
+    "_core.op": ("Op", "define"),
+    "_core.report": ("Cause", "Finding", "GradientError", "Report", "Verdict"),
     "adapters.base": ("Adapter", "Unsupported"),
-    "verdict.report": ("Cause", "Finding", "GradientError", "Report", "Verdict"),
 }
 
 

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 import pytest
 
+import gradoracle
 from gradoracle import fixtures
-from gradoracle._arguments import MAX_ORDER, read_seed, read_whole
-from gradoracle._compare import compare
-from gradoracle._domains import Sample
-from gradoracle._formats import parse_dtype
-from gradoracle._op import Op, define, resolve
-from gradoracle._samples import describe, draw_sample
+from gradoracle._api.arguments import MAX_ORDER, read_seed, read_whole
+from gradoracle._catalogue import resolve
+from gradoracle._core.domains import Sample
+from gradoracle._core.formats import parse_dtype
+from gradoracle._core.op import Op, define
+from gradoracle._core.report import GradientError, Report, Verdict
+from gradoracle._core.samples import describe, draw_sample
 from gradoracle.adapters.base import Adapter
 from gradoracle.fixtures._plan import samples
-from gradoracle.verdict.report import GradientError, Report, Verdict
 
 __all__ = ["SweepCase", "sweep", "sweep_fixtures"]
 
@@ -185,4 +186,4 @@ def _compare_drawn(
     op: Op, draw: _Drawer, params: Mapping[str, Any], order: int, seed: Any = None, **options: Any
 ) -> Report:
     seed = read_seed(seed)
-    return compare(op, draw(seed), params=params, order=order, seed=seed, **options)
+    return gradoracle.compare(op, draw(seed), params=params, order=order, seed=seed, **options)

@@ -17,25 +17,13 @@ def load_candidate(function: Any) -> Any:
         return tuple(map(load_candidate, function))
     if not isinstance(function, str) or function.isidentifier():
         return function
-    found = _find(function)
+    found = load_object(function)
     if not callable(found) and not isinstance(found, tuple):
         raise TypeError(f"the candidate {function!r} is {type(found).__name__}, not a function")
     return found
 
 
-def make_adapter(target: str, device: str | None) -> Any:
-    """An instance of the adapter class named "module:Class"."""
-    from .base import Adapter
-
-    cls = _find(target)
-    if not (isinstance(cls, type) and issubclass(cls, Adapter)):
-        raise TypeError(f"{target} is not a subclass of gradoracle.Adapter")
-    if not isinstance(getattr(made := cls(device), "name", None), str):
-        raise TypeError(f"the adapter {target} has no name")
-    return made
-
-
-def _find(text: str) -> Any:
+def load_object(text: str) -> Any:
     place, _, name = text.rpartition(":")
     is_file = place.endswith(".py")
     if not all(map(str.isidentifier, name.split("."))) or not (

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ._load import load_candidate
+from ._load import load_candidate, load_object
 
 Function = Callable[[list[Any]], list[Any]]
 
@@ -203,6 +203,16 @@ class Adapter:
 
     def _zeros(self, like: Data) -> Any:
         return self.array(Data(np.zeros_like(like.values), like.dtype, device=like.device))
+
+
+def make_adapter(target: str, device: str | None) -> Adapter:
+    """An instance of the adapter class named "module:Class"."""
+    cls = load_object(target)
+    if not (isinstance(cls, type) and issubclass(cls, Adapter)):
+        raise TypeError(f"{target} is not a subclass of gradoracle.Adapter")
+    if not isinstance(getattr(made := cls(device), "name", None), str):
+        raise TypeError(f"the adapter {target} has no name")
+    return made
 
 
 def _leaves(result: Any) -> list[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax, nn
 from jax.scipy import linalg, special
 
-from . import gauges
+from . import canonical_forms
 from .base import Adapter, Data, Function, Job, Unsupported
 
 Operator = Callable[..., Any]
@@ -197,9 +197,9 @@ OPERATORS: dict[str, Operator] = {
     **_same(jnp, "dot kron outer tensordot trace"),
     **_same(linalg, "expm solve_triangular"),
     "cho_solve": lambda factor, b: linalg.cho_solve((factor, True), b),
-    "eigh": gauges.eigh(jnp.linalg.eigh),
-    "qr": gauges.qr(jnp.linalg.qr),
-    "svd": gauges.svd(lambda a: jnp.linalg.svd(a, full_matrices=False)),
+    "eigh": canonical_forms.eigh(jnp.linalg.eigh),
+    "qr": canonical_forms.qr(jnp.linalg.qr),
+    "svd": canonical_forms.svd(lambda a: jnp.linalg.svd(a, full_matrices=False)),
     # Fourier transforms and complex numbers
     **_same(jnp.fft, "fft ifft rfft irfft fft2 ifft2 rfft2"),
     **_same(jnp, "real imag conj angle"),

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 
-from . import gauges
+from . import canonical_forms
 from .base import Adapter, Data, Function, Job, Unsupported, storage
 
 Operator = Callable[..., Any]
@@ -261,16 +261,16 @@ OPERATORS: dict[str, Operator] = {
     **_same(torch.linalg, "det slogdet inv solve svdvals pinv matrix_norm matrix_power"),
     **_same(torch, "dot kron outer trace"),
     "cho_solve": lambda factor, b: torch.cholesky_solve(b, factor.tril()),
-    "cholesky": gauges.symmetric(torch.linalg.cholesky),
+    "cholesky": canonical_forms.symmetric(torch.linalg.cholesky),
     "cross": lambda a, b, axis: torch.linalg.cross(a, b, dim=axis),
-    "eigh": gauges.eigh(torch.linalg.eigh),
-    "eigvalsh": gauges.symmetric(torch.linalg.eigvalsh),
+    "eigh": canonical_forms.eigh(torch.linalg.eigh),
+    "eigvalsh": canonical_forms.symmetric(torch.linalg.eigvalsh),
     "expm": torch.linalg.matrix_exp,
-    "qr": gauges.qr(torch.linalg.qr),
+    "qr": canonical_forms.qr(torch.linalg.qr),
     "solve_triangular": lambda a, b, lower, unit_diagonal: torch.linalg.solve_triangular(
         a, b[:, None] if b.ndim == 1 else b, upper=not lower, unitriangular=unit_diagonal
     )[..., 0 if b.ndim == 1 else slice(None)],
-    "svd": gauges.svd(lambda a: torch.linalg.svd(a, full_matrices=False)),
+    "svd": canonical_forms.svd(lambda a: torch.linalg.svd(a, full_matrices=False)),
     "tensordot": lambda a, b, axes: torch.tensordot(a, b, axes),
     "vecdot": lambda a, b, axis: torch.linalg.vecdot(a, b, dim=axis),
     # Fourier transforms and complex numbers

@@ -43,7 +43,7 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             raise _CannotRun("interrupted") from None
         except (ValueError, ImportError, OSError) as error:
-            from gradoracle.verdict.report import printable
+            from gradoracle._core.report import printable
 
             raise _CannotRun(printable(str(error))) from None
         except Exception:

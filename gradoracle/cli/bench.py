@@ -10,7 +10,7 @@ import click
 from gradoracle.cli import options
 
 if TYPE_CHECKING:
-    from gradoracle._op import Op
+    from gradoracle._core.op import Op
 
 
 def _read_sizes(ctx: click.Context, parameter: click.Parameter, text: str) -> list[int]:
@@ -24,7 +24,7 @@ def _read_sizes(ctx: click.Context, parameter: click.Parameter, text: str) -> li
 
 
 def _read_frameworks(text: str | None) -> list[str]:
-    from gradoracle.bench.plan import installed
+    from gradoracle._bench.plan import installed
 
     known = installed()
     if text is None:
@@ -64,12 +64,12 @@ def bench(
     """Time the oracle and each framework's nested autodiff, in float64. Default: on arcsin."""
     from rich.console import Console
 
-    from gradoracle._arguments import read_whole
-    from gradoracle._reference import MAX_TAYLOR_ORDER
-    from gradoracle.bench import output
-    from gradoracle.bench.run import run
-    from gradoracle.ops import lookup
-    from gradoracle.oracle.devices import choose_device
+    from gradoracle._api.arguments import read_whole
+    from gradoracle._api.reference import MAX_TAYLOR_ORDER
+    from gradoracle._bench import output
+    from gradoracle._bench.run import run
+    from gradoracle._catalogue import lookup
+    from gradoracle._oracle.devices import choose_device
 
     read_whole("order", order, 1, MAX_TAYLOR_ORDER)
     if not 0 < timeout < math.inf:

@@ -12,9 +12,9 @@ import click
 from gradoracle.cli import options
 
 if TYPE_CHECKING:
-    from gradoracle._op import Op
-    from gradoracle.sweep.plan import Settings, Task
-    from gradoracle.sweep.results import Sweep
+    from gradoracle._core.op import Op
+    from gradoracle._sweep.plan import Settings, Task
+    from gradoracle._sweep.results import Sweep
 
 _COUNT = click.IntRange(min=1)
 _FILE = options.OutputFile()
@@ -71,9 +71,9 @@ def check(
     By default every operator is checked in every dtype. The exit status is 1 if a case is wrong,
     imprecise or an error, 2 if the command could not do its job or checked nothing, and else 0.
     """
-    from gradoracle.render import data, page, terminal
-    from gradoracle.sweep import known_failures
-    from gradoracle.sweep.plan import Settings, plan
+    from gradoracle._render import data, page, terminal
+    from gradoracle._sweep import known_failures
+    from gradoracle._sweep.plan import Settings, plan
 
     settings = Settings(**how, cache=not no_cache)
     if not 0 < settings.timeout < math.inf:
@@ -106,9 +106,9 @@ def _same(a: Path, b: Path) -> bool:
 
 def _run(settings: "Settings", tasks: "list[Task]", jobs: int, scheduler: str | None) -> "Sweep":
     """Run the tasks under a progress bar. Whatever stops them, the results so far are kept."""
-    from gradoracle.render.terminal import progress
-    from gradoracle.sweep import cluster, local
-    from gradoracle.sweep.results import Sweep
+    from gradoracle._render.terminal import progress
+    from gradoracle._sweep import cluster, local
+    from gradoracle._sweep.results import Sweep
 
     if scheduler is None:
         running = local.run(settings, tasks, jobs)

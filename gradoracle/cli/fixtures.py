@@ -9,10 +9,10 @@ import click
 from gradoracle.cli import options
 
 if TYPE_CHECKING:
-    from gradoracle._op import Op
+    from gradoracle._core.op import Op
+    from gradoracle._sweep.results import Result
     from gradoracle.adapters.base import Adapter
     from gradoracle.fixtures._plan import Planned
-    from gradoracle.sweep.results import Result
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 
@@ -40,11 +40,11 @@ def write(
     import numpy as np
 
     from gradoracle import fixtures as files
-    from gradoracle._formats import COMPLEX_DTYPES, REAL_DTYPES
+    from gradoracle._catalogue import catalogue
+    from gradoracle._core.formats import COMPLEX_DTYPES, REAL_DTYPES
+    from gradoracle._render.summary import count
+    from gradoracle._render.terminal import progress
     from gradoracle.fixtures._plan import plan, strays
-    from gradoracle.ops import catalogue
-    from gradoracle.render.summary import count
-    from gradoracle.render.terminal import progress
 
     if check:
         files.find(folder)
@@ -90,7 +90,7 @@ def _problem(path: Path, planned: "Planned", order: int, seed: int) -> str | Non
 
 
 def _say(*lines: str) -> None:
-    from gradoracle.verdict.report import printable
+    from gradoracle._core.report import printable
 
     click.echo(printable("\n".join(lines)))
 
@@ -108,8 +108,8 @@ def verify(folder: Path, framework: str, python: str | None, device: str | None)
     """
     from gradoracle import adapter
     from gradoracle import fixtures as files
-    from gradoracle.render import terminal
-    from gradoracle.sweep.results import Sweep
+    from gradoracle._render import terminal
+    from gradoracle._sweep.results import Sweep
 
     paths, unreadable = files.find(folder), []
     for path in paths:
@@ -138,10 +138,10 @@ def verify(folder: Path, framework: str, python: str | None, device: str | None)
 def _results(path: Path, sample: str, adapter: "Adapter") -> "list[Result]":
     """One file's results. Whatever the framework raises is an `error`, and stops no other file."""
     from gradoracle import fixtures as files
+    from gradoracle._core.report import Verdict
+    from gradoracle._sweep.results import Result, derivatives, split
     from gradoracle.fixtures._decode import read
     from gradoracle.fixtures._encode import mode_of
-    from gradoracle.sweep.results import Result, derivatives, split
-    from gradoracle.verdict.report import Verdict
 
     stored = read(path)
     case, mode = stored.case, mode_of(stored.case)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from gradoracle._op import Op
+    from gradoracle._core.op import Op
 
 
 def _describe(op: "Op") -> dict[str, Any]:
@@ -34,7 +34,7 @@ def _describe(op: "Op") -> dict[str, Any]:
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 def ops(as_json: bool) -> None:
     """List the operators of the catalogue."""
-    from gradoracle.ops import catalogue
+    from gradoracle._catalogue import catalogue
 
     rows = [_describe(op) for _, op in sorted(catalogue().items())]
     if as_json:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from gradoracle._op import Op
+    from gradoracle._core.op import Op
 
 
 def _names(values: tuple[str, ...]) -> list[str]:
@@ -21,25 +21,25 @@ def _names(values: tuple[str, ...]) -> list[str]:
 def _read_ops(values: tuple[str, ...]) -> "list[Op]":
     if not (names := _names(values)):
         return []
-    from gradoracle.ops import lookup
+    from gradoracle._catalogue import lookup
 
     return list(dict.fromkeys(map(lookup, names)))
 
 
 def _read_dtypes(values: tuple[str, ...]) -> list[str]:
-    from gradoracle._formats import parse_dtype
+    from gradoracle._core.formats import parse_dtype
 
     return list(dict.fromkeys(parse_dtype(name).name for name in _names(values)))
 
 
 def _read_order(value: int) -> int:
-    from gradoracle._arguments import MAX_ORDER, read_whole
+    from gradoracle._api.arguments import MAX_ORDER, read_whole
 
     return read_whole("order", value, 1, MAX_ORDER)
 
 
 def _read_seed(value: int | None) -> int:
-    from gradoracle._arguments import read_seed
+    from gradoracle._api.arguments import read_seed
 
     return read_seed(value)
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from gradoracle.bench import run, worker
-from gradoracle.bench.plan import draw_work
-from gradoracle.bench.rows import JITTED, ORACLE, Row, Work
-from gradoracle.bench.worker import Request
+from gradoracle._bench import run, worker
+from gradoracle._bench.plan import draw_work
+from gradoracle._bench.rows import JITTED, ORACLE, Row, Work
+from gradoracle._bench.worker import Request
+from gradoracle._catalogue import lookup
 from gradoracle.cli import main
-from gradoracle.ops import lookup
 
 X = np.linspace(-0.9, 0.9, 50)
 SINE = Work("sin", (X,), {}, (0,), None)

@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
+from gradoracle._catalogue import catalogue
 from gradoracle.cli import main
-from gradoracle.ops import catalogue
 from tests.sweep.harness import Site
 from tests.sweep.planted import MARKUP
 

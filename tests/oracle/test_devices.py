@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from gradoracle import adapter, compare, reference
-from gradoracle._arguments import prepare
-from gradoracle._formats import widen
-from gradoracle._op import resolve
-from gradoracle.oracle import devices
-from gradoracle.oracle.evaluate import Problem
+from gradoracle._api.call import prepare
+from gradoracle._catalogue import resolve
+from gradoracle._core.formats import widen
+from gradoracle._oracle import devices
+from gradoracle._oracle.problem import Problem
 
 
 def has_gpu():

@@ -11,11 +11,10 @@ from jax.scipy import special
 from mpmath import mp
 
 from gradoracle import reference
-from gradoracle._arguments import prepare
-from gradoracle._op import resolve
-from gradoracle.ops import catalogue
-from gradoracle.oracle import answer, taylor
-from gradoracle.oracle.taylor.expand import expand
+from gradoracle._api.call import prepare
+from gradoracle._catalogue import catalogue, resolve
+from gradoracle._oracle import answer, taylor
+from gradoracle._oracle.taylor.expand import expand
 
 NAN = math.nan
 

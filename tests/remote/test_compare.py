@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gradoracle
-from gradoracle.remote.process import WorkerDied
+from gradoracle._remote.process import WorkerDied
 
 KERNELS = Path(__file__).with_name("kernels.py")
 X = np.array([0.5, -0.25, 1.5])

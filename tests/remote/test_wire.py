@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+from gradoracle._remote import wire
 from gradoracle.adapters.base import Data
-from gradoracle.remote import wire
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import gradoracle
+from gradoracle._remote.process import WorkerDied
 from gradoracle.adapters.base import Data, Job
-from gradoracle.remote.process import WorkerDied
 
 KERNELS = Path(__file__).with_name("kernels.py")
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gradoracle
-from gradoracle.sweep.results import Sweep, split
+from gradoracle._sweep.results import Sweep, split
 from tests.sweep.harness import result
 from tests.sweep.planted import MARKUP, flipped
 

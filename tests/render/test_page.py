@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from gradoracle.render.page import as_html
+from gradoracle._render.page import as_html
 
 api = pytest.importorskip("playwright.sync_api")
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)

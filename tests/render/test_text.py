@@ -4,10 +4,10 @@ import json
 from dataclasses import replace
 from xml.etree import ElementTree
 
-from gradoracle._formats import COMPLEX_DTYPES, REAL_DTYPES
-from gradoracle.render import terminal
-from gradoracle.render.data import as_json, as_junit
-from gradoracle.sweep.results import Sweep
+from gradoracle._core.formats import COMPLEX_DTYPES, REAL_DTYPES
+from gradoracle._render import terminal
+from gradoracle._render.data import as_json, as_junit
+from gradoracle._sweep.results import Sweep
 from tests.sweep.harness import result
 from tests.sweep.planted import MARKUP
 

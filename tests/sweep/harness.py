@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from gradoracle.sweep.results import Result
-from gradoracle.verdict.report import Verdict
+from gradoracle._core.report import Verdict
+from gradoracle._sweep.results import Result
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 300

@@ -4,8 +4,8 @@ import tomllib
 
 import pytest
 
-from gradoracle.sweep.known_failures import Known, read
-from gradoracle.sweep.results import Sweep
+from gradoracle._sweep.known_failures import Known, read
+from gradoracle._sweep.results import Sweep
 from tests.sweep.harness import result
 
 FILE = """\

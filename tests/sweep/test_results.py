@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import gradoracle
-from gradoracle._formats import COMPLEX_DTYPES, REAL_DTYPES
-from gradoracle.ops import catalogue, lookup
-from gradoracle.sweep.execute import execute
-from gradoracle.sweep.plan import Settings, batches, plan
-from gradoracle.sweep.results import Sweep, split
-from gradoracle.sweep.store import Store
+from gradoracle._catalogue import catalogue, lookup
+from gradoracle._core.formats import COMPLEX_DTYPES, REAL_DTYPES
+from gradoracle._sweep.execute import execute
+from gradoracle._sweep.plan import Settings, batches, plan
+from gradoracle._sweep.results import Sweep, split
+from gradoracle._sweep.store import Store
 from tests.sweep.harness import result
 from tests.sweep.planted import Planted
 

@@ -7,15 +7,14 @@ import pytest
 import torch
 
 import gradoracle
-from gradoracle._samples import Drawn
+from gradoracle._catalogue import lookup
+from gradoracle._core.samples import Drawn
+from gradoracle._sweep import folders, store
+from gradoracle._sweep.execute import _drawn, execute
+from gradoracle._sweep.plan import Settings, plan
+from gradoracle._sweep.results import split
+from gradoracle._sweep.store import Store
 from gradoracle.adapters.torch import Torch
-from gradoracle.ops import lookup
-from gradoracle.oracle import trace
-from gradoracle.sweep import folders, store
-from gradoracle.sweep.execute import _drawn, execute
-from gradoracle.sweep.plan import Settings, plan
-from gradoracle.sweep.results import split
-from gradoracle.sweep.store import Store
 from tests.kernels import tampered
 from tests.sweep.harness import Site
 
@@ -39,7 +38,7 @@ def forbid_tracing(monkeypatch):
     def refuse(*arguments):
         raise AssertionError("the oracle ran")
 
-    monkeypatch.setattr(trace, "trace", refuse)
+    monkeypatch.setattr("gradoracle._api.call.trace", refuse)
 
 
 @pytest.mark.parametrize("op", ["max", "maximum", "det", "embedding", "top_k", "sqrt"])

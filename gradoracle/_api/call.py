@@ -1,0 +1,116 @@
+"""Turn a call into a `Case`: check its arguments, trace its definition, and draw cotangents."""
+
+import re
+from typing import Any, NamedTuple
+
+from gradoracle._api import vectors
+from gradoracle._api.arguments import (
+    MAX_ORDER,
+    MODES,
+    check_signature,
+    check_size,
+    read_params,
+    read_seed,
+    read_whole,
+    read_wrt,
+)
+from gradoracle._api.inputs import as_list, read_array
+from gradoracle._core.arrays import snapshot
+from gradoracle._core.case import Arrays, Case
+from gradoracle._core.formats import is_floating, parse_precision
+from gradoracle._core.op import Op
+from gradoracle._derivatives.definition import Definition, trace
+from gradoracle.adapters.base import Adapter
+
+
+class Call(NamedTuple):
+    """A checked call."""
+
+    case: Case
+    definition: Definition
+    devices: tuple[str | None, ...]
+    """Where each input came from."""
+
+
+def prepare(
+    op: Op,
+    inputs: Any,
+    *,
+    order: Any = 1,
+    mode: Any = "reverse",
+    params: Any = None,
+    wrt: Any = None,
+    cotangents: Any = None,
+    precision: Any = None,
+    strict: bool = False,
+    seed: Any = None,
+    adapter: Adapter | None = None,
+    ones: bool = False,
+    max_order: int = MAX_ORDER,
+) -> Call:
+    """Check a call. Missing cotangents are drawn from the seed, or are `ones`."""
+    order = read_whole("order", order, 0 if ones else 1, max_order)
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'reverse', 'forward' or 'both', not {mode!r}")
+    if mode == "forward" and cotangents is not None:
+        raise ValueError("cotangents apply to reverse mode; forward mode draws its tangents")
+    precision = None if precision is None else parse_precision(precision).name
+    seed, given, params = 0 if ones else read_seed(seed), as_list(inputs), read_params(params)
+    check_signature(op, given, params)
+    read = [
+        read_array(x, f"input {i}", adapter, op._takes_integers(i)) for i, x in enumerate(given)
+    ]
+    arrays = tuple(array for array, _ in read)
+    positions = read_wrt(wrt, arrays)
+    check_size("the inputs", arrays)
+    definition = _trace(op, arrays, params)
+
+    def slot(x: Any) -> vectors.Slot:
+        return (arrays[0].shape if definition.elementwise else x.shape), x.dtype.kind == "c"
+
+    dtypes = [x.dtype for x in arrays if is_floating(x.dtype)]
+    varied = [slot(arrays[i]) for i in positions]
+    slots = [varied if k else list(map(slot, definition.outputs)) for k in range(order)]
+    source = vectors.ones if ones else vectors.drawn(seed, 0, dtypes)
+    reverse = vectors.complete(cotangents, slots * (mode != "forward"), source, dtypes)
+    forward = [varied] * order * (mode != "reverse")
+    case = Case(
+        op=op.name,
+        inputs=tuple(map(snapshot, arrays)),
+        params=params,
+        defaults=op._defaults,
+        wrt=positions,
+        order=order,
+        cotangents=reverse,
+        tangents=vectors.complete(None, forward, vectors.drawn(seed, 1, dtypes), dtypes),
+        outputs=len(definition.outputs),
+        elementwise=definition.elementwise,
+        conjugate=bool(adapter and adapter.conjugate),
+        precision=precision,
+        strict=bool(strict),
+        seed=seed,
+    )
+    return Call(case, definition, tuple(device for _, device in read))
+
+
+def _trace(op: Op, arrays: Arrays, params: dict[str, Any]) -> Definition:
+    try:
+        definition = trace(op, arrays, params)
+    except (TypeError, ValueError, IndexError, AttributeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        if re.search("Tracer|traced array|ShapedArray", f"{type(error).__name__} {reason}"):
+            raise TypeError(
+                f"{op.name} must be written in jax.numpy, with jnp.where for branches on values (a "
+                f"framework's function goes in candidate=): {reason}"
+            ) from error
+        if isinstance(error, AttributeError):
+            raise
+        shapes = ", ".join(str(x.shape) for x in arrays)
+        options = f" and params {params}" if params else ""
+        raise ValueError(
+            f"{op.name} does not fit inputs of shapes {shapes}{options}: {reason}"
+        ) from error
+    if not definition.outputs:
+        raise ValueError(f"nothing to differentiate: {op.name} returns no floating-point array")
+    check_size("the outputs", definition.outputs)
+    return definition

@@ -1,0 +1,70 @@
+"""Run a candidate and judge it. This needs no JAX, so stored answers are checked without it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from gradoracle._candidate.frameworks import choose
+from gradoracle._candidate.observe import Observer
+from gradoracle._candidate.runs import run_candidate
+from gradoracle._core.answers import Oracle
+from gradoracle._core.case import Case
+from gradoracle._core.report import Report
+from gradoracle._judge.judge import judge
+from gradoracle._judge.reproduce import reproducer
+from gradoracle.adapters import canonical_forms
+from gradoracle.adapters.base import Adapter
+
+
+def adapter_for(candidate: Any, framework: Any, inputs: list[Any], device: str | None) -> Adapter:
+    """Check the `candidate` argument, and choose the adapter that runs it."""
+    if isinstance(candidate, str) and ":" not in candidate:
+        forms = "'module:function' or 'file.py:function'"
+        raise ValueError(
+            f"candidate must be a function, or text such as {forms}, not {candidate!r}"
+        )
+    if isinstance(candidate, tuple):
+        framework = framework or "numpy"
+    elif candidate is not None and not callable(candidate) and not isinstance(candidate, str):
+        raise TypeError(f"candidate must be a function, not {candidate!r}")
+    return choose(framework, inputs, device)
+
+
+def try_candidate(
+    case: Case,
+    oracle: Oracle,
+    adapter: Adapter,
+    candidate: Any,
+    devices: Sequence[str | None] = (),
+    source: str | None = None,
+) -> Report:
+    """Judge a candidate against the oracle's answers, live or stored. This needs no JAX.
+
+    `source` is what a reproducer calls the operator. It is None for the catalogue's own.
+    """
+    kernel = candidate
+    if source is None and callable(candidate) and adapter.name in ("jax", "torch"):
+        kernel = canonical_forms.WRAPPERS.get(case.op, lambda kernel: kernel)(candidate)
+    runs = run_candidate(case, oracle.shapes, Observer(adapter, case, kernel, devices))
+    report = judge(runs, oracle.answers(), oracle.relaxed, adapter.name)
+    if notes := adapter.notes():
+        report = replace(report, notes=(*report.notes, *notes))
+    if not report.findings:
+        return report
+    arguments = {"framework": repr(adapter if adapter.python else adapter.name)}
+    if candidate is not None:
+        arguments["candidate"] = source_name(candidate, "my_kernel")
+    first = min(report.findings, key=lambda found: found.verdict is not report.verdict)
+    return replace(report, reproducer=reproducer(case, first, source or repr(case.op), arguments))
+
+
+def source_name(function: Any, fallback: str) -> str:
+    """What the caller's code probably calls a function."""
+    if isinstance(function, str):
+        return repr(function)
+    if isinstance(function, tuple):
+        return f"({', '.join(source_name(member, fallback) for member in function)})"
+    name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+    if not name.isidentifier():
+        return fallback
+    return f"{owner.__name__}.{name}" if isinstance(owner, type) else name

@@ -1,0 +1,99 @@
+"""`compare` and `assert_gradients`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import update_wrapper
+from typing import Any, ParamSpec
+
+from gradoracle._api.call import prepare
+from gradoracle._api.candidate import adapter_for, source_name, try_candidate
+from gradoracle._api.inputs import as_list
+from gradoracle._catalogue import is_listed, resolve
+from gradoracle._core.op import Op
+from gradoracle._core.report import GradientError, Report
+from gradoracle._oracle import answer
+from gradoracle._oracle.devices import choose_device
+from gradoracle.adapters.base import Adapter
+
+P = ParamSpec("P")
+
+
+def compare(
+    op: str | Op | Callable[..., Any],
+    inputs: Any,
+    *,
+    candidate: Any = None,
+    framework: str | Adapter | None = None,
+    order: int = 1,
+    mode: str = "reverse",
+    params: Mapping[str, Any] | None = None,
+    wrt: int | Sequence[int] | None = None,
+    cotangents: Sequence[Any] | None = None,
+    precision: Any = None,
+    strict: bool = False,
+    seed: int | None = None,
+    device: str | None = None,
+) -> Report:
+    """Check a framework's gradients against the reference, within derived rounding bounds.
+
+    Args:
+        op: A catalogue name, an `Op`, or a jax.numpy function.
+        inputs: One array or number for each argument, or one bare array.
+        candidate: The function under test, called as `candidate(*inputs, **params)`.
+            Or a NumPy pair `(forward, backward)`, or "module:function" for another
+            interpreter. Default: the framework's own operator.
+        framework: A name or an `Adapter`. Default: the inputs' own, and JAX for NumPy arrays.
+        order: Every order from 0, the value, up to this one is checked.
+        mode: "reverse", "forward" or "both".
+        params: Keyword arguments that are not arrays, under the catalogue's names.
+        wrt: Positions of the inputs to differentiate. Default: every floating one.
+        cotangents: One entry an order. The first mirrors the outputs, and later ones the `wrt`
+            inputs. A missing or None entry is drawn from `seed`.
+        precision: The arithmetic inside the kernel, such as "float32" or "tf32".
+            Default: the arrays' dtypes, summing in float32 or better.
+        strict: Also demand relative accuracy in saturated tails, and 0 for a zero cotangent at
+            a singular point.
+        seed: Default: the environment's GRADORACLE_SEED, else 0.
+        device: Where the oracle and the framework run. Default: where the inputs are.
+    """
+    operator, given = resolve(op), as_list(inputs)
+    adapter = adapter_for(candidate, framework, given, device)
+    case, definition, devices = prepare(
+        operator,
+        given,
+        order=order,
+        mode=mode,
+        params=params,
+        wrt=wrt,
+        cotangents=cotangents,
+        precision=precision,
+        strict=strict,
+        seed=seed,
+        adapter=adapter,
+    )
+    listed = isinstance(op, str) or is_listed(operator)
+    if candidate is None and not listed:
+        if adapter.name != "jax":
+            raise ValueError(
+                f"{operator.name} is not in the catalogue, so {adapter.name} has no operator for "
+                "it; pass the function to check as candidate="
+            )
+        candidate = operator.function
+    oracle = answer.oracle(definition, case, choose_device(device, (adapter.device, *devices)))
+    source = None if listed else source_name(operator.function, "my_definition")
+    return try_candidate(case, oracle, adapter, candidate, devices, source)
+
+
+def _asserting(check: Callable[P, Report]) -> Callable[P, Report]:
+    def assert_gradients(*arguments: P.args, **options: P.kwargs) -> Report:
+        """`compare`, with the same arguments, which raises `GradientError` unless it passes."""
+        __tracebackhide__ = True
+        report = check(*arguments, **options)
+        if not report.ok:
+            raise GradientError(report)
+        return report
+
+    assert_gradients.__qualname__ = assert_gradients.__name__
+    return update_wrapper(assert_gradients, check, assigned=())  # For compare's signature.
+
+
+assert_gradients = _asserting(compare)

@@ -1,0 +1,61 @@
+"""Read whatever a caller passes as an array: a framework's tensor, a NumPy array, or numbers."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gradoracle._candidate.frameworks import adapter, owner
+from gradoracle._core.arrays import from_data
+from gradoracle._core.formats import COMPLEX_DTYPES, REAL_DTYPES, is_floating
+from gradoracle.adapters.base import Adapter
+
+
+def as_list(inputs: Any) -> list[Any]:
+    """The `inputs` argument, with a bare array in a list of its own."""
+    return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+
+
+@cache
+def _reader(framework: str) -> Adapter:
+    return adapter(framework)
+
+
+def read_array(
+    given: Any, what: str, reader: Adapter | None = None, integers: bool = False
+) -> tuple[np.ndarray, str | None]:
+    """Anything array-like as a host array, and the device it came from.
+
+    Python numbers become float64, unless they are whole and `integers` are expected.
+    `reader` reads the arrays of a framework that we do not know.
+    """
+    if name := owner(given):
+        reader = _reader(name)
+    elif isinstance(given, np.ndarray | np.generic) or not hasattr(given, "dtype"):
+        reader = None
+    if reader:
+        data = reader.data(given)
+        if data.floating and data.dtype not in REAL_DTYPES + COMPLEX_DTYPES:
+            raise TypeError(_unusable(what, data.dtype))
+        return from_data(data), data.device
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{what} is not a rectangular array of numbers: {error}") from None
+    if np.ma.is_masked(given):
+        raise TypeError(f"{what} is a masked array; pass its filled values")
+    if not hasattr(given, "dtype") and array.dtype.kind in "iuf":
+        whole = integers and (array.dtype.kind != "f" or array.size == 0)
+        array = array.astype(np.int64 if whole else np.float64)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.kind not in "biu" and not is_floating(array.dtype):
+        raise TypeError(_unusable(what, type(given).__name__ if array.ndim == 0 else array.dtype))
+    return array, None
+
+
+def _unusable(what: str, dtype: object) -> str:
+    return (
+        f"{what} is {dtype}; inputs must be bfloat16, float16, float32, float64, complex64, "
+        "complex128, integer or boolean arrays or numbers, and other arguments go in params="
+    )

@@ -1,0 +1,248 @@
+"""`numerical_gradient`: two-sided differences of a black box, with an estimate of their error.
+
+No single step suits log at 1e-200, sin at 1e9 and arcsin beside 1. So each element is moved by a
+ladder of steps, every few neighbouring rungs give one estimate, and the best estimate that no
+finer one contradicts is taken.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.differentiate import derivative
+
+from gradoracle._api.inputs import as_list, read_array
+from gradoracle._core.formats import FLOAT64, format_of, is_floating, widen
+
+_RATIO = math.sqrt(5)
+"""Between neighbouring steps. It is irrational, so no period divides several of them."""
+_RUNGS = 4
+"""The steps behind one estimate: three for a formula of order 6, and one more to check it."""
+_SAFETY = 4.0
+_GOOD = 1e-9
+"""A relative error at which the short ladder is enough."""
+_CONVERGED = 1e-2
+"""A relative error at which an estimate says something."""
+_ABSORBED = 1e-12
+"""A smaller step may be lost when a function adds it to a number of ordinary size."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NumericalGradient:
+    """A function's value and its gradient by differences. NaN means undetermined."""
+
+    value: Any
+    """The output, or a tuple of them if there are several."""
+    _found: Mapping[int, tuple[np.ndarray, np.ndarray]]
+
+    def grad(self, order: int = 1, wrt: int = 0) -> np.ndarray:
+        """The gradient of the sum of the outputs, for the input at position `wrt`."""
+        return self._pair(order, wrt)[0]
+
+    def error(self, order: int = 1, wrt: int = 0) -> np.ndarray:
+        """How far each element of `grad` may be off. Infinite where that is NaN."""
+        return self._pair(order, wrt)[1]
+
+    def _pair(self, order: int, wrt: int) -> tuple[np.ndarray, np.ndarray]:
+        if order != 1:
+            raise ValueError(f"differences give order 1 only, not {order!r}; wrt= picks an input")
+        if wrt not in self._found:
+            known = list(self._found)
+            raise ValueError(f"input {wrt!r} was not differentiated; wrt can be one of {known}")
+        return self._found[wrt]
+
+    def __repr__(self) -> str:
+        listed = (f"wrt={i}: {g} ± {e.max(initial=0):.1e}" for i, (g, e) in self._found.items())
+        return f"<gradoracle.NumericalGradient {', '.join(listed)}>"
+
+
+def numerical_gradient(fn: Callable[..., Any], inputs: Any) -> NumericalGradient:
+    """The gradient of a NumPy function by two-sided differences, in float64.
+
+    The result reads like a `Reference`: `.value`, and `.grad(wrt=0)` for the sum of the outputs.
+    `.error(wrt=0)` estimates each element's absolute error.
+
+    Args:
+        fn: Called as `fn(*inputs)` on copies, 20 to 200 times for most elements. Outside
+            its domain it may return NaN, or raise `ValueError` or `ArithmeticError`.
+        inputs: One array or number for each argument, or one bare array. Integer and boolean
+            arrays are passed on, not differentiated.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of NumPy arrays, not {fn!r}")
+    arrays = [widen(read_array(x, f"input {i}")[0]) for i, x in enumerate(as_list(inputs))]
+    wrt = [i for i, x in enumerate(arrays) if is_floating(x.dtype)]
+    if not wrt:
+        raise ValueError("nothing to differentiate: no input is floating point")
+    box = _BlackBox(fn, arrays)
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Steps leave the domain on purpose.
+        found = {i: _gradient(box, i) for i in wrt}
+    values = tuple(map(widen, box.outputs))
+    return NumericalGradient(values[0] if len(values) == 1 else values, found)
+
+
+def _reals(array: np.ndarray) -> np.ndarray:
+    """A row-major array as a flat view of its real numbers."""
+    return array.reshape(-1).view(np.float64)
+
+
+class _BlackBox:
+    """A function, and how its outputs change when one real number of its inputs does."""
+
+    def __init__(self, fn: Callable[..., Any], inputs: list[np.ndarray]) -> None:
+        self.fn, self.inputs = fn, inputs
+        self.outputs = _floating(fn(*(x.copy() for x in inputs)))
+        if not self.outputs:
+            raise ValueError("nothing to differentiate: fn returns no floating-point array")
+        self.types = [(y.shape, y.dtype.kind == "c") for y in self.outputs]
+        self.base = _joined(self.outputs)
+        self.unit = 2 * max(format_of(y.dtype).unit for y in self.outputs)
+        self.scale = float(np.max(abs(self.base), initial=0.0))
+
+    def change(self, position: int, element: int, value: float) -> tuple[float, float]:
+        """The change in the sum of the outputs, and the size of those that changed."""
+        inputs = [x.copy() for x in self.inputs]
+        _reals(inputs[position])[element] = value
+        try:
+            outputs = _floating(self.fn(*inputs))
+        except (ArithmeticError, AssertionError, ValueError):
+            return math.nan, math.nan
+        if [(y.shape, y.dtype.kind == "c") for y in outputs] != self.types:
+            return math.nan, math.nan
+        # Subtracting before summing keeps a large output from drowning a small one.
+        moved = _joined(outputs)
+        return (moved - self.base).sum(), abs(moved[moved != self.base]).sum()
+
+
+def _floating(result: Any) -> list[np.ndarray]:
+    """Copies of the floating-point arrays in a result. A Python int is taken for a float."""
+    if isinstance(result, Mapping):
+        result = [result[key] for key in sorted(result)]
+    if isinstance(result, list | tuple):
+        return [y for item in result for y in _floating(item)]
+    array = np.array(float(result) if type(result) is int else result)
+    return [array] if is_floating(array.dtype) else []
+
+
+def _joined(outputs: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([widen(y).real.ravel() for y in outputs])
+
+
+def _gradient(box: _BlackBox, position: int) -> tuple[np.ndarray, np.ndarray]:
+    x = box.inputs[position]
+    found = [_partial(box, position, k, float(value)) for k, value in enumerate(_reals(x.copy()))]
+    slope, error = np.reshape(found, (-1, 2)).T.copy()
+    if x.dtype.kind == "c":  # JAX's convention, which gives f′ for a holomorphic function.
+        slope, error = slope.view(complex).conj(), np.hypot(error[::2], error[1::2])
+    return slope.reshape(x.shape), error.reshape(x.shape)
+
+
+def _partial(box: _BlackBox, position: int, element: int, x: float) -> tuple[float, float]:
+    """One partial derivative and its error."""
+    if not (math.isfinite(x) and math.isfinite(box.scale)):
+        return math.nan, math.inf
+    top = 0.7 * max(abs(x), 1.0)
+    rungs: dict[int, tuple[float, ...]] = {}
+
+    def rung(step: float) -> int:
+        return int((math.log(top) - math.log(max(step, 5e-324))) / math.log(_RATIO))
+
+    def ladder(first: int, last: int) -> _Estimates:
+        for k in range(first, last + 1):
+            if k not in rungs:
+                step = top * _RATIO ** -(k // 2) * _RATIO ** -(k - k // 2)
+                (up, up_size), (down, down_size) = (
+                    box.change(position, element, x + h) for h in (step, -step)
+                )
+                # x ± step is rounded, so each change is divided by the step really taken.
+                slopes = np.divide([up, down], [(x + step) - x, (x - step) - x])
+                rungs[k] = (step, *slopes, np.maximum(up_size, down_size))
+        return _estimates(box, *np.array([rungs[k] for k in range(first, last + 1)]).T)
+
+    last = rung(4 * math.ulp(x) if x else 1e-30)
+    if not 0 < abs(x) < 1e5 * _ABSORBED:
+        first = rung((abs(x) or 1.0) / 16)
+        slope, error = _choose(ladder(first, first + 10), x)
+        if error < _GOOD * abs(slope):
+            return slope, error
+    return _choose(ladder(0, last), x)
+
+
+class _Estimates(NamedTuple):
+    """One entry for each run of neighbouring steps, from coarse to fine."""
+
+    step: np.ndarray
+    slope: np.ndarray
+    scatter: np.ndarray
+    """The error that the samples themselves show."""
+    rounding: np.ndarray
+    """The error that rounding the outputs must cause."""
+    flat: np.ndarray
+    """Whether the finest of the steps changed no output."""
+
+
+def _estimates(
+    box: _BlackBox, step: np.ndarray, right: np.ndarray, left: np.ndarray, size: np.ndarray
+) -> _Estimates:
+    """Extrapolate the difference quotients on both sides to a step of zero."""
+    # The two sides' mean tends to the derivative. Their gap tends to zero, except on a kink.
+    mean, gap = (sliding_window_view(q, _RUNGS) for q in (right / 2 + left / 2, right - left))
+    table = np.concatenate([mean, gap * _RATIO ** np.arange(_RUNGS)])
+    scale = np.max(abs(table), 1) + FLOAT64.floor  # SciPy's sums must stay in range.
+    table = table / scale[:, None]
+
+    def sampled(h: np.ndarray, row: np.ndarray) -> np.ndarray:
+        k = np.rint(-np.log(np.where(h == 0, 1.0, abs(h))) / math.log(_RATIO)).astype(int)
+        return h * table[row.astype(int), k]
+
+    found = derivative(
+        sampled,
+        np.zeros(len(table)),
+        args=(np.arange(len(table)),),
+        tolerances={"atol": 0, "rtol": 0},
+        maxiter=2,
+        order=2 * (_RUNGS - 1),
+        initial_step=1.0,
+        step_factor=_RATIO,
+    )
+    spread, kink = np.split(found.error * scale, 2)
+    scatter = spread + kink / _RATIO**_RUNGS
+    slope, step = (found.df * scale)[: len(mean)], step[_RUNGS - 1 :]
+    size = np.max(sliding_window_view(size, _RUNGS), 1)
+    flat = (mean[:, -1] == 0) & (gap[:, -1] == 0)
+    # Outputs that do not move may still depend on the input, below their last digit.
+    size = np.where(size > 0, size, np.min(size[size > 0], initial=box.scale))
+    rounding = (box.unit * size + 5e-324) / step + box.unit * abs(slope)
+    return _Estimates(step, slope, scatter, rounding, flat)
+
+
+def _choose(found: _Estimates, x: float) -> tuple[float, float]:
+    """The best estimate, and an error that also covers every other credible one."""
+    usable = np.isfinite(found.slope + found.scatter + found.rounding)
+    if not usable.any():
+        return math.nan, math.inf
+    step, slope, scatter, rounding, flat = (array[usable] for array in found)
+    # Noise that finer steps show is there at the coarser ones too, even if luck hides it.
+    noise = np.maximum.accumulate((scatter * step)[::-1])[::-1]
+    error = _SAFETY * (np.maximum(scatter, noise / step) + rounding)
+    converged = error < _CONVERGED * abs(slope)
+    if converged.any():
+        # Below a clear slope, a short plateau or another slope is rounding inside the function.
+        suspect = (step < _ABSORBED) | (flat & (step < 1e-5 * max(abs(x), 1.0)))
+        clear = np.argmin(np.where(converged, np.where(suspect, 1e308, error), np.inf))
+        keep = ~suspect | (abs(slope - slope[clear]) <= error + error[clear])
+        keep |= suspect[clear] & ~flat
+        slope, error, converged = slope[keep], error[keep], converged[keep]
+    elif noise[-1] > max(1e-11 * noise[0], 1e3 * rounding[-1] * step[-1], 1e-12):
+        return math.nan, math.inf  # Rough down to the finest step: a jump or a pole.
+    elif not flat.all():
+        error = np.where(flat, np.maximum(error, _SAFETY * rounding[~flat][0]), error)
+    apart = abs(slope - slope[:, None]) - error
+    best = int(np.argmin(np.maximum(error, np.triu(apart).max(1))))
+    rivals = converged & (apart[best] > error[best])
+    return slope[best], max([error[best], *(apart[best] + 2 * error)[rivals]])

@@ -1,0 +1,87 @@
+"""`reference`: the derivatives themselves."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradoracle._api.arguments import MAX_ORDER, read_whole
+from gradoracle._api.call import prepare
+from gradoracle._catalogue import resolve
+from gradoracle._core.case import Part
+from gradoracle._core.op import Op
+from gradoracle._oracle import answer, taylor
+from gradoracle._oracle.devices import choose_device
+
+MAX_TAYLOR_ORDER = 16
+_FIRST_TAYLOR_ORDER = 5
+"""Below this order nested mode is cheap, and gives the very numbers that `compare` expects."""
+
+
+class Reference:
+    """An operator's value and gradients in float64 or complex128. NaN means undetermined."""
+
+    def __init__(self, parts: Mapping[Part, np.ndarray]) -> None:
+        self._parts = dict(parts)
+
+    @property
+    def value(self) -> Any:
+        """The output, or a tuple of them if there are several."""
+        values = tuple(array for part, array in self._parts.items() if part.order == 0)
+        return values[0] if len(values) == 1 else values
+
+    def grad(self, order: int = 1, wrt: int = 0) -> np.ndarray:
+        """The gradient of an order, for the input at position `wrt`."""
+        highest = max(part.order for part in self._parts)
+        if read_whole("order", order, 1, None) > highest:
+            raise ValueError(f"order {order} was not computed; call reference with order={order}")
+        part = Part(order, "reverse", "input", wrt)
+        if part not in self._parts:
+            known = [p.wrt for p in self._parts if p[:3] == part[:3]]
+            raise ValueError(f"input {wrt!r} was not differentiated; wrt can be one of {known}")
+        return self._parts[part]
+
+    def __repr__(self) -> str:
+        return f"<gradoracle.Reference to order {max(part.order for part in self._parts)}>"
+
+
+def reference(
+    op: str | Op | Callable[..., Any],
+    inputs: Any,
+    *,
+    order: int = 1,
+    params: Mapping[str, Any] | None = None,
+    wrt: int | Sequence[int] | None = None,
+    cotangents: Sequence[Any] | None = None,
+    device: str | None = None,
+) -> Reference:
+    """An operator's gradients up to `order`, as nested vector-Jacobian products.
+
+    With S₁ = ⟨f(x), v₀⟩ and Sₖ₊₁ = ⟨∇ₓSₖ, vₖ⟩, the gradient of order k is ∇ₓSₖ. The arguments
+    are those of `compare`, but a missing cotangent vₖ is all ones.
+
+    Elementwise functions, also of several inputs that broadcast, go up to order 16 in Taylor
+    mode. All others go up to order 6.
+    """
+    case, definition, devices = prepare(
+        resolve(op),
+        inputs,
+        order=order,
+        params=params,
+        wrt=wrt,
+        cotangents=cotangents,
+        strict=True,
+        ones=True,
+        max_order=MAX_TAYLOR_ORDER,
+    )
+    device = choose_device(device, devices)
+    if case.order >= _FIRST_TAYLOR_ORDER:
+        try:
+            return Reference(taylor.values(definition, case, device))
+        except taylor.Declined as reason:
+            if case.order > MAX_ORDER:
+                raise ValueError(
+                    f"order must be at most {MAX_ORDER} for {case.op}, not {case.order}: higher "
+                    f"orders need Taylor mode, which is for elementwise functions, but {reason}"
+                ) from None
+    return Reference(answer.values(definition, case, device))

@@ -1,0 +1,140 @@
+"""Cotangents and tangents: drawn from the seed, or read from the caller."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from gradoracle._api.inputs import read_array
+from gradoracle._core.arrays import snapshot
+from gradoracle._core.blocks import BLOCK, places
+from gradoracle._core.case import Arrays
+from gradoracle._core.formats import is_floating
+
+Slot = tuple[tuple[int, ...], bool]
+"""The shape of one vector, and whether it is complex."""
+
+_SMALL = 8
+_REMEMBERED = 2**14
+"""Vectors of up to this many elements are kept for the next call of the same shape."""
+
+
+def _reals(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Random signs, and magnitudes from 0.5 to 0.9: none hides a fault, and none overflows."""
+    while True:
+        v = np.empty(shape)
+        for place in places(v.size, BLOCK):
+            block = random.random(out=v.reshape(-1)[place])
+            block *= 0.8
+            block -= 0.4
+            block += np.copysign(0.5, block)
+        # In a short vector neither the sum nor the differences may be small by chance.
+        if not 1 < v.size <= _SMALL or (v.min() < 0 < v.max() and abs(v.sum()) > 0.25):
+            return v
+
+
+def _rounded(array: np.ndarray, complex: bool, dtypes: Sequence[np.dtype]) -> np.ndarray:
+    """An array in numbers that each of the inputs' dtypes holds exactly."""
+    reals = {np.zeros(0, dtype).real.dtype for dtype in dtypes}
+    ordered = sorted(reals, key=lambda dtype: (-dtype.itemsize, dtype.name == "bfloat16"))
+
+    def narrow(part: np.ndarray) -> np.ndarray:
+        for dtype in ordered:
+            part = part.astype(np.float64, copy=False).astype(dtype, copy=False)
+        return part
+
+    if not complex:
+        return narrow(array)
+    wide = ordered[-1] == np.float64
+    both = narrow(array.real).astype(float) + 1j * narrow(array.imag).astype(float)
+    return np.asarray(both, np.complex128 if wide else np.complex64)
+
+
+def drawn(
+    seed: int, stream: int, dtypes: Sequence[np.dtype]
+) -> Callable[[int, int, Slot], np.ndarray]:
+    """A source of random vectors. Each depends on its order and place, and on no other."""
+
+    def draw(order: int, place: int, slot: Slot) -> np.ndarray:
+        arguments = (seed, stream, order, place), slot, tuple(dtypes)
+        small = math.prod(slot[0]) <= _REMEMBERED
+        return _remembered(*arguments).copy() if small else _draw(*arguments)
+
+    return draw
+
+
+def _draw(seed: tuple[int, ...], slot: Slot, dtypes: tuple[np.dtype, ...]) -> np.ndarray:
+    random, (shape, complex) = np.random.default_rng(seed), slot
+    v = _reals(random, shape)
+    return _rounded(np.asarray(v + 1j * _reals(random, shape)) if complex else v, complex, dtypes)
+
+
+_remembered = lru_cache(maxsize=32)(_draw)
+
+
+def ones(order: int, place: int, slot: Slot) -> np.ndarray:
+    """The source of `reference`'s default cotangents."""
+    return np.ones(slot[0], complex if slot[1] else float)
+
+
+def complete(
+    given: Any,
+    slots: Sequence[Sequence[Slot]],
+    source: Callable[[int, int, Slot], np.ndarray],
+    dtypes: Sequence[np.dtype],
+) -> tuple[Arrays, ...]:
+    """The `cotangents` argument as arrays, one entry an order, with its gaps filled."""
+    if given is not None and not isinstance(given, list | tuple):
+        given = [given]
+    given = list(given or ())
+    if len(given) > len(slots):
+        raise ValueError(
+            f"cotangents has {len(given)} entries, but the order is {len(slots)}; it takes one "
+            "entry an order, so a vector for order 1 is [[1.0, 0.0]]"
+        )
+    entries = []
+    for order, wanted in enumerate(slots):
+        entry = given[order] if order < len(given) else None
+        if entry is None:
+            entry = [None] * len(wanted)
+        elif len(wanted) == 1 and not _is_wrapped(entry, wanted[0]):
+            entry = [entry]
+        if not isinstance(entry, list | tuple) or len(entry) != len(wanted):
+            mirrored = "inputs in wrt" if order else "outputs"
+            raise ValueError(
+                f"cotangents[{order}] must be a tuple for the {len(wanted)} {mirrored}"
+            )
+        entries.append(
+            tuple(
+                source(order, k, slot)
+                if v is None
+                else _read(v, f"cotangents[{order}]", slot, dtypes)
+                for k, (v, slot) in enumerate(zip(entry, wanted))
+            )
+        )
+    return tuple(entries)
+
+
+def _is_wrapped(entry: Any, slot: Slot) -> bool:
+    if not isinstance(entry, list | tuple) or len(entry) != 1:
+        return False
+    return entry[0] is None or read_array(entry[0], "cotangents")[0].shape == slot[0]
+
+
+def _read(given: Any, what: str, slot: Slot, dtypes: Sequence[np.dtype]) -> np.ndarray:
+    (shape, complex), array = slot, read_array(given, what)[0]
+    if array.ndim == 0:
+        array = np.full(shape, array)
+    if array.shape != shape:
+        raise ValueError(f"{what} has shape {array.shape}, but must have shape {shape}")
+    if array.dtype.kind == "c" and not complex:
+        raise ValueError(f"{what} is complex, but mirrors a real array")
+    own = hasattr(given, "dtype") and is_floating(array.dtype) and array.dtype in dtypes
+    if not own or complex != (array.dtype.kind == "c"):
+        with np.errstate(over="ignore"):
+            array = _rounded(array, complex, dtypes)
+    if not np.all(np.isfinite(array)):
+        raise ValueError(f"{what} must be finite in {array.dtype.name}")
+    return snapshot(array)

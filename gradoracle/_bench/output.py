@@ -1,0 +1,119 @@
+"""Rows as a table, as JSON and as a plot."""
+
+import json
+import os
+import platform
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from gradoracle import __version__
+from gradoracle._bench.rows import ORACLE, Row
+
+_PLOT_FORMATS = (".pdf", ".png", ".svg")
+
+
+def hardware() -> str:
+    """The processor, and how many of its cores this process may use."""
+    name = platform.processor() or platform.machine()
+    with suppress(OSError):
+        found = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+        name = found[1] if found else name
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{name}, {cores} core{'s' * (cores != 1)}"
+
+
+def duration(seconds: float | None) -> str:
+    """A time in three digits."""
+    if seconds is None:
+        return ""
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:.0f} s"
+    return f"{seconds * 1e3:.3g} ms"
+
+
+def table(rows: Sequence[Row]) -> Table:
+    """The rows of one operator at one size. Why a row has no figures is told underneath."""
+    notes = [
+        f"{row.framework}, order {row.order}: {row.note}"
+        for row in rows
+        if row.status not in ("ok", "skipped")
+    ]
+    result = Table(
+        title=f"{rows[0].op}, {rows[0].size:,} elements",
+        caption=Text("\n".join(notes)) if notes else None,
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+        title_justify="left",
+        caption_justify="left",
+    )
+    for name in ("order", "framework", "status"):
+        result.add_column(name, no_wrap=True)
+    for name in ("cold", "compile", "warm", "memory"):
+        result.add_column(name, justify="right")
+    for row in rows:
+        if row.framework == ORACLE and row is not rows[0]:
+            result.add_section()
+        times = map(duration, (row.cold_seconds, row.compile_seconds, row.warm_seconds))
+        peak = "" if row.peak_bytes is None else f"{row.peak_bytes / 2**20:.1f} MiB"
+        result.add_row(str(row.order), row.framework, row.status, *times, peak)
+    return result
+
+
+def to_json(rows: Sequence[Row], device: str | None) -> str:
+    """The rows, with what they were measured on."""
+    document = {
+        "format": 1,
+        "gradoracle": __version__,
+        "hardware": hardware(),
+        "device": device or "cpu",
+        "dtype": "float64",
+        "results": list(map(asdict, rows)),
+    }
+    return json.dumps(document, indent=2) + "\n"
+
+
+def check_plot(path: Path) -> None:
+    """Find out before any timing whether a plot can be drawn."""
+    if path.suffix.lower() not in _PLOT_FORMATS:
+        raise ValueError(f"--plot must end in {', '.join(_PLOT_FORMATS)}, unlike {path.name!r}")
+    if not find_spec("matplotlib"):
+        raise ModuleNotFoundError("--plot needs matplotlib: pip install matplotlib")
+
+
+def plot(groups: Sequence[Sequence[Row]], path: Path) -> None:
+    """Cost against order: a line a framework, and a row of panels for each operator and size."""
+    from matplotlib.figure import Figure
+
+    panels = {
+        "warm_seconds": ("warm time (ms)", 1e3),
+        "compile_seconds": ("compile time (ms)", 1e3),
+        "peak_bytes": ("peak memory (MiB)", 2**-20),
+    }
+    figure = Figure(figsize=(12, 0.6 + 3 * len(groups)), layout="constrained")
+    lines = {}
+    for rows, axes in zip(groups, figure.subplots(len(groups), len(panels), squeeze=False)):
+        for ax, (field, (label, factor)) in zip(axes, panels.items()):
+            for k, name in enumerate(dict.fromkeys(row.framework for row in rows)):
+                shown = [row for row in rows if row.framework == name and getattr(row, field)]
+                (lines[name],) = ax.plot(
+                    [row.order for row in shown],
+                    [getattr(row, field) * factor for row in shown],
+                    color=f"C{k - 1}" if k else "black",
+                    marker="osD^vP<X>"[k % 9],
+                    markersize=4,
+                )
+            ax.set(xlabel="order", ylabel=label, xticks=range(1, rows[-1].order + 1))
+            ax.set_yscale("log" if any(getattr(row, field) for row in rows) else "linear")
+            ax.grid(alpha=0.3)
+        axes[0].set_title(f"{rows[0].op}, {rows[0].size:,} elements", loc="left")
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=len(lines))
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,110 @@
+"""Find the adapter for a framework, by its name or by one of its arrays."""
+
+import difflib
+import os
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from gradoracle.adapters.base import Adapter, make_adapter
+
+
+class Framework(NamedTuple):
+    """A framework with an adapter in `gradoracle/adapters/`, in the file of the same name."""
+
+    adapter: str
+    """The adapter's class."""
+    packages: tuple[str, ...]
+    """The top-level modules that its arrays come from."""
+    install: str
+
+
+FRAMEWORKS = {
+    "jax": Framework("Jax", ("jax", "jaxlib"), "pip install jax"),
+    "autograd": Framework("Autograd", ("autograd",), "pip install autograd"),
+    "mlx": Framework("Mlx", ("mlx",), "pip install 'mlx[cpu]'"),
+    "mxnet": Framework("Mxnet", ("mxnet",), "pip install mxnet numpy==1.23.5"),
+    "numpy": Framework("Numpy", (), "pip install numpy"),
+    "tensorflow": Framework("Tensorflow", ("tensorflow",), "pip install tensorflow"),
+    "tinygrad": Framework("Tinygrad", ("tinygrad",), "pip install tinygrad"),
+    "tvm": Framework("Tvm", ("tvm", "tvm_ffi"), "pip install apache-tvm"),
+    "torch": Framework("Torch", ("torch",), "pip install torch"),
+}
+_ALIASES = {"pytorch": "torch"}
+ENTRY_POINT_GROUP = "gradoracle.adapters"
+
+
+def adapter(
+    name: str, *, python: str | os.PathLike[str] | None = None, device: str | None = None
+) -> Adapter:
+    """The adapter for a framework.
+
+    Args:
+        name: "torch", "jax", another of the frameworks in docs/frameworks.md, or a name in the
+            entry point group "gradoracle.adapters".
+        python: Another interpreter to run the framework in. It needs only that and NumPy. Its
+            process lasts as long as the adapter, so make one and use it for many calls.
+        device: Where the framework computes, such as "cuda:0". Default: where the inputs are.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"framework must be a name or an Adapter, not {name!r}")
+    key = _ALIASES.get(name.lower(), name.lower())
+    framework = FRAMEWORKS.get(key)
+    target = f"gradoracle.adapters.{key}:{framework.adapter}" if framework else _registered(name)
+    try:
+        if python is None:
+            return make_adapter(target, device)
+        if os.name != "posix":
+            raise ValueError("python= needs a POSIX system, such as Linux or macOS")
+        from gradoracle._remote.client import Remote
+
+        return Remote(key, target, python, device)
+    except ModuleNotFoundError as error:
+        if not framework or error.name not in framework.packages:
+            raise
+        where = "" if python is None else f" in {os.fspath(python)}"
+        message = f"{key} is not installed{where}; install it with: {framework.install}"
+        if key == "mxnet" and python is None:
+            message = (
+                "mxnet needs an older NumPy than JAX does, so it runs in an interpreter of its "
+                f"own: there, {framework.install}; here, name that one with python= or --python"
+            )
+        raise ModuleNotFoundError(message, name=error.name) from None
+
+
+def _registered(name: str) -> str:
+    """The "module:Class" that an installed distribution registers under a name."""
+    from importlib.metadata import entry_points
+
+    points = entry_points(group=ENTRY_POINT_GROUP)
+    targets = sorted({f"{p.module}:{p.attr}" for p in points if p.name.lower() == name.lower()})
+    if len(targets) > 1:
+        raise ValueError(f"the adapter {name!r} is registered twice: {' and '.join(targets)}")
+    if targets:
+        return targets[0]
+    names = list(dict.fromkeys([*FRAMEWORKS, *sorted(p.name.lower() for p in points)]))
+    nearest = difflib.get_close_matches(name.lower(), names, 1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
+    raise ValueError(f"unknown framework {name!r}; {hint}")
+
+
+def owner(array: Any) -> str | None:
+    """The framework that an array belongs to. None for NumPy's arrays and Python's numbers."""
+    return _owner(type(array))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=64)
+def _owner(kind: type) -> str | None:
+    packages = {cls.__module__.partition(".")[0] for cls in kind.__mro__}
+    return next((name for name, f in FRAMEWORKS.items() if packages & set(f.packages)), None)
+
+
+def choose(framework: Any, inputs: list[Any], device: str | None) -> Adapter:
+    """The adapter that `compare` uses: the one asked for, or else the inputs' own, or else JAX."""
+    if isinstance(framework, Adapter):
+        return framework
+    if framework is None:
+        owners = sorted({name for name in map(owner, inputs) if name})
+        if len(owners) > 1:
+            raise ValueError(f"the inputs mix arrays of {' and '.join(owners)}; pass framework=")
+        framework = owners[0] if owners else "jax"
+    return adapter(framework, device=device)

@@ -1,0 +1,84 @@
+"""Ask a framework for every part of a case."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
+from typing import Any
+
+import numpy as np
+
+from gradoracle._candidate.probes import Observed
+from gradoracle._core.arrays import to_data
+from gradoracle._core.case import Arrays, Case, Part
+from gradoracle.adapters.base import Adapter, Data, Job
+
+
+class Observer:
+    """Runs a candidate, or a framework's own operator, on a case and on its probes."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        case: Case,
+        candidate: Any = None,
+        devices: Sequence[str | None] = (),
+    ) -> None:
+        self.adapter, self.strided = adapter, adapter.strided
+        self.devices = list(devices) or [None] * len(case.inputs)
+        if adapter.device:
+            self.devices = [None] * len(case.inputs)
+        self.job = Job(
+            case.op if candidate is None else candidate,
+            [to_data(x, device=device) for x, device in zip(case.inputs, self.devices)],
+            {**case.defaults, **case.params} if candidate is None else case.params,
+            case.wrt,
+            conjugate=case.conjugate,
+        )
+        self.outputs: list[tuple[str, str | None]] = []
+        """The dtype and the device of each floating output."""
+
+    def values(self) -> list[np.ndarray]:
+        """The floating outputs. This comes first: cotangents take the outputs' dtypes."""
+        outputs = [y for y in self.adapter.evaluate(self.job) if y is not None]
+        self.outputs = [(y.dtype, y.device) for y in outputs]
+        return [np.asarray(y.values) for y in outputs]
+
+    def reverse(self, cotangents: Sequence[Arrays], scattered: bool = False) -> Observed:
+        """The reverse-mode parts of order `len(cotangents)`."""
+        order, wrt = len(cotangents), self.job.wrt
+        heads = [to_data(v, *like) for v, like in zip(cotangents[0], self.outputs)]
+        vectors = [heads, *map(self._like_inputs, cotangents[1:])]
+        if scattered:
+            vectors = [list(map(_scattered, entry)) for entry in vectors]
+        results = self.adapter.evaluate(self.job._replace(vectors=vectors))
+        parts = [Part(order, "reverse", "input", wrt=i) for i in wrt]
+        parts += [Part(order, "reverse", "cotangent", output=k) for k in range(len(heads))]
+        return _named(parts if order > 1 else parts[: len(wrt)], results)
+
+    def forward(self, tangents: Sequence[Arrays]) -> Observed:
+        """The forward-mode parts of order `len(tangents)`."""
+        vectors, observed = list(map(self._like_inputs, tangents)), {}
+        for i in self.job.wrt:
+            results = self.adapter.evaluate(self.job._replace(vectors=vectors, forward=i))
+            parts = [
+                Part(len(tangents), "forward", "input", i, k) for k in range(len(self.outputs))
+            ]
+            observed.update(_named(parts, results))
+        return observed
+
+    def _like_inputs(self, entry: Arrays) -> list[Data]:
+        inputs = [self.job.inputs[i] for i in self.job.wrt]
+        return [to_data(v, x.dtype, x.device) for v, x in zip(entry, inputs)]
+
+
+def _scattered(v: Data) -> Data:
+    """The same elements, column-major and with a gap after each."""
+    if v.values.size < 2:
+        return v
+    return v._replace(strides=tuple(accumulate(v.values.shape[:-1], mul, initial=2)))
+
+
+def _named(parts: list[Part], results: list[Data | None]) -> Observed:
+    if len(results) != len(parts):
+        raise RuntimeError(f"the adapter returned {len(results)} arrays for {len(parts)} parts")
+    return {part: None if y is None else np.asarray(y.values) for part, y in zip(parts, results)}

@@ -1,0 +1,137 @@
+"""Reductions. As in NumPy, `axis=None` reduces the whole array."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax, nn
+
+from gradoracle._catalogue._tensors import Axis, masked, offset, spread, tied, with_zeros
+from gradoracle._core.domains import Sample
+from gradoracle._core.op import define
+from gradoracle._graph.primitives import above, exact
+
+_SHAPES = [Sample((3, 5)), Sample((3, 67), axis=1), Sample((2, 3, 4), axis=(0, 2), keepdims=True)]
+_EDGES = [Sample((), label="scalar"), Sample((0, 3), axis=1, label="empty")]
+_TIES = Sample((3, 5), axis=1, prepare=tied, label="ties")
+_MOMENTS = [
+    *_SHAPES,
+    Sample((4, 3), axis=0, correction=0),
+    Sample((3, 8), axis=1, prepare=offset, label="offset"),
+]
+
+
+@define(samples=[*_SHAPES, *_EDGES], complex=True)
+def sum(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """Σ x."""
+    return jnp.sum(x, axis, keepdims=keepdims)
+
+
+@define(samples=[*_SHAPES, *_EDGES], complex=True)
+def mean(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """Σ x / n."""
+    return jnp.mean(x, axis, keepdims=keepdims)
+
+
+@define(
+    domain=(-2, 2),
+    samples=[
+        Sample((3, 5), axis=1),
+        Sample((5,)),
+        Sample((2, 3, 2), axis=(0, 2), keepdims=True),
+        Sample((3, 4), axis=1, prepare=with_zeros, label="zeros"),
+        *_EDGES,
+    ],
+    complex=True,
+)
+def prod(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """Π x."""
+    return jnp.prod(x, axis, keepdims=keepdims)
+
+
+@define(samples=[*_SHAPES, _TIES, *_EDGES], aliases=["amax"])
+def max(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The largest element."""
+    return jnp.max(x, axis, keepdims=keepdims)
+
+
+@define(samples=[*_SHAPES, _TIES, *_EDGES], aliases=["amin"])
+def min(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The smallest element."""
+    return jnp.min(x, axis, keepdims=keepdims)
+
+
+@define(samples=[*_SHAPES, _TIES])
+def ptp(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """max x − min x."""
+    return jnp.ptp(x, axis, keepdims=keepdims)
+
+
+@define(samples=_MOMENTS, aliases=["variance"])
+def var(x: Array, *, axis: Axis = None, keepdims: bool = False, correction: float = 1) -> Array:
+    """Σ (x − mean x)² / (n − correction)."""
+    centre = jnp.mean(x, axis, keepdims=True)
+    freedom = x.size // (centre.size or 1) - correction
+    total = jnp.sum(_square(x - centre), axis, keepdims=keepdims)
+    return total / freedom if freedom > 0 else total * np.nan
+
+
+@define(samples=_MOMENTS)
+def std(x: Array, *, axis: Axis = None, keepdims: bool = False, correction: float = 1) -> Array:
+    """√var(x)."""
+    return jnp.sqrt(var(x, axis=axis, keepdims=keepdims, correction=correction))
+
+
+def _square(x: Array) -> Array:
+    return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
+
+
+@define(
+    samples=[
+        *_SHAPES,
+        Sample((3, 5), axis=1, ord=1),
+        Sample((3, 5), axis=0, ord=3),
+        Sample((3, 5), axis=1, ord=math.inf),
+    ],
+    aliases=["vector_norm"],
+)
+def norm(x: Array, *, ord: float = 2, axis: Axis = None, keepdims: bool = False) -> Array:
+    """(Σ |x|^ord)^(1 / ord), over all of `axis` as one vector."""
+    if isinstance(ord, str) or ord == 0:
+        raise ValueError(f"ord must be a number other than 0, not {ord!r}")
+    if ord in (1, math.inf, -math.inf):
+        reduce = jnp.sum if ord == 1 else jnp.max if ord > 0 else jnp.min
+        return reduce(abs(x), axis, keepdims=keepdims)
+    # The powers of a huge or tiny vector would leave float64's range, so it is scaled first.
+    peak = exact(jnp.max(abs(lax.stop_gradient(x)), axis, keepdims=True, initial=0.0))
+    limit = 2.0 ** int(np.clip(400 / abs(ord), 1, 200))
+    extreme = jnp.isfinite(peak) & above(peak, 0) & (above(peak, limit) | above(1 / limit, peak))
+    scale = jnp.where(extreme, peak, 1.0)
+    x = jnp.where(extreme, x / scale, x)
+    if ord == 2:
+        y = jnp.sqrt(jnp.sum(_square(x), axis, keepdims=True))
+    else:
+        powers = _square(x) ** (ord / 2) if ord % 2 == 0 else abs(x) ** ord
+        y = jnp.sum(powers, axis, keepdims=True) ** (1 / ord)
+    y = jnp.where(extreme, y * scale, y)
+    return y if keepdims else y.squeeze(axis)
+
+
+@define(
+    samples=[
+        *_SHAPES,
+        Sample((3, 5), axis=1, prepare=masked, label="masked"),
+        Sample((3, 5), axis=1, prepare=spread, label="saturated"),
+        _TIES,
+        *_EDGES,
+    ]
+)
+def logsumexp(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
+    """log Σ exp(x)."""
+    return nn.logsumexp(x, axis, keepdims=keepdims)
+
+
+@define(samples=[Sample((3, 5), (3, 5)), Sample((4, 3), (4, 3), axis=0)], aliases=["trapz"])
+def trapezoid(y: Array, x: Array | None = None, *, axis: int = -1) -> Array:
+    """∫ y dx by the trapezoidal rule. Without x, the points are 1 apart."""
+    return jnp.trapezoid(y, x, axis=axis)

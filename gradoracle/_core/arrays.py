@@ -1,0 +1,42 @@
+"""NumPy arrays with their strides, and their conversion to and from an adapter's `Data`."""
+
+import numpy as np
+
+from gradoracle._core.formats import dtype_name
+from gradoracle.adapters.base import Data, storage
+
+
+def from_data(data: Data) -> np.ndarray:
+    """A host array with the dtype and strides that `data` describes."""
+    values = data.values.astype(data.dtype, copy=False)
+    if data.strides is None or values.size == 0:
+        return values if values.flags.c_contiguous else values.copy()
+    return with_strides(values, data.strides)
+
+
+def with_strides(array: np.ndarray, strides: tuple[int, ...]) -> np.ndarray:
+    """A copy of an array, laid out with `strides`, counted in elements."""
+    buffer = storage(Data(array, array.dtype.name, strides))
+    steps = [stride * array.itemsize for stride in strides]
+    return np.ndarray(array.shape, array.dtype, buffer.view(np.uint8).data, strides=steps)
+
+
+def strides_of(array: np.ndarray) -> tuple[int, ...] | None:
+    """An array's strides in elements, or None if it is row-major. Reversed axes run forward."""
+    if array.flags.c_contiguous or any(stride % array.itemsize for stride in array.strides):
+        return None
+    return tuple(abs(stride) // array.itemsize for stride in array.strides)
+
+
+def snapshot(array: np.ndarray) -> np.ndarray:
+    """A copy in the same layout. A kernel may reach the caller's own array, and write into it."""
+    strides = strides_of(array)
+    return with_strides(array, strides) if strides else np.array(array, order="C")
+
+
+def to_data(array: np.ndarray, dtype: str | None = None, device: str | None = None) -> Data:
+    """A host array for an adapter, to be made in `dtype` if that is not its own."""
+    own = dtype_name(array.dtype)
+    held = "float32" if (dtype := dtype or own) == "bfloat16" else dtype
+    values = array if held == own else array.astype(held)
+    return Data(values, dtype, strides_of(array), device)

@@ -1,0 +1,165 @@
+"""The question that the oracle and a framework are both asked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradoracle._core.formats import Format, coarsest, format_of, is_floating
+
+Arrays = tuple[np.ndarray, ...]
+
+
+class Part(NamedTuple):
+    """One array of the answer: an output, or one derivative of it."""
+
+    order: int
+    mode: str
+    """"reverse" or "forward". Values, of order 0, count as "reverse"."""
+    kind: str
+    """"value", "input" or "cotangent": what the array is a derivative with respect to."""
+    wrt: int | None = None
+    """The position of the input, for kind "input"."""
+    output: int | None = None
+    """Which floating output, for values, cotangent gradients and forward mode."""
+
+    def describe(self) -> str:
+        """Name the part in words."""
+        if self.kind == "value":
+            return f"value of output {self.output}"
+        if self.kind == "cotangent":
+            return f"order {self.order} gradient for the cotangent of output {self.output}"
+        if self.mode == "forward":
+            return (
+                f"order {self.order} forward derivative of output {self.output}, input {self.wrt}"
+            )
+        return f"order {self.order} gradient for input {self.wrt}"
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """An operator's name, and every number and option needed to differentiate it."""
+
+    op: str
+    inputs: Arrays
+    """Host arrays with the caller's dtypes and strides."""
+    params: Mapping[str, Any]
+    """The caller's keyword arguments, which a candidate receives."""
+    defaults: Mapping[str, Any]
+    """The definition's own defaults, which complete `params` for a framework's operator."""
+    wrt: tuple[int, ...]
+    order: int
+    cotangents: tuple[Arrays, ...]
+    """Reverse mode, one entry an order: the first mirrors the outputs, the others `wrt`."""
+    tangents: tuple[Arrays, ...]
+    """Forward mode, one entry an order, each mirroring `wrt`."""
+    outputs: int
+    """How many floating outputs the operator has."""
+    elementwise: bool
+    """Whether all arrays share one shape, and each element depends on its own inputs alone."""
+    conjugate: bool = False
+    """Whether complex gradients follow PyTorch's convention, the conjugate of JAX's."""
+    precision: str | None = None
+    strict: bool = False
+    seed: int = 0
+
+    def parts(self) -> list[Part]:
+        """Everything that is compared, lowest order first."""
+        outputs = range(self.outputs)
+        parts = [Part(0, "reverse", "value", output=k) for k in outputs]
+        for order in range(1, self.order + 1):
+            if self.cotangents:
+                parts += [Part(order, "reverse", "input", wrt=i) for i in self.wrt]
+            if self.cotangents and order > 1:
+                parts += [Part(order, "reverse", "cotangent", output=k) for k in outputs]
+            if self.tangents:
+                parts += [Part(order, "forward", "input", i, k) for i in self.wrt for k in outputs]
+        return parts
+
+    def format_of(self, part: Part) -> Format:
+        """The format a part is stored in: its input's, or the coarsest if it mirrors an output."""
+        if part.kind == "input" and part.mode == "reverse":
+            assert part.wrt is not None
+            return self.format_of_array(self.inputs[part.wrt])
+        return self._coarsest
+
+    def format_of_array(self, array: np.ndarray) -> Format:
+        """The format a kernel holds an array in. Frameworks cast a scalar to its company's."""
+        scalar = array.ndim == 0 and not self.precision
+        if scalar and any(x.ndim and is_floating(x.dtype) for x in self.inputs):
+            return self._coarsest
+        return format_of(array.dtype)
+
+    @cached_property
+    def _coarsest(self) -> Format:
+        return coarsest(format_of(x.dtype) for x in self.inputs if is_floating(x.dtype))
+
+    def vectors_of(self, part: Part) -> tuple[Arrays, ...]:
+        """The cotangents or tangents in which a part is linear."""
+        vectors = self.tangents if part.mode == "forward" else self.cotangents
+        return vectors[1 if part.kind == "cotangent" else 0 : part.order]
+
+    def map_arrays(self, change: Any) -> "Case":
+        """The same case with `change` applied to every input, cotangent and tangent."""
+        return replace(
+            self,
+            inputs=tuple(map(change, self.inputs)),
+            cotangents=tuple(tuple(map(change, entry)) for entry in self.cotangents),
+            tangents=tuple(tuple(map(change, entry)) for entry in self.tangents),
+        )
+
+    @cached_property
+    def has_uniform_cotangents(self) -> bool:
+        """Whether some order's cotangents are all zero or all alike, as a caller's ones are.
+
+        Under those a gradient may vanish, as softmax's does, and so hide any fault.
+        """
+        return any(map(_is_uniform, self.cotangents))
+
+    def broadcast_probe(self) -> "Case":
+        """The case again, under the kind of cotangent that it lacks.
+
+        Usually that is the constant that `loss.sum()` sends back, at the first order. It opposes
+        the first cotangent in sign and exceeds 1, so that a scalar output meets both signs, and a
+        backward that clips its cotangent shows. Zeros in the caller's cotangents would hide a
+        fault, so then every order is run. If the caller's are uniform, these vary instead.
+        """
+        return self._broadcast_probe
+
+    @cached_property
+    def _broadcast_probe(self) -> "Case":
+        if self.has_uniform_cotangents:
+            cotangents = tuple(
+                tuple(_varied(v, [self.seed, 2, order, k]) for k, v in enumerate(entry))
+                for order, entry in enumerate(self.cotangents)
+            )
+            return replace(self, cotangents=cotangents, tangents=())
+
+        def constant(v: np.ndarray) -> np.ndarray:
+            value = -1.25 if v.size and v.flat[0].real > 0 else 1.25
+            return np.broadcast_to(np.array(value, v.dtype), v.shape)
+
+        zeros = self.order > 1 and any((v == 0).any() for entry in self.cotangents for v in entry)
+        order = self.order if zeros else 1
+        cotangents = tuple(tuple(map(constant, entry)) for entry in self.cotangents[:order])
+        return replace(self, order=order, cotangents=cotangents, tangents=())
+
+
+def _is_uniform(entry: Arrays) -> bool:
+    filled = [v for v in entry if v.size]
+    if not filled:
+        return False
+    first = filled[0].flat[0]
+    alike = all(v.flat[-1] == first and (v == first).all() for v in filled)
+    return alike and (first == 0 or sum(v.size for v in filled) > 1)
+
+
+def _varied(like: np.ndarray, seed: list[int]) -> np.ndarray:
+    """Both signs, and magnitudes from 0.5 to 0.9 that every dtype holds exactly."""
+    random = np.random.default_rng(seed)
+    signs = random.permutation(np.arange(like.size) % 2 * 2 - 1)
+    return (
+        (signs * random.integers(64, 116, like.size) / 128).reshape(like.shape).astype(like.dtype)
+    )

@@ -1,0 +1,120 @@
+"""`Op` and `define`: an operator is one jax.numpy function and a description of its inputs."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, overload
+
+from gradoracle._core.domains import Domain, Integers, Sample, as_domains
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A jax.numpy function that gradoracle can differentiate and draw inputs for.
+
+    Make one with `define`. Calling it calls the function.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    domain: tuple[Domain, ...] = ()
+    samples: tuple[Sample, ...] = ()
+    aliases: tuple[str, ...] = ()
+    formulas: tuple[Callable[..., Any], ...] = ()
+    elementwise: bool = False
+    complex: bool = False
+    _pure: bool = True  # False for a bare function, whose closure may change between calls.
+
+    def __call__(self, *inputs: Any, **params: Any) -> Any:
+        return self.function(*inputs, **params)
+
+    def __repr__(self) -> str:
+        return f"<gradoracle.Op {self.name}>"
+
+    @cached_property
+    def _signature(self) -> inspect.Signature | None:
+        try:
+            return inspect.signature(self.function)
+        except (TypeError, ValueError):
+            return None
+
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        parameters = self._signature.parameters.values() if self._signature else ()
+        return {
+            p.name: p.default
+            for p in parameters
+            if p.kind is p.KEYWORD_ONLY and p.default is not p.empty
+        }
+
+    def _takes_integers(self, position: int) -> bool:
+        return position < len(self.domain) and isinstance(self.domain[position], Integers)
+
+
+@overload
+def define(function: Callable[..., Any], /) -> Op: ...
+@overload
+def define(
+    *,
+    name: str | None = ...,
+    domain: Any = ...,
+    samples: Sequence[Any] = ...,
+    aliases: Sequence[str] = ...,
+    formulas: Sequence[Callable[..., Any]] = ...,
+    elementwise: bool = ...,
+    complex: bool = ...,
+) -> Callable[[Callable[..., Any]], Op]: ...
+def define(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    domain: Any = None,
+    samples: Sequence[Any] = (),
+    aliases: Sequence[str] = (),
+    formulas: Sequence[Callable[..., Any]] = (),
+    elementwise: bool = False,
+    complex: bool = False,
+) -> Any:
+    """Turn a jax.numpy function into an `Op`.
+
+    Arrays are the function's positional arguments, and `params` its keyword-only ones. As with
+    `jax.jit`, the function must be pure: its derivatives are traced once for each set of shapes.
+
+    Args:
+        name: The name in reports and fixtures. Default: the function's.
+        domain: Where inputs are drawn from: `(low, high)` for all arguments, or a list with one
+            entry an argument, each `(low, high)`, a `range` for integers, or `bool`.
+        samples: Shapes to draw inputs in, each a list with one shape an argument.
+        aliases: Other names of the operator.
+        formulas: Other functions with the same value, whose rounding a kernel may also show.
+        elementwise: Promise that the function treats every element alike, whatever the shape,
+            so that one trace serves all shapes.
+        complex: Whether inputs may be drawn complex.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Op:
+        if not callable(function):
+            raise TypeError(f"define needs a jax.numpy function, not {function!r}")
+        return Op(
+            name=name or str(getattr(function, "__name__", type(function).__name__)),
+            function=function,
+            domain=as_domains(domain, _count_arrays(function)),
+            samples=tuple(s if isinstance(s, Sample) else Sample(*s) for s in samples),
+            aliases=tuple(aliases),
+            formulas=tuple(formulas),
+            elementwise=elementwise,
+            complex=complex,
+        )
+
+    return decorate if function is None else decorate(function)
+
+
+def _count_arrays(function: Callable[..., Any]) -> int:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return 1
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return max(1, sum(p.default is p.empty or p.default is None for p in positional))

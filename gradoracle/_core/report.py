@@ -1,0 +1,221 @@
+"""What a comparison found."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from typing import Any
+
+from gradoracle._core.case import Part
+
+
+class Verdict(StrEnum):
+    """The outcome of a comparison, from best to worst."""
+
+    PASS = "pass"
+    UNSUPPORTED = "unsupported"
+    INCONCLUSIVE = "inconclusive"
+    IMPRECISE = "imprecise"
+    WRONG = "wrong"
+    ERROR = "error"
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """The worst of some verdicts. Where there is none, nothing has been checked."""
+    return max(verdicts, key=list(Verdict).index, default=Verdict.INCONCLUSIVE)
+
+
+class Cause(StrEnum):
+    """What the errors of a failure look like."""
+
+    FORWARD = "forward"
+    SIGN = "sign"
+    SCALE = "scale"
+    MISSING = "missing"
+    SHAPE = "shape"
+    NAN_AT_ZERO_COTANGENT = "nan-at-zero-cotangent"
+    NON_FINITE = "non-finite"
+    PRECISION = "precision"
+    REGION = "region"
+    LAYOUT = "layout"
+    INVALID_SUBGRADIENT = "invalid-subgradient"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AboutPart:
+    order: int
+    mode: str
+    kind: str
+    """"value", "input" or "cotangent": what the array is a derivative with respect to."""
+    wrt: int | None
+    """The input's position, for kind "input"."""
+    output: int | None
+    """Which output, for values, cotangent gradients and forward mode."""
+    verdict: Verdict
+
+    def _title(self) -> str:
+        return Part(self.order, self.mode, self.kind, self.wrt, self.output).describe()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(_AboutPart):
+    """How one array fared, whether or not it failed."""
+
+    size: int = 0
+    checked: int = 0
+    power: float | None = None
+    """The smallest relative error, common to all elements, that would surely have been seen."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding(_AboutPart):
+    """One array that failed, with its worst element."""
+
+    cause: Cause
+    detail: str
+    """The cause in words."""
+    index: tuple[int, ...] | None = None
+    got: Any = None
+    expected: Any = None
+    """At `index`; on a kink, the nearest valid answer. For cause "shape", both are shapes."""
+    allowed: float | None = None
+    failed: int = 0
+    size: int = 0
+    where: str = ""
+    factor: float | None = None
+    """For cause "scale", got / expected."""
+    probe: str | None = None
+    """The probe under which it failed, if it passed under the main cotangents."""
+    errors: tuple[tuple[int, float, float], ...] = field(default=(), repr=False)
+    """(flat index, error, bound) for a sample of elements that includes the worst."""
+
+    def __str__(self) -> str:
+        under = f", under {self.probe}" if self.probe else ""
+        lines = [
+            f"{self._title()}{under}: {self.verdict}",
+            f"  cause: {self.cause} ({self.detail})",
+        ]
+        if self.index is not None:
+            digits = ".9g" if abs(self.got - self.expected) > 1e-6 * abs(self.expected) else ""
+            lines += [
+                f"  worst element {list(self.index)}: got {self.got:{digits}}, "
+                f"expected {self.expected:{digits}}, allowed ±{self.allowed:.2g}",
+                f"  {self.failed:,} of {self.size:,} elements fail"
+                + (self.where and f", {self.where}"),
+            ]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report:
+    """The result of `compare`. It is true only if the verdict is `pass`."""
+
+    verdict: Verdict
+    op: str
+    framework: str
+    dtypes: tuple[str, ...] = ()
+    shapes: tuple[tuple[int, ...], ...] = ()
+    params: Mapping[str, Any] = field(default_factory=dict)
+    order: int = 1
+    seed: int = 0
+    device: str = "cpu"
+    """Where the oracle ran."""
+    findings: tuple[Finding, ...] = ()
+    checks: tuple[Check, ...] = ()
+    notes: tuple[str, ...] = ()
+    reproducer: str = ""
+
+    @property
+    def ok(self) -> bool:
+        """Whether the verdict is `pass`."""
+        return self.verdict is Verdict.PASS
+
+    @property
+    def checked(self) -> int:
+        """How many elements were checked, over all orders."""
+        return sum(check.checked for check in self.checks)
+
+    @property
+    def unchecked(self) -> int:
+        """How many elements had no reference, or a bound too wide to prove anything."""
+        return sum(check.size - check.checked for check in self.checks)
+
+    @property
+    def power(self) -> float | None:
+        """The relative error that would have been seen in any one gradient that is not zero."""
+        powers = [c.power for c in self.checks if c.order and c.power is not None]
+        return max(powers, default=None)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain data that strict JSON can hold: NaN and infinity become text."""
+        totals = {name: getattr(self, name) for name in ("ok", "checked", "unchecked", "power")}
+        return {**_plain(self), **_plain(totals)}
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def __str__(self) -> str:
+        arrays = ", ".join(f"{d}{list(shape)}" for d, shape in zip(self.dtypes, self.shapes))
+        options = "".join(f", {name}={value!r}" for name, value in self.params.items())
+        lines = [
+            f"{self.verdict}: {self.op}({arrays}{options}) on {self.framework}, "
+            f"to order {self.order}, seed {self.seed}"
+        ]
+        lines += map(str, self.findings)
+        if self.checks:
+            lines.append(self._coverage())
+        lines += [f"note: {note}" for note in self.notes]
+        if self.reproducer:
+            lines += ["to reproduce:", *(f"  {line}" for line in self.reproducer.splitlines())]
+        return printable("\n".join(lines))
+
+    def _coverage(self) -> str:
+        text = f"{self.checked:,} elements checked, {self.unchecked:,} unchecked"
+        if self.device != "cpu":
+            text += f"; the oracle ran on {self.device}"
+        if not self.ok:
+            return text
+        if self.power is None:
+            return (
+                text
+                + "; the gradients are zero or on kinks, and any other answer would have been seen"
+            )
+        if self.power >= 1:
+            return (
+                text + "; a gradient is below its rounding noise, so only an absolute error shows"
+            )
+        return f"{text}; an error of {_round_up(100 * self.power):.2g}% would have been seen"
+
+
+class GradientError(AssertionError):
+    """Raised by `assert_gradients`. The full result is in `report`."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelled out, so that no name can steer a terminal."""
+    return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _round_up(number: float) -> float:
+    step = 10.0 ** (math.floor(math.log10(number)) - 1)
+    return math.ceil(number / step) * step
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Report | _AboutPart):
+        return {f.name: _plain(getattr(value, f.name)) for f in fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    return value if value is None or isinstance(value, int) else str(value)

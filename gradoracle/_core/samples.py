@@ -1,0 +1,112 @@
+"""Draw an operator's inputs from its domain: evenly spread points, and the special ones."""
+
+import itertools
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradoracle._core.arrays import with_strides
+from gradoracle._core.domains import Domain, Reals, Sample
+from gradoracle._core.op import Op
+
+_SPECIAL_COMBINATIONS = 64
+
+
+class Drawn(NamedTuple):
+    """The arguments of one call."""
+
+    label: str
+    inputs: list[np.ndarray]
+    params: dict[str, Any]
+
+
+def draw(op: Op, dtype: np.dtype, seed: int = 0) -> Iterator[Drawn]:
+    """Inputs for each of an operator's samples. The same arguments always give the same ones."""
+    for number, sample in enumerate(samples_of(op)):
+        label = sample.label or describe(sample)
+        arrays = draw_sample(op, sample, dtype, [seed, number])
+        if sample.label == "strided":
+            arrays = [with_strides(x, tuple(2 * np.cumprod([1, *x.shape])[:-1])) for x in arrays]
+        yield Drawn(label, arrays, dict(sample.params))
+
+
+def describe(sample: Sample) -> str:
+    """A sample's shapes and parameters, as a short label."""
+    shapes = ",".join("x".join(map(str, shape)) or "scalar" for shape in sample.shapes)
+    return ",".join([shapes, *(f"{key}={value}" for key, value in sample.params.items())])
+
+
+def samples_of(op: Op) -> list[Sample]:
+    """The operator's own samples, and the ones that every operator of its kind gets."""
+    samples, count = list(op.samples), len(op.domain)
+    if samples and not op.elementwise:
+        first = samples[0]
+        return [
+            *samples,
+            Sample(*first.shapes, prepare=first.prepare, label="strided", **first.params),
+        ]
+    params = samples[0].params if samples else {}
+    shapes: dict[str, list[tuple[int, ...]]] = {
+        "ragged": [(3, 67)] * count,  # No multiple of any vector width.
+        "scalar": [()] * count,
+        "empty": [(0, 3)] * count,
+        "strided": [(5, 7)] * count,
+    }
+    if count > 1 and op.elementwise:
+        shapes["broadcast"] = [(4, 1, 3), (5, 3), *[(3,)] * (count - 2)]
+    return [*samples, *(Sample(*each, label=label, **params) for label, each in shapes.items())]
+
+
+def draw_sample(op: Op, sample: Sample, dtype: np.dtype, seed: Sequence[int]) -> list[np.ndarray]:
+    """The inputs of one sample, rounded to `dtype`."""
+    random = np.random.default_rng([*seed, zlib.crc32(op.name.encode())])
+    domains = [op.domain[min(k, len(op.domain) - 1)] for k in range(len(sample.shapes))]
+    arrays = [_spread(d, shape, dtype, random) for d, shape in zip(domains, sample.shapes)]
+    if sample.prepare:
+        arrays = [np.asarray(x) for x in sample.prepare(*arrays)]
+    else:
+        _add_special_points(op, domains, arrays, random)
+
+    def rounded(x: np.ndarray) -> np.ndarray:
+        if x.dtype.kind not in "fc":
+            return x
+        # A complex array in a real case, or the reverse, keeps its kind and takes the precision.
+        real = np.zeros(0, dtype).real.dtype
+        return x.astype(np.result_type(real, np.complex64) if x.dtype.kind == "c" else real)
+
+    with np.errstate(over="ignore"):
+        return [rounded(x) for x in arrays]
+
+
+def _spread(
+    domain: Domain, shape: tuple[int, ...], dtype: np.dtype, random: np.random.Generator
+) -> np.ndarray:
+    from scipy.stats import qmc
+
+    size = int(np.prod(shape))
+    unit = qmc.LatinHypercube(2, rng=random).random(size) if size else np.zeros((0, 2))
+    points = domain.place(unit[:, 0])
+    if dtype.kind == "c" and isinstance(domain, Reals):
+        # Off the real axis, where the branch cuts of most functions lie.
+        points = points + 1j * Reals(0.1, 1.0, signed=True).place(unit[:, 1])
+    return points.reshape(shape)
+
+
+def _add_special_points(
+    op: Op, domains: list[Domain], arrays: list[np.ndarray], random: np.random.Generator
+) -> None:
+    """Overwrite a few elements. Arguments of an elementwise operator meet in every combination."""
+    real = [(d, x) for d, x in zip(domains, arrays) if isinstance(d, Reals) and x.dtype.kind == "f"]
+    if op.elementwise and real and len({x.shape for x in arrays}) == 1:
+        choices = [[*domain.special, None] for domain, _ in real]
+        rows = list(itertools.product(*choices))[:-1][:_SPECIAL_COMBINATIONS]
+        if arrays[0].size >= 3 * len(rows):
+            for place, row in zip(random.permutation(arrays[0].size), rows):
+                for (_, x), point in zip(real, row):
+                    x.flat[place] = x.flat[place] if point is None else point
+        return
+    for domain, x in real:
+        if x.size >= 6 * len(domain.special):
+            x.flat[random.permutation(x.size)[: len(domain.special)]] = domain.special

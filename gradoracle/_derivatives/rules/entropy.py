@@ -1,0 +1,84 @@
+"""Logarithms of probabilities: logit, x · log(y), and the entropies."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax import Array, lax
+
+from gradoracle._derivatives.rules.elementary import log, log1p, quotient
+from gradoracle._derivatives.rules.registry import STABLE, TEXTBOOK, Rule, nan_where, with_slopes
+from gradoracle._graph.primitives import Atom, above, equal
+
+_variance = with_slopes(lambda p: p * (1 - p), lambda p, _: 1 - 2 * p)
+logit = with_slopes(
+    Atom(scipy.special.logit),
+    lambda p, _: quotient(nan_where(above(0.0, p) | above(p, 1.0)), _variance(p)),
+)
+
+
+def _weighted(logarithm: Rule, pole: float) -> Rule:
+    """x · logarithm(y), which is 0 wherever x is."""
+
+    def along_y(x: Array, y: Array, _: Array) -> Array:
+        outside = above(pole, y) & ~equal(x, 0.0)
+        return quotient(x * nan_where(outside), y - pole if pole else y)
+
+    return with_slopes(
+        lambda x, y: jnp.where(equal(x, 0.0) & equal(y, y), 0.0, x * logarithm(y)),
+        lambda x, y, _: logarithm(y),
+        along_y,
+    )
+
+
+xlogy = _weighted(log, 0.0)
+entr = with_slopes(
+    lambda x: jnp.where(above(0.0, x), -np.inf, -xlogy(x, x)), lambda x, _: -(log(x) + 1)
+)
+
+
+def _log_ratio_value(p: Any, q: Any) -> np.ndarray:
+    far = np.log(p) - np.log(q)
+    moderate = np.where(abs(far) < 0.5, np.log1p((p - q) / q), np.log(p / q))
+    return np.where(abs(far) < 700, moderate, far)
+
+
+_log_ratio = with_slopes(
+    Atom(_log_ratio_value),
+    lambda p, q, _: quotient(_inside(p, q), p),
+    lambda p, q, _: -quotient(_inside(p, q), q),
+)
+
+
+def _inside(p: Array, q: Array) -> Array:
+    return nan_where(above(0.0, p) | above(0.0, q))
+
+
+def _rel_entr(log_ratio: Rule) -> Rule:
+    def value(p: Array, q: Array) -> Array:
+        inside = jnp.where(equal(p, 0.0) & equal(q, q), 0.0, p * log_ratio(p, q))
+        return jnp.where(above(0.0, p) | above(0.0, q), np.inf, inside)
+
+    return with_slopes(
+        value,
+        lambda p, q, _: log_ratio(p, q) + 1,
+        lambda p, q, _: -quotient(p * _inside(p, q), q),
+    )
+
+
+STABLE.update(
+    {
+        "entr()": entr,
+        "logit()": logit,
+        "rel_entr()": _rel_entr(_log_ratio),
+        "xlog1py()": _weighted(log1p, -1.0),
+        "xlogy()": xlogy,
+    }
+)
+TEXTBOOK.update(
+    {
+        "logit()": lambda p: lax.log(p) - lax.log(1 - p),
+        "rel_entr()": _rel_entr(lambda p, q: lax.log(p) - lax.log(q)),
+    }
+)

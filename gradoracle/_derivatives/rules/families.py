@@ -1,0 +1,45 @@
+"""Functions whose derivatives have a formula for each order, so that none is differentiated."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from gradoracle._derivatives.rules.registry import Rule, with_slopes
+from gradoracle._graph.primitives import Atom, accumulated
+
+_DERIVATIVE_ROUNDINGS = 8.0
+
+
+def family(derivative: Callable[[int, Array], Any]) -> Callable[[int], Rule]:
+    """The rules f₀, f₁, … of one argument, where fₖ(x) is `derivative(k, x)` and fₖ′ is fₖ₊₁."""
+
+    @cache
+    def member(k: int) -> Rule:
+        return with_slopes(partial(derivative, k), lambda x, _: member(k + 1)(x))
+
+    return member
+
+
+def on_host(function: Callable[..., Any], roundings: float = _DERIVATIVE_ROUNDINGS) -> Rule:
+    """`function(order, *arrays)` in NumPy, as one step of a formula.
+
+    The arguments count as rounded once, since no kernel keeps relative accuracy beside a root.
+    """
+
+    @cache
+    def atom(k: Any) -> Atom:
+        return Atom(lambda *xs: function(k, *np.broadcast_arrays(*xs)), roundings=roundings)
+
+    return lambda k, *operands: atom(k)(*map(accumulated, operands))
+
+
+def by_cases(condition: Any, inside: Rule, outside: Rule, *arrays: Any) -> np.ndarray:
+    """`np.where` for costly functions: each is given only its own elements."""
+    result = np.empty(np.shape(condition))
+    for mask, function in ((condition, inside), (~condition, outside)):
+        if np.any(mask):
+            result[mask] = function(*(np.asarray(x)[mask] for x in arrays))
+    return result

@@ -1,0 +1,37 @@
+"""Special functions outside the catalogue, which JAX sums in loops: SciPy gives their values.
+
+Derivatives in the parameters of a hypergeometric function are left undetermined.
+"""
+
+import numpy as np
+import scipy.special
+from jax import Array, lax
+
+from gradoracle._derivatives.rules.elementary import quotient
+from gradoracle._derivatives.rules.registry import STABLE, Rule, with_slopes
+from gradoracle._graph.primitives import Atom, accumulated
+
+
+def _undetermined(*operands: Array) -> Array:
+    return np.nan * operands[-1]
+
+
+_expi, _exp1 = (Atom(f, roundings=16.0) for f in (scipy.special.expi, scipy.special.exp1))
+_hyp1f1, _hyp2f1 = (Atom(f, roundings=64.0) for f in (scipy.special.hyp1f1, scipy.special.hyp2f1))
+
+expi = with_slopes(lambda x: _expi(accumulated(x)), lambda x, _: quotient(lax.exp(x), x))
+exp1 = with_slopes(lambda x: _exp1(accumulated(x)), lambda x, _: -quotient(lax.exp(-x), x))
+hyp1f1: Rule = with_slopes(
+    lambda a, b, x: _hyp1f1(a, b, accumulated(x)),
+    *[_undetermined] * 2,
+    lambda a, b, x, _: a / b * hyp1f1(a + 1, b + 1, x),
+)
+hyp2f1: Rule = with_slopes(
+    lambda a, b, c, x: _hyp2f1(a, b, c, accumulated(x)),
+    *[_undetermined] * 3,
+    lambda a, b, c, x, _: a * b / c * hyp2f1(a + 1, b + 1, c + 1, x),
+)
+
+STABLE.update({"exp1()": exp1, "expi()": expi})
+for _name, _rule in {"hyp1f1": hyp1f1, "hyp2f1": hyp2f1}.items():
+    STABLE[f"{_name}()"] = STABLE[f"_{_name}()"] = _rule  # JAX 0.12 has the second spelling.

@@ -1,0 +1,237 @@
+"""Linear algebra as a few primitives of our own, whose derivatives are those primitives again.
+
+So no factorisation is differentiated on the way, and the walk bounds each step as a whole.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from gradoracle._derivatives.rules.registry import STABLE, TEXTBOOK, rule
+from gradoracle._graph import matrices
+from gradoracle._graph.matrices import adjoint, transpose
+from gradoracle._graph.primitives import equal
+
+
+def _primitive(name: str, compute: Callable[..., Any], type_of: Callable[..., Any]) -> Primitive:
+    """A function of stacks of matrices, whose result has the shape and dtype `type_of` gives."""
+    primitive, implementation = Primitive(name), partial(compute, jnp)
+
+    def batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:
+        size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
+        stacks = [batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes)]
+        return primitive.bind(*stacks, **params), 0
+
+    primitive.def_impl(implementation)
+    primitive.def_abstract_eval(lambda *types, **_: jax.core.ShapedArray(*type_of(*types)))
+    mlir.register_lowering(primitive, mlir.lower_fun(implementation, multiple_results=False))
+    batching.primitive_batchers[primitive] = batch
+    return primitive
+
+
+def _like(x: Any) -> tuple[Any, Any]:
+    return x.shape, x.dtype
+
+
+def _inexact(a: Any) -> Array:
+    return jnp.asarray(a, jnp.result_type(a, float))
+
+
+def _is_square(a: Any) -> bool:
+    return jnp.ndim(a) >= 2 and a.shape[-1] == a.shape[-2] > 0
+
+
+# Linear systems.
+
+_solve = _primitive("solve", lambda xp, a, b: xp.linalg.solve(a, b), lambda _, b: _like(b))
+ad.defjvp2(
+    _solve, lambda da, x, a, _: _solve.bind(a, -(da @ x)), lambda db, _, a, b: _solve.bind(a, db)
+)
+ad.primitive_transposes[_solve] = lambda g, a, _: [
+    None,
+    _solve.bind(transpose(a), ad.instantiate_zeros(g)),
+]
+
+
+@rule(STABLE, "solve()", complex=True)
+def _solve_rule(a: Any, b: Any) -> Array:
+    if not _is_square(a):
+        return NotImplemented
+    if b.ndim == 1:
+        return _solve_rule(a, b[:, None])[..., 0]
+    dtype, batch = jnp.result_type(a, b, float), jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return _solve.bind(*(jnp.broadcast_to(x, batch + x.shape[-2:]).astype(dtype) for x in (a, b)))
+
+
+def _log_determinant(xp: Any, a: Any) -> Any:
+    return xp.stack(xp.linalg.slogdet(a), -1).astype(a.dtype)
+
+
+_signed_log = _primitive("slogdet", _log_determinant, lambda a: ((*a.shape[:-2], 2), a.dtype))
+
+
+@jax.custom_jvp
+def _slogdet(a: Array) -> tuple[Array, Array]:
+    both = _signed_log.bind(a)
+    return both[..., 0], both[..., 1].real
+
+
+@_slogdet.defjvp
+def _slogdet_jvp(primals: Any, tangents: Any) -> Any:
+    (a,), (da,) = primals, tangents
+    sign, logarithm = _slogdet(a)
+    slope = jnp.trace(_solve.bind(a, da), axis1=-2, axis2=-1)
+    turn = 1j * slope.imag * sign if jnp.iscomplexobj(a) else jnp.zeros_like(sign)
+    return (sign, logarithm), (turn, slope.real)
+
+
+@rule(STABLE, "slogdet()", complex=True)
+def _slogdet_rule(a: Any) -> Any:
+    return _slogdet(_inexact(a)) if _is_square(a) else NotImplemented
+
+
+# The determinant and the exponential.
+
+
+def _gradient_family(name: str, compute: Callable[..., Any]) -> Primitive:
+    """The gradient of a holomorphic scalar function at a, differentiated along t₁ … tₖ.
+
+    Mixed derivatives are symmetric, so a derivative adds a direction and a transpose replaces one.
+    """
+    family = _primitive(name, compute, lambda a, *_: _like(a))
+
+    def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        terms = [
+            family.bind(*primals[:k], *primals[k + 1 :], t) if k else family.bind(*primals, t)
+            for k, t in enumerate(tangents)
+            if type(t) is not ad.Zero
+        ]
+        return family.bind(*primals), sum(terms[1:], terms[0])
+
+    def pull(g: Any, *operands: Any) -> list[Any]:
+        known = [x for x in operands if not ad.is_undefined_primal(x)]
+        pulled = family.bind(*known, ad.instantiate_zeros(g))
+        return [pulled if ad.is_undefined_primal(x) else None for x in operands]
+
+    ad.primitive_jvps[family], ad.primitive_transposes[family] = jvp, pull
+    return family
+
+
+_cofactors = _gradient_family("cofactors", matrices.cofactors)
+_exponential = _gradient_family("exponential", matrices.exponential)
+_det = _primitive("det", lambda xp, a: xp.linalg.det(a), lambda a: (a.shape[:-2], a.dtype))
+ad.defjvp(_det, lambda da, a: jnp.sum(_cofactors.bind(a) * da, (-2, -1)))
+
+
+@rule(STABLE, "det()", complex=True)
+def _det_rule(a: Any) -> Array:
+    return _det.bind(_inexact(a)) if _is_square(a) else NotImplemented
+
+
+@rule(TEXTBOOK, "det()")
+def _expanded_det(a: Any) -> Array:
+    """Up to size 3, kernels multiply the determinant out, as JAX does."""
+    return jnp.linalg.det(a) if _is_square(a) and a.shape[-1] in (2, 3) else NotImplemented
+
+
+@rule(STABLE, "expm()", complex=True)
+def _expm_rule(a: Any) -> Array:
+    return transpose(_exponential.bind(_inexact(a))) if _is_square(a) else NotImplemented
+
+
+# Eigenvalues and singular values. Their gradient is one step, U diag(g) Vᴴ, because it is
+# determined wherever equal values have equal g, although U and V are not.
+
+_rayleigh = _primitive(
+    "rayleigh",
+    matrices.rayleigh,
+    lambda a, _: ((*a.shape[:-2], min(a.shape[-2:])), np.finfo(a.dtype).dtype),
+)
+_recompose = _primitive("recompose", matrices.recompose, lambda a, _: _like(a))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _decompose(a: Array, hermitian: bool) -> tuple[Array, Array, Array]:
+    if hermitian:
+        v, w = lax.linalg.eigh(a, symmetrize_input=False)
+        return v, w, v
+    u, s, vh = lax.linalg.svd(a, full_matrices=False)
+    return u, s, adjoint(vh)
+
+
+def _reciprocal(x: Array, wanted: Any = True) -> Array:
+    """1 / x where wanted, else 0. At 0 it is NaN: the pole may cancel, or it may not."""
+    x = jnp.where(wanted, x, 1.0)
+    return jnp.where(wanted, lax.integer_pow(x * jnp.where(equal(x, 0.0), np.nan, 1.0), -1), 0.0)
+
+
+def _rotations(a: Array, da: Array, hermitian: bool) -> tuple[Array, Array, Array, Array]:
+    """U and V, and their tangents."""
+    u, s, v = _decompose(a, hermitian)
+    inner, apart = adjoint(u) @ da @ v, ~np.eye(s.shape[-1], dtype=bool)
+    common = _reciprocal(s[..., None, :] - s[..., None], apart) * (inner + adjoint(inner)) / 2
+    if hermitian:
+        dv = v @ common
+        return v, v, dv, dv
+    sums = _reciprocal(s[..., None, :] + s[..., None], apart | jnp.iscomplexobj(a))
+    opposite = sums * (inner - adjoint(inner)) / 2
+    du, dv = u @ (common + opposite), v @ (common - opposite)
+    if a.shape[-2] > a.shape[-1]:
+        du = du + (da @ v - u @ inner) * _reciprocal(s)[..., None, :]
+    if a.shape[-2] < a.shape[-1]:
+        dv = dv + (adjoint(da) @ u - v @ adjoint(inner)) * _reciprocal(s)[..., None, :]
+    return u, v, du, dv
+
+
+@_decompose.defjvp
+def _decompose_jvp(hermitian: bool, primals: Any, tangents: Any) -> Any:
+    (a,), (da,) = primals, tangents
+    _, _, du, dv = _rotations(a, da, hermitian)
+    return _decompose(a, hermitian), (du, _rayleigh.bind(a, da, hermitian=hermitian), dv)
+
+
+def _rayleigh_along_a(da: Array, a: Array, t: Array, *, hermitian: bool) -> Array:
+    u, v, du, dv = _rotations(a, da, hermitian)
+    return (jnp.sum(du.conj() * (t @ v), -2) + jnp.sum(dv.conj() * (adjoint(t) @ u), -2)).real
+
+
+def _recompose_along_a(da: Array, a: Array, g: Array, *, hermitian: bool) -> Array:
+    u, v, du, dv = _rotations(a, da, hermitian)
+    return du @ adjoint(v * g[..., None, :]) + u * g[..., None, :] @ adjoint(dv)
+
+
+ad.defjvp(_rayleigh, _rayleigh_along_a, lambda dt, a, _, **p: _rayleigh.bind(a, dt, **p))
+ad.defjvp(_recompose, _recompose_along_a, lambda dg, a, _, **p: _recompose.bind(a, dg, **p))
+ad.primitive_transposes[_rayleigh] = lambda g, a, _, **p: [
+    None,
+    _recompose.bind(a, ad.instantiate_zeros(g), **p).conj(),
+]
+ad.primitive_transposes[_recompose] = lambda t, a, _, **p: [
+    None,
+    _rayleigh.bind(a, ad.instantiate_zeros(t).conj(), **p),
+]
+
+
+@rule(STABLE, "eigh", complex=True)
+def _eigh_rule(a: Any, *, lower: bool, subset_by_index: Any, **_: Any) -> Any:
+    if not a.size or subset_by_index not in (None, (0, a.shape[-1])):
+        return NotImplemented
+    return _decompose(jnp.asarray(a if lower else adjoint(a)), True)[:2]
+
+
+@rule(STABLE, "svd", complex=True)
+def _svd_rule(
+    a: Any, *, full_matrices: bool, compute_uv: bool, subset_by_index: Any, **_: Any
+) -> Any:
+    padded = compute_uv and full_matrices and not _is_square(a)
+    if padded or not a.size or subset_by_index not in (None, (0, min(a.shape[-2:]))):
+        return NotImplemented
+    u, s, v = _decompose(jnp.asarray(a), False)
+    return (s, u, adjoint(v)) if compute_uv else s

@@ -1,0 +1,120 @@
+"""Whether enough was checked for a pass, and what to say about the rest."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gradoracle._core.answers import Expected, Target
+from gradoracle._core.case import Case, Part
+from gradoracle._core.report import Check, Finding, Verdict, worst
+from gradoracle._judge.measure import Measurement
+
+_ENOUGH = 0.25
+"""The share of a gradient's elements that must be checked, of those that have a right answer."""
+
+
+def check(part: Part, measured: Measurement) -> Check:
+    """The record of one array of the main run, before any failure is counted."""
+    return Check(
+        **part._asdict(),
+        verdict=Verdict.INCONCLUSIVE if part.order and measured.unconvincing else Verdict.PASS,
+        size=measured.result.size,
+        checked=measured.count,
+        power=measured.power(),
+    )
+
+
+def weakest(main: Check, part: Part, measured: Measurement) -> Check:
+    """A record under uniform cotangents, which claims no more than varied ones could show."""
+    varied, singular = check(part, measured), _count(measured.target.no_reference)
+    return replace(
+        main,
+        verdict=worst([main.verdict, varied.verdict]),
+        checked=min(main.checked, varied.checked + singular),
+        power=varied.power or main.power,
+    )
+
+
+def _count(mask: np.ndarray | None) -> int:
+    return 0 if mask is None else int(np.count_nonzero(mask))
+
+
+def _open_kinks(part: Part, target: Target) -> np.ndarray | None:
+    """Where a higher order is on a kink, and so has no one right answer."""
+    if part.order < 2 or target.unchecked is None or target.low is None:
+        return None
+    kinked = target.unchecked & (target.low < target.high)
+    return (
+        kinked
+        if target.no_reference is None
+        else kinked | (target.no_reference & np.isfinite(target.value))
+    )
+
+
+def conclude(
+    case: Case, checks: dict[Part, Check], expected: Expected, findings: dict[Part, Finding]
+) -> tuple[list[Check], list[str]]:
+    """The checks with their final verdicts, and notes on what went unchecked."""
+    concluded, notes = [], []
+    for part in case.parts():
+        found = checks.get(part)
+        if part in findings:
+            found = found or Check(**part._asdict(), verdict=Verdict.WRONG)
+            concluded.append(replace(found, verdict=findings[part].verdict))
+        elif found and found.verdict is Verdict.PASS and (part.order or found.size):
+            target = expected.targets[part]
+            if reason := _shortfall(part, found, target, checks):
+                found = replace(found, verdict=Verdict.INCONCLUSIVE)
+                notes.append(
+                    f"{part.describe()}: {found.checked:,} of {found.size:,} checked; {reason}"
+                )
+            elif part.order and (count := _count(target.no_reference)):
+                notes.append(
+                    f"{part.describe()}: {count:,} of {found.size:,} elements are on a "
+                    "singularity, a kink or a branch of the definition, and have no right answer"
+                )
+            concluded.append(found)
+        elif found:
+            if found.verdict is Verdict.INCONCLUSIVE:
+                notes.append(
+                    f"{part.describe()}: off by about its own size, which rounding in this dtype "
+                    "could just explain; use a wider dtype, or pass precision= or strict=True"
+                )
+            concluded.append(found)
+    if any(target.estimated for target in expected.targets.values()):
+        notes.append(
+            "the bounds are estimates: a primitive without an exact rule is bounded normwise"
+        )
+    return concluded, notes
+
+
+def _shortfall(part: Part, found: Check, target: Target, checks: dict[Part, Check]) -> str | None:
+    """Why too little of a part was checked, and what to change. None if enough was."""
+    if found.checked == found.size > 0:
+        return None
+    if part.order == 0:
+        no_value = np.all(np.isnan(target.value))
+        return "the function has no value here: choose inputs in its domain" if no_value else None
+    kinks = _open_kinks(part, target)
+    unanswerable = max(_count(target.no_reference), _count(kinks))
+    if found.checked and found.checked >= _ENOUGH * (found.size - unanswerable):
+        return None
+    company = sum(c.checked for p, c in checks.items() if p[:2] == part[:2])
+    if company and _count(kinks) == found.size:
+        return None
+    if not found.size:
+        return "the arrays are empty: choose inputs with elements"
+    if 2 * _count(~np.isfinite(target.value)) >= found.size - found.checked:
+        return (
+            "the derivative does not exist here: choose inputs inside the domain and off its "
+            "singular points, or leave this input out of wrt="
+        )
+    if (
+        target.low is not None
+        and 2 * _count(target.low < target.high) + 2 * unanswerable >= found.size
+    ):
+        return "the inputs are on or too near kinks: move them away, or use a wider dtype"
+    return (
+        "rounding or overflow could hide a fault: use a wider dtype or better-conditioned inputs, "
+        "or pass precision= if the kernel computes in a wider format"
+    )

@@ -1,0 +1,181 @@
+"""From a failed measurement to a finding: the worst element, where it fails, and why."""
+
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradoracle._core.answers import ELEMENT_SIGMAS
+from gradoracle._core.case import Case, Part
+from gradoracle._core.formats import REAL_DTYPES, format_of, widen
+from gradoracle._core.report import Cause, Finding, Verdict
+from gradoracle._judge.measure import Measurement
+
+_PLOTTED = 200
+
+
+class Diagnosis(NamedTuple):
+    """A cause, in words too."""
+
+    cause: Cause
+    detail: str
+    factor: float | None = None
+
+
+def shape_finding(part: Part, got: Any, expected: Any, what: str = "shape") -> Finding:
+    """The finding for an array of the wrong shape."""
+    return Finding(
+        **part._asdict(),
+        verdict=Verdict.WRONG,
+        cause=Cause.SHAPE,
+        detail=f"got {what} {got}, expected {expected}",
+        got=got,
+        expected=expected,
+    )
+
+
+def finding(
+    case: Case,
+    part: Part,
+    measured: Measurement,
+    verdict: Verdict,
+    *,
+    probe: str | None = None,
+    known: Diagnosis | None = None,
+    tied: np.ndarray | None = None,
+) -> Finding:
+    """Describe a failure. `tied` are the failing elements if only their combination is invalid."""
+    shape, ratio, nearest = measured.got.shape, measured.ratio, measured.nearest
+    failing = np.flatnonzero(ratio > ELEMENT_SIGMAS)
+    allowed, together = ELEMENT_SIGMAS, tied is None and not len(failing)
+    if tied is not None:
+        nearest = measured.target.value.reshape(-1)
+        failing, ratio = tied, np.zeros(ratio.shape)
+        ratio[tied] = abs(measured.got.reshape(-1) - nearest)[tied] / measured.sigma[tied]
+    elif together:
+        allowed, failing = 2.0, np.flatnonzero(ratio > 2)
+    worst = failing[np.argmax(ratio[failing])]
+    where, confined = _locate(case, shape, failing)
+    if together:
+        where = "each by little, but too many for rounding" + (where and "; ") + where
+    cause, detail, factor = known or _diagnose(case, part, measured, verdict, failing, confined)
+    plotted = np.union1d(_spaced(np.arange(ratio.size)), [*_spaced(failing), worst])
+    return Finding(
+        **part._asdict(),
+        verdict=verdict,
+        cause=cause,
+        detail=detail,
+        factor=factor,
+        index=tuple(map(int, np.unravel_index(worst, shape))),
+        got=measured.got.flat[worst].item(),
+        expected=nearest[worst].item(),
+        allowed=float(allowed * measured.sigma[worst]),
+        failed=len(failing),
+        size=ratio.size,
+        where=where,
+        probe=probe,
+        errors=tuple(
+            (int(k), float(ratio[k] * measured.sigma[k]), float(ELEMENT_SIGMAS * measured.sigma[k]))
+            for k in plotted
+            if np.isfinite(measured.sigma[k])
+        ),
+    )
+
+
+def _spaced(index: np.ndarray) -> np.ndarray:
+    return index[:: -(-2 * len(index) // _PLOTTED)]
+
+
+def _locate(case: Case, shape: tuple[int, ...], failing: np.ndarray) -> tuple[str, bool]:
+    """Where the failing elements are, and whether they fill one small block of the array."""
+    size = int(np.prod(shape))
+    if len(failing) == size:
+        return "", False
+    spans = [(int(k.min()), int(k.max()) + 1) for k in np.unravel_index(failing, shape)]
+    box = int(np.prod([stop - start for start, stop in spans]))
+    if 2 * box <= size and 2 * len(failing) >= box:
+        slices = (":" if b - a == n else f"{a}:{b}" for (a, b), n in zip(spans, shape))
+        at_end = size >= 16 and failing[0] == size - 1
+        return f"all in [{', '.join(slices)}]", len(failing) > 1 or at_end
+    if case.elementwise and case.inputs[0].dtype.kind != "c":
+        x = widen(case.inputs[0].flat[failing])
+        return f"where input 0 is between {x.min():.4g} and {x.max():.4g}", False
+    return f"the first at {[int(k) for k in np.unravel_index(failing[0], shape)]}", False
+
+
+def _diagnose(
+    case: Case,
+    part: Part,
+    measured: Measurement,
+    verdict: Verdict,
+    failing: np.ndarray,
+    confined: bool,
+) -> Diagnosis:
+    got, imprecise = measured.got.reshape(-1), verdict is Verdict.IMPRECISE
+    narrow = _narrower_format(case, part, measured, failing)
+    if part.kind == "value" and not imprecise:
+        return Diagnosis(Cause.FORWARD, "the function's value already differs")
+    if not np.all(np.isfinite(got[failing])):
+        return Diagnosis(Cause.NON_FINITE, "NaN or infinity where the derivative is finite")
+    if np.ndim(measured.on_kink) and np.all(measured.on_kink[failing]):
+        return Diagnosis(Cause.INVALID_SUBGRADIENT, "on a kink or jump, and valid for neither side")
+    if not np.any(got[np.isfinite(got)]):
+        return Diagnosis(Cause.MISSING, "the gradient is absent or zero throughout")
+    if replace(measured, result=-measured.got).passes:
+        return Diagnosis(Cause.SIGN, "the negated gradient would pass", -1.0)
+    if (factor := _common_factor(measured, failing, imprecise)) is not None:
+        shown = f"1 {factor - 1:+.3g}" if abs(factor - 1) < 1e-3 else f"{factor:.5g}"
+        return Diagnosis(Cause.SCALE, f"the result is {shown} times the reference", factor)
+    if narrow:
+        return Diagnosis(Cause.PRECISION, f"the results have only the digits of {narrow}")
+    if imprecise:
+        lower = "float32" if case.format_of(part).name == "float64" else "tf32"
+        return Diagnosis(
+            Cause.PRECISION, f"the errors are those of {lower} or less; see precision="
+        )
+    if confined:
+        return Diagnosis(
+            Cause.REGION, "only one block of elements is wrong; check bounds and tails"
+        )
+    if _looks_like_noise(case, part, measured):
+        return Diagnosis(Cause.PRECISION, "small errors throughout, as from a narrow accumulator")
+    return Diagnosis(Cause.UNKNOWN, "the errors follow no pattern that we know")
+
+
+def _common_factor(measured: Measurement, failing: np.ndarray, imprecise: bool) -> float | None:
+    usable = measured.checked & ~np.asarray(measured.on_kink) & (measured.nearest != 0)
+    expected, got = measured.nearest[usable], measured.got.reshape(-1)[usable]
+    if not len(expected):
+        return None
+    weight = (abs(expected) / measured.sigma[usable]) ** 2
+    factor = 1 + float(np.sum(weight * (got / expected - 1).real) / np.sum(weight))
+    if not np.isfinite(factor) or factor == 0:
+        return None
+    if not replace(measured, result=measured.got / factor).passes:
+        return None
+    # Some factor fits any one element, so one alone must show a round factor.
+    simple = Fraction(factor).limit_denominator(4)
+    round_factor = (
+        simple not in (0, 1) and replace(measured, result=measured.got / float(simple)).passes
+    )
+    return factor if round_factor or len(failing) >= (4 if imprecise else 2) else None
+
+
+def _narrower_format(
+    case: Case, part: Part, measured: Measurement, failing: np.ndarray
+) -> str | None:
+    got, expected = measured.got.reshape(-1)[failing].real, measured.nearest[failing].real
+    for name in REAL_DTYPES:
+        format = format_of(np.dtype(name))
+        if format.unit > case.format_of(part).unit and np.array_equal(got.astype(name), got):
+            close = np.median(abs(got - expected) / abs(expected)) < 16 * format.unit
+            return name if close and len(np.unique(got)) >= 4 else None
+    return None
+
+
+def _looks_like_noise(case: Case, part: Part, measured: Measurement) -> bool:
+    if case.elementwise or measured.got.size < 8 or np.mean(measured.ratio > 1) < 0.5:
+        return False
+    size = np.linalg.norm(np.where(measured.checked, measured.nearest, 0.0))
+    return bool(np.linalg.norm(measured.error) < 32 * case.format_of(part).unit * size)

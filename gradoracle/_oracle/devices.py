@@ -1,0 +1,89 @@
+"""Where the oracle runs, and the walk compiled for a device other than the host."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradoracle._core.formats import FLOAT64, is_floating, widen
+from gradoracle._oracle import passes
+from gradoracle._oracle.problem import Problem, Reading
+
+_DEVICE_BLOCKS = (2**12, 2**16, 2**20)
+"""An elementwise problem is padded to one of these sizes, so that a new shape compiles nothing."""
+
+
+def find_device(name: str) -> Any:
+    """JAX's device for a name such as "cuda", "cuda:1" or "cpu"."""
+    platform, _, number = name.lower().partition(":")
+    try:
+        return jax.devices(platform)[int(number or 0)]
+    except (IndexError, RuntimeError, ValueError) as error:
+        cure = "; a GPU needs a driver and `pip install 'jax[cuda13]'`" * (platform != "cpu")
+        raise ValueError(f"the oracle cannot use the device {name!r}{cure} ({error})") from None
+
+
+def choose_device(asked: str | None, inputs: Iterable[str | None] = ()) -> str:
+    """The device asked for, which must exist; else the inputs', if JAX reaches it; else the CPU."""
+    if asked is not None:
+        find_device(str(asked))
+        return str(asked).lower().replace("cpu:0", "cpu")
+    for name in inputs:
+        if name not in (None, "cpu", "cpu:0"):
+            try:
+                return choose_device(name)
+            except ValueError:
+                break
+    return "cpu"
+
+
+def block_size(device: str) -> int | None:
+    """The block size for an elementwise problem. None stands for the host's usual size."""
+    return None if device == "cpu" else _DEVICE_BLOCKS[-1]
+
+
+class CompiledPass:
+    """A problem's first pass as a jitted function of its arrays, in float64."""
+
+    def __init__(self, problem: Problem) -> None:
+        # Only dtypes and ranks matter from here on, and the caller's arrays must not be kept.
+        case = problem.case.map_arrays(lambda array: np.zeros((1,) * array.ndim, array.dtype))
+        self.problem, self.estimated = replace(problem, case=case), False
+        self.function = jax.jit(self._walk)
+
+    def _walk(self, *values: Any) -> tuple[list[Reading], Any]:
+        with np.errstate(all="ignore"):
+            found = passes.run(self.problem, jnp, values)
+        self.estimated = found.estimated
+        return list(found.readings.values()), found.opened
+
+
+def first_pass(problem: Problem, device: str) -> passes.Pass | None:
+    """The value and σ from a device. None if the host is to do the work.
+
+    The rarer passes, for structural zeros and for kinks, always run on the host.
+    """
+    if device == "cpu":
+        return None
+    arrays, elementwise = problem.arrays(), problem.derivatives.elementwise
+    values, size = list(map(widen, arrays)), arrays[0].size
+    # XLA may flush the subnormals of float64. Those of narrower dtypes are normal in it.
+    if not size or any(is_floating(v.dtype) and v[abs(v) < FLOAT64.floor].any() for v in values):
+        return None
+    if elementwise:
+        padded = next(block for block in _DEVICE_BLOCKS if block >= size)
+        values = [np.pad(value, (0, padded - size), "edge") for value in values]
+    key = (problem.claimed, *(array.dtype for array in arrays))
+    if key not in problem.derivatives.compiled:
+        problem.derivatives.compiled[key] = CompiledPass(problem)
+    compiled = problem.derivatives.compiled[key]
+    with jax.enable_x64(True):
+        results = compiled.function(*jax.device_put(values, find_device(device)))
+    readings, opened = jax.tree.map(
+        lambda array: np.asarray(array)[:size] if elementwise and array.ndim else np.asarray(array),
+        results,
+    )
+    return passes.Pass(dict(zip(problem.derivatives.parts, readings)), opened, compiled.estimated)

@@ -1,0 +1,86 @@
+"""The walks that a problem needs: always a plain one, and more where that leaves doubt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradoracle._core.case import Part
+from gradoracle._core.formats import FLOAT16
+from gradoracle._oracle.problem import Problem, Reading
+from gradoracle._oracle.subgradients import sampling
+from gradoracle._rounding import ErrorInterpreter, ProductInterpreter
+
+
+@dataclass
+class Pass:
+    """What walking a problem found."""
+
+    readings: dict[Part, Reading]
+    opened: Any
+    """Whether a branch is open: for each element of an elementwise problem, or for the whole."""
+    estimated: bool = False
+    track_zeros: bool = False
+    rescued: dict[Part, np.ndarray] | None = None
+    """Where a part is finite only because a cotangent is zero."""
+
+    def is_finite(self) -> bool:
+        """Whether every value and σ is finite."""
+        return all(np.isfinite(r.sigma.max(initial=0.0)) for r in self.readings.values())
+
+
+def run(
+    problem: Problem,
+    xp: Any = np,
+    values: Sequence[Any] | None = None,
+    *,
+    track_zeros: bool = False,
+    zero_vectors: bool = False,
+) -> Pass:
+    """Walk a problem, once for each format that its parts are in."""
+    arithmetics = {part: problem.arithmetic(part) for part in problem.derivatives.parts}
+    found, readings = Pass({}, np.False_, track_zeros=track_zeros), {}
+    plain = problem.derivatives.elementwise and xp is np and not track_zeros
+    for arithmetic in dict.fromkeys(arithmetics.values()):
+        # In float16 nearly every product has elements close to underflow.
+        kind = (
+            ProductInterpreter if plain and arithmetic.target is not FLOAT16 else ErrorInterpreter
+        )
+        interpreter = kind(arithmetic, xp, track_zeros=track_zeros)
+        readings[arithmetic] = problem.read(interpreter, values, zero_vectors=zero_vectors)
+        for near in interpreter.branches.values():
+            found.opened = found.opened | (near if problem.derivatives.elementwise else near.any())
+        found.estimated |= interpreter.estimated
+    found.readings = {part: readings[arithmetic][part] for part, arithmetic in arithmetics.items()}
+    return found
+
+
+def settle(problem: Problem, first: Pass | None = None) -> Pass:
+    """The first pass or, if anything in it is not finite, one with structural zeros."""
+    first = first or run(problem)
+    if first.is_finite():
+        return first
+    found = run(problem, track_zeros=True)
+    vectors = problem.arrays()[len(problem.case.inputs) :]
+    if not found.is_finite() and not all(v.all() for v in vectors):
+        before, found = found.readings, run(problem, track_zeros=True, zero_vectors=True)
+        found.rescued = {
+            part: ~np.isfinite(before[part].sigma) & np.isfinite(reading.sigma)
+            for part, reading in found.readings.items()
+        }
+    for part, reading in found.readings.items():
+        if part.order == 0:  # Values follow IEEE arithmetic, in which no zero is structural.
+            lost = np.isnan(first.readings[part].value)
+            found.readings[part] = reading._replace(value=np.where(lost, np.nan, reading.value))
+    return found
+
+
+def survey_kinks(problem: Problem, found: Pass) -> tuple[Any, sampling.Survey] | None:
+    """The samples of a problem with open branches, and an index to the elements they are for."""
+    if not found.opened.any():
+        return None
+    if not problem.derivatives.elementwise:
+        return ..., sampling.survey(problem, found.track_zeros)
+    index = np.flatnonzero(np.broadcast_to(found.opened, problem.case.inputs[0].shape))
+    return index, sampling.survey(problem.subset(index), found.track_zeros)

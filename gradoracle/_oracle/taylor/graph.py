@@ -1,0 +1,131 @@
+"""A function and its slopes as one graph, in which a slope may lead back to its function."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradoracle._core.formats import is_floating
+from gradoracle._graph.program import Step, is_custom
+from gradoracle._oracle.taylor.formula import Formula, Type, quotient_key
+from gradoracle._oracle.taylor.tape import Declined, Tape, step_of
+
+_ARITHMETIC = {"add", "add_any", "div", "mul", "select_n", "sub"}
+_NOT_HOLOMORPHIC = {"abs", "complex", "conj", "imag", "real", "sign"}
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One value, and how its derivatives follow from its operands'."""
+
+    slot: int
+    kind: str = "fixed"
+    """"fixed", "variable", "rule", or the name of an arithmetic primitive."""
+    sources: frozenset[int] = frozenset()
+    """The variables that it depends on, by number."""
+    operands: tuple["Node", ...] = ()
+    step: Step | None = None
+    slopes: Formula | None = None
+    """For a rule, as `Formula.slopes` gives them."""
+    output: int = 0
+
+
+class Graph:
+    """Nodes over a tape. Equal nodes are one, which is what closes a recurrence."""
+
+    def __init__(self) -> None:
+        self.tape = Tape()
+        self.nodes: dict[Hashable, Node] = {}
+        self._slopes: dict[Hashable, Formula] = {}
+        self._rules: dict[Hashable, Formula] = {}
+
+    def fixed(self, slot: int) -> Node:
+        """A value that is not differentiated."""
+        return self.nodes.setdefault(slot, Node(slot))
+
+    def apply(self, formula: Formula, inputs: Sequence[Node]) -> list[Node]:
+        """A formula's outputs."""
+        program = formula.program
+        nodes = {s: self.fixed(self.tape.constant(c)) for s, c in program.constants.items()}
+        nodes.update(zip(program.inputs, inputs, strict=True))
+        for k, step in enumerate(program.steps):
+            results = self._step(formula, k, tuple(nodes[slot] for slot in step.inputs))
+            nodes.update(zip(step.outputs, results, strict=True))
+        return [nodes[slot] for slot in program.outputs]
+
+    def _step(self, formula: Formula, k: int, operands: tuple[Node, ...]) -> list[Node]:
+        step = formula.program.steps[k]
+        active = tuple(bool(x.sources) for x in operands)
+        floating = [is_floating(np.dtype(t.dtype)) for t in step.types]
+        if step.name == "neg" and floating[0]:
+            return [self._product(self.fixed(self.tape.constant(-1.0)), operands[0])]
+        if step.name == "mul" and floating[0]:
+            return [self._product(*operands)]
+        if k in formula.bodies:
+            values = self.apply(formula.bodies[k], [self.fixed(x.slot) for x in operands])
+            slots = tuple(y.slot for y in values)
+        else:
+            slots = self.tape.write(step, *(x.slot for x in operands))
+        if not any(active) or step.name == "stop_gradient" or not any(floating):
+            return list(map(self.fixed, slots))
+        _check_holomorphic(step, [t for t, on in zip(formula.operands[k], active) if on])
+        if step.name in _ARITHMETIC:
+            return [self._node(slots[0], step.name, operands, step)]
+        slopes = self._rule(formula, k, active)
+        if len(active) == 2 and (formula.key_of(k), slopes.key) == quotient_key(active):
+            return [self._node(slots[0], "div", operands, step)]
+        return [
+            self._node(slot, "rule", operands, step, slopes, place)
+            if floating[place]
+            else self.fixed(slot)
+            for place, slot in enumerate(slots)
+        ]
+
+    def _rule(self, formula: Formula, k: int, active: tuple[bool, ...]) -> Formula:
+        """A step's slopes: one object for all steps with the same value and the same slopes."""
+        # JAX hides which custom rule a call belongs to, so each call's slopes have to be traced.
+        ctx = (formula, k, active) if k in formula.bodies else (formula.key_of(k), active)
+        if ctx not in self._slopes:
+            slopes = formula.slopes(k, active)
+            key = (formula.key_of(k), active, slopes.key)
+            self._slopes[ctx] = self._rules.setdefault(key, slopes)
+        return self._slopes[ctx]
+
+    def _node(
+        self,
+        slot: int,
+        kind: str,
+        operands: tuple[Node, ...],
+        step: Step,
+        slopes: Formula | None = None,
+        output: int = 0,
+    ) -> Node:
+        sources = frozenset[int]().union(*(x.sources for x in operands))
+        if not sources:
+            return self.fixed(slot)
+        node = Node(slot, kind, sources, operands, step, slopes, output)
+        return self.nodes.setdefault((slot, kind, operands, slopes, output), node)
+
+    def _product(self, a: Node, b: Node) -> Node:
+        """a · b. Powers of two merge, so that tanh(0.5 · (2x)) is known for tanh(x)."""
+        if b.slot in self.tape.constants:
+            a, b = b, a
+        if self._is_dyadic(a) and b.kind == "mul" and self._is_dyadic(b.operands[0]):
+            factor = self.tape.constants[a.slot] * self.tape.constants[b.operands[0].slot]
+            a, b = self.fixed(self.tape.constant(factor)), b.operands[1]
+        if (one := self.fixed(self.tape.one)) in (a, b):
+            return b if a is one else a
+        step = step_of("mul")
+        return self._node(self.tape.write(step, a.slot, b.slot)[0], "mul", (a, b), step)
+
+    def _is_dyadic(self, node: Node) -> bool:
+        term = None if node.sources else self.tape.term(node.slot)
+        return bool(term and term.slot == self.tape.one and abs(np.frexp(term.weight)[0]) == 0.5)
+
+
+def _check_holomorphic(step: Step, varied: Sequence[Type]) -> None:
+    """A complex step has a slope only if it is holomorphic, which a custom rule need not be."""
+    complex = {np.dtype(t.dtype).kind == "c" for t in (*varied, *step.types)}
+    doubtful = len(complex) > 1 or step.name in _NOT_HOLOMORPHIC or is_custom(step.primitive)
+    if True in complex and doubtful:
+        raise Declined(f"it uses {step.name} on complex numbers, which may not be holomorphic")

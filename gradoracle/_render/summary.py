@@ -1,0 +1,74 @@
+"""Group results for people: into the cells of a grid, and into failures that belong together."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, TypeVar
+
+from gradoracle._core.formats import COMPLEX_DTYPES, REAL_DTYPES
+from gradoracle._sweep.results import Result, Sweep
+
+Key = TypeVar("Key", bound=Hashable)
+
+PROMINENCE = ("error", "wrong", "imprecise", "known", "pass", "inconclusive", "unsupported")
+"""A cell shows the first of these that any of its cases has."""
+
+
+class Cell(NamedTuple):
+    """The cases of one operator, dtype, order and mode."""
+
+    outcome: str
+    share: int
+    """How many of the cases have that outcome."""
+    cases: int
+
+    @property
+    def partial(self) -> bool:
+        """Whether it is a pass, though some cases were inconclusive or unsupported."""
+        return self.outcome == "pass" and self.share < self.cases
+
+
+def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
+    """Results by key, in the order in which they came."""
+    groups: dict[Key, list[Result]] = {}
+    for result in results:
+        groups.setdefault(key(result), []).append(result)
+    return groups
+
+
+def cell(results: list[Result]) -> Cell:
+    """What some cases amount to."""
+    outcomes = [result.outcome for result in results]
+    shown = min(outcomes, key=PROMINENCE.index)
+    return Cell(shown, outcomes.count(shown), len(outcomes))
+
+
+def dtypes(sweep: Sweep) -> list[str]:
+    """The dtypes of a sweep, narrowest first."""
+    present = dict.fromkeys(result.dtype for result in sweep.results)
+    usual = [dtype for dtype in REAL_DTYPES + COMPLEX_DTYPES if dtype in present]
+    return usual + [dtype for dtype in present if dtype not in usual]
+
+
+def clearest(failures: list[Result]) -> Result:
+    """The failure to show for a group: the worst, and of those one with code that reproduces it."""
+    return min(failures[::-1], key=lambda r: (PROMINENCE.index(r.outcome), not r.reproducer))
+
+
+def count(number: int, noun: str) -> str:
+    """A number with its noun."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def headline(sweep: Sweep) -> str:
+    """The size of a sweep."""
+    operators = count(len({result.op for result in sweep.results}), "operator")
+    return f"{count(len(sweep.results), 'case')} of {operators}"
+
+
+def warnings(sweep: Sweep) -> list[str]:
+    """What a reader must know besides the verdicts."""
+    lines = [f"Known failure that no longer fails: {entry}" for entry in sweep.stale]
+    if sweep.stopped:
+        lines.append(f"The sweep is incomplete: {sweep.stopped}.")
+    elif sweep.checked_nothing:
+        lines.append("No case was checked.")
+    return lines

@@ -1,0 +1,263 @@
+"""How error passes through the elementwise primitives."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradoracle._core.formats import FLOAT64, coarsest, format_of, is_floating
+from gradoracle._rounding.branches import REACH_SIGMAS, jump
+from gradoracle._rounding.interpreter import StepContext, rule
+from gradoracle._rounding.tracked import Tracked, is_inexact, quadrature, scaled, total
+
+LIBRARY: dict[str, tuple[float, float]] = {
+    **dict.fromkeys(("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh"), (2.0, 0.0)),
+    **dict.fromkeys(("cos", "cosh", "erf", "exp", "exp2", "expm1", "logistic"), (2.0, 0.0)),
+    **dict.fromkeys(("log", "log1p", "pow", "sin", "sinh", "tan", "tanh", "cbrt"), (2.0, 0.0)),
+    **dict.fromkeys(("bessel_i0e", "bessel_i1e", "erf_inv", "erfc"), (4.0, 0.0)),
+    **dict.fromkeys(("digamma", "lgamma", "polygamma", "zeta"), (8.0, 1.0)),
+    **dict.fromkeys(("igamma", "igammac", "igamma_grad_a"), (64.0, 0.0)),
+    "regularized_incomplete_beta": (64.0, 0.0),
+}
+"""For each library function, the `roundings` and `absolute` that `markers.Atom` describes."""
+
+_PERIODIC = ("cos", "sin")
+_POLES: dict[str, Callable[[Any, Any], Any]] = {
+    # The distance from the argument to the nearest pole, given the argument and the result.
+    "atanh": lambda x, y: abs(1 - abs(x)),
+    "log": lambda x, y: abs(x),
+    "log1p": lambda x, y: abs(1 + x),
+    "tan": lambda x, y: 1 / abs(y),
+}
+
+
+def _shared_error(x: Tracked, result: Any) -> Any:
+    """An operand that is broadcast hands all of its error to many elements at once."""
+    return x.sigma if x.value.shape != result.shape else x.shared_error
+
+
+def _either(a: Any, b: Any) -> Any:
+    return b if a is None else a if b is None else a | b
+
+
+def _near_pole(xp: Any, ratio: Any) -> Any:
+    """What a first-order error grows by, when σ is `ratio` times the distance to a pole."""
+    if xp is np and ratio.max(initial=0.0) < 1e-3:
+        return 1.0
+    return xp.where(ratio >= 1, np.inf, 1 / xp.maximum(1 - 2 * ratio, 1 / 32))
+
+
+def _unit(ctx: StepContext, value: Any) -> float:
+    return ctx.format.unit * (2 if value.dtype.kind == "c" else 1)
+
+
+@rule("add", "add_any", "sub", elementwise=True)
+def _add(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
+    sign = -1.0 if ctx.step.name == "sub" else 1.0
+    y = a.value - b.value if sign < 0 else a.value + b.value
+    zero = None if a.zero is None or b.zero is None else a.zero & b.zero
+    shared_error = total(_shared_error(a, y), scaled(sign, _shared_error(b, y)))
+    errors = [a.sigma, b.sigma]
+    if a.derivative and b.derivative and ctx.track_error and not ctx.strict:
+        # A kernel may scale, and so round, each of two exact cotangents before it adds them.
+        errors = [ctx.format.unit * x.value if x.sigma is None else x.sigma for x in (a, b)]
+    return ctx.rounded(y, *errors, shared_error=shared_error, zero=zero)
+
+
+@rule("mul", elementwise=True)
+def _mul(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
+    y = a.value * b.value
+    if a is b:
+        return _power(ctx, a, y, 2)
+    result = ctx.rounded(
+        y,
+        scaled(b.value, a.sigma),
+        scaled(a.value, b.sigma),
+        None if a.sigma is None else scaled(a.sigma, b.sigma),
+        unit=0 if a.dyadic or b.dyadic else _unit(ctx, y),
+        shared_error=total(
+            scaled(b.value, _shared_error(a, y)), scaled(a.value, _shared_error(b, y))
+        ),
+        zero=_either(a.zero, b.zero),
+    )
+    result.dyadic = a.dyadic and b.dyadic
+    return result
+
+
+@rule("div", elementwise=True)
+def _div(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
+    y = a.value / b.value
+    errors = [None if a.sigma is None else a.sigma / abs(b.value)]
+    if b.sigma is not None:
+        ratio = b.sigma / abs(b.value)
+        size = quadrature(ctx.xp, abs(y), errors[0])
+        errors.append(size * ratio * _near_pole(ctx.xp, ratio))
+    shared_error = total(_shared_error(a, y), scaled(-y, _shared_error(b, y)))
+    return ctx.rounded(
+        y,
+        *errors,
+        unit=0 if b.dyadic else _unit(ctx, y),
+        shared_error=None if shared_error is None else shared_error / b.value,
+        zero=a.zero,
+    )
+
+
+@rule("square", "integer_pow", "sqrt", "rsqrt", elementwise=True)
+def _fixed_power(ctx: StepContext, x: Tracked) -> Tracked:
+    exponent = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(ctx.step.name)
+    return _power(ctx, x, ctx.apply(x.value), exponent or ctx.step.params["y"])
+
+
+def _power(ctx: StepContext, x: Tracked, y: Any, p: float) -> Tracked:
+    xp, error, shared_error = ctx.xp, None, None
+    if p == 0 or p == 1:
+        return replace(x) if p else Tracked(y)
+    if x.sigma is not None and p > 1:
+        # Taken at a point one σ further out, the slope also covers the stationary point at 0.
+        size = abs(x.value) + x.sigma
+        error = p * x.sigma * (size if p == 2 else size ** (p - 1))
+    elif x.sigma is not None and p > 0:
+        error = x.sigma / (2 * abs(y) + xp.sqrt(x.sigma) / 2 + 1e-300)
+    elif x.sigma is not None:
+        ratio = x.sigma / abs(x.value)
+        error = -p * abs(y) * ratio * _near_pole(xp, ratio) ** max(1, -p)
+    if x.shared_error is not None:
+        shared_error = xp.where(x.value == 0, 0.0, p * y / x.value * x.shared_error)
+    # A whole power takes several multiplications, and a root may come from a fast approximation.
+    unit = _unit(ctx, y) * max(1, abs(p) - 1) ** 0.5
+    unit = math.hypot(unit, ctx.accumulator.unit) if p == -0.5 else unit
+    return ctx.rounded(y, error, unit=unit, shared_error=shared_error)
+
+
+@rule(*LIBRARY, "atom", elementwise=True)
+def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
+    xp, name = ctx.xp, ctx.step.name
+    if name == "atom":
+        atom = ctx.step.params["atom"]
+        evaluate = atom.host if xp is np else atom.on_device
+        roundings, absolute = atom.roundings, atom.absolute
+    else:
+        evaluate, (roundings, absolute) = ctx.apply, LIBRARY[name]
+    values = [x.value for x in operands]
+    y = evaluate(*values)
+    errors, shared_error = [], None
+    for k, x in enumerate(operands):
+        if x.sigma is None:
+            continue
+        # Secants across ±2σ take in curvature, so they also serve at a stationary point.
+        step = xp.maximum(2 * x.sigma, 2.0**-50 * abs(x.value))
+        step = xp.minimum(step, 1.0) if name in _PERIODIC else step
+        up = evaluate(*values[:k], x.value + step, *values[k + 1 :]) - y
+        down = y - evaluate(*values[:k], x.value - step, *values[k + 1 :])
+        error = xp.fmax(abs(up), abs(down)) * (x.sigma / step)
+        if name in _POLES:
+            error = error * _near_pole(xp, x.sigma / _POLES[name](x.value, y))
+        errors.append(xp.where(x.sigma == 0, 0.0, error))
+        if (shared := _shared_error(x, y)) is not None:
+            moved = (up + down) * (shared / (2 * step))
+            shared_error = total(shared_error, xp.where(xp.isfinite(moved), moved, 0.0))
+    inside = roundings * ctx.accumulator.unit
+    if xp is not np:  # The reference's own error: XLA's log1p is up to 120 roundings off near −0.4.
+        inside = math.hypot(inside, 32 * FLOAT64.unit)
+    if absolute and ctx.track_error:
+        errors.append(inside * absolute)
+    return ctx.rounded(
+        y, *errors, unit=math.hypot(_unit(ctx, y), inside), shared_error=shared_error
+    )
+
+
+@rule("neg", "conj", "real", "imag", elementwise=True)
+def _exact_linear(ctx: StepContext, x: Tracked) -> Tracked:
+    shared_error = None if x.shared_error is None else ctx.apply(x.shared_error + 0 * x.value)
+    return replace(x, value=ctx.apply(x.value), shared_error=shared_error)
+
+
+@rule("abs", elementwise=True)
+def _abs(ctx: StepContext, x: Tracked) -> Tracked:
+    shared_error = (
+        None if x.shared_error is None else (ctx.xp.sign(x.value).conj() * x.shared_error).real
+    )
+    return replace(x, value=abs(x.value), shared_error=shared_error)
+
+
+@rule("complex", elementwise=True)
+def _complex(ctx: StepContext, real: Tracked, imag: Tracked) -> Tracked:
+    zero = None if real.zero is None or imag.zero is None else real.zero & imag.zero
+    value = ctx.apply(*ctx.xp.broadcast_arrays(real.value, imag.value))
+    return Tracked(value, quadrature(ctx.xp, real.sigma, imag.sigma), zero=zero)
+
+
+@rule("max", "min", elementwise=True)
+def _extreme(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
+    xp, y = ctx.xp, ctx.apply(a.value, b.value)
+    sigma, shared_error = None, None
+    for x in (a, b):
+        if x.sigma is not None:
+            reach = REACH_SIGMAS * quadrature(xp, a.sigma, b.sigma)
+            own = xp.where(abs(y - x.value) > reach, 0.0, x.sigma)
+            sigma = own if sigma is None else xp.maximum(sigma, own)
+        if (shared := _shared_error(x, y)) is not None:
+            shared_error = total(shared_error, xp.where(y == x.value, shared, 0.0))
+    return ctx.settled(Tracked(y, sigma, shared_error))
+
+
+@rule("is_finite")
+def _is_finite(ctx: StepContext, x: Tracked) -> Tracked:
+    return Tracked(ctx.xp.isfinite(x.value))
+
+
+@rule("exact", elementwise=True)
+def _exact(ctx: StepContext, x: Tracked) -> Tracked:
+    return Tracked(x.value)
+
+
+@rule("accumulated", elementwise=True)
+def _accumulated(ctx: StepContext, x: Tracked) -> Tracked:
+    return ctx.rounded(
+        x.value, x.sigma, unit=ctx.accumulator.unit, shared_error=x.shared_error, zero=x.zero
+    )
+
+
+@rule("stored", elementwise=True)
+def _stored(ctx: StepContext, x: Tracked, offset: Tracked) -> Tracked:
+    if not ctx.track_error:
+        return replace(x)
+    xp, output = ctx.xp, x.value + offset.value
+    error = abs(output) * ctx.format.unit
+    if ctx.format.unit > ctx.accumulator.unit:
+        # In half precision this one rounding can swamp the rest, but it is known and need not
+        # be estimated. A whole row shares it, so it has to stay under the limit of the RMS test.
+        reach, digits = REACH_SIGMAS * total(x.sigma, 0.0), -round(math.log2(ctx.format.unit))
+        ends = [xp.frexp(output + sign * reach) for sign in (-1, 1)]
+        low, high = (xp.ldexp(xp.round(m * 2**digits), e - digits) for m, e in ends)
+        error = xp.maximum(abs(low - output), abs(high - output)) / 1.9
+    sigma = quadrature(xp, x.sigma, error, ctx.accumulator.unit * output)
+    return ctx.settled(Tracked(x.value, sigma, x.shared_error))
+
+
+@rule("convert_element_type", elementwise=True)
+def _convert(ctx: StepContext, x: Tracked) -> Tracked:
+    """Values stay in float64. A cast in the definition only tells where a kernel rounds."""
+    dtype, xp = np.dtype(ctx.step.params["new_dtype"]), ctx.xp
+    if not is_floating(dtype):
+        if is_inexact(x.value) and dtype.kind != "b":
+            x = jump(ctx, x, xp.trunc)
+        return Tracked(x.value.astype(dtype))
+    value = x.value if dtype.kind == "c" or x.value.dtype.kind != "c" else x.value.real
+    value = value.astype(np.complex128 if dtype.kind == "c" else np.float64)
+    if not is_inexact(x.value):
+        if x.value.dtype.kind == "b":
+            return Tracked(value, zero=~x.value if ctx.track_zeros else None, dyadic=True)
+        return ctx.interpreter.converted(value)
+    shared_error = (
+        x.shared_error if x.shared_error is None or dtype.kind == "c" else x.shared_error.real
+    )
+    format = coarsest([ctx.format, format_of(dtype)])
+    if format is ctx.format:
+        return replace(x, value=value, shared_error=shared_error)
+    ctx.format = format
+    return replace(
+        ctx.rounded(value, x.sigma, shared_error=shared_error, zero=x.zero), format=format
+    )

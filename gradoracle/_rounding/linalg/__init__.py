@@ -1,0 +1,1 @@
+"""Error rules for linear algebra and Fourier transforms, whose bounds are normwise."""

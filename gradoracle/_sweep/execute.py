@@ -1,0 +1,94 @@
+"""Run one task in this process."""
+
+import traceback
+from dataclasses import replace
+from functools import lru_cache
+
+from gradoracle._api.candidate import try_candidate
+from gradoracle._catalogue import lookup
+from gradoracle._core.case import Case
+from gradoracle._core.formats import COMPLEX_DTYPES, parse_dtype
+from gradoracle._core.report import Report, Verdict
+from gradoracle._core.samples import Drawn, draw
+from gradoracle._judge.reproduce import reproducer
+from gradoracle._sweep.plan import Settings, Task
+from gradoracle._sweep.results import Result, belongs, split
+from gradoracle._sweep.store import Store
+from gradoracle.adapters.base import Adapter
+
+_MESSAGE_LINES = 8
+_LINE_LENGTH = 300
+_ORACLE = tuple(f"gradoracle._{name}" for name in ("oracle", "derivatives", "rounding", "graph"))
+
+
+@lru_cache(maxsize=1)
+def _drawn(op: str, dtype: str, seed: int) -> list[Drawn]:
+    return list(draw(lookup(op), parse_dtype(dtype), seed))
+
+
+def execute(settings: Settings, adapter: Adapter, store: Store, task: Task) -> list[Result]:
+    """The task's results. An exception makes `error` of the orders that raise it."""
+    if reason := _declined(adapter, task):
+        return task.unjudged(settings, Verdict.UNSUPPORTED, reason)
+    try:
+        return _judged(settings, adapter, store, task)
+    except Exception as error:
+        errors = task.unjudged(settings, Verdict.ERROR, explain(error))
+    if settings.mode == "both":
+        modes = [replace(settings, mode=mode) for mode in ("reverse", "forward")]
+        apart = [result for each in modes for result in execute(each, adapter, store, task)]
+        return apart if any(result.verdict is Verdict.ERROR for result in apart) else errors
+    if settings.order == 1:
+        return errors
+    lower = replace(settings, order=settings.order - 1)
+    return [*execute(lower, adapter, store, task), errors[-1]]
+
+
+def explain(error: Exception) -> str:
+    """The start of an exception's message, and its innermost frames."""
+    lines = f"{type(error).__name__}: {error}".strip().splitlines()[:_MESSAGE_LINES]
+    lines = [line if len(line) < _LINE_LENGTH else f"{line[:_LINE_LENGTH]}..." for line in lines]
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(f.f_globals.get("__name__", "").startswith(_ORACLE) for f, _ in frames):
+        lines[0] = f"the oracle failed, not the framework: {lines[0]}"
+    return "\n".join([*lines, "".join(traceback.format_tb(error.__traceback__, -3)).rstrip()])
+
+
+def _judged(settings: Settings, adapter: Adapter, store: Store, task: Task) -> list[Result]:
+    drawn = _drawn(task.op, task.dtype, task.seed)[task.number]
+    case, oracle = store.ask(lookup(task.op), drawn, task.seed, settings, adapter)
+    report = try_candidate(case, oracle, adapter, None)
+    results = []
+    for result in split(report, dtype=task.dtype, sample=task.sample, mode=settings.mode):
+        if result.failed:
+            code = _reproducer(settings, adapter, case, report, result)
+            command = task.command(settings, result.order, result.mode)
+            results.append(replace(result, reproducer=code, command=command))
+        elif not task.empty:
+            results.append(result)
+    return results
+
+
+def _declined(adapter: Adapter, task: Task) -> str | None:
+    """What is plain before the oracle has spent any time."""
+    if task.op not in adapter.operators:
+        return f"{adapter.name} has no operator for {task.op}"
+    if task.dtype not in adapter.dtypes:
+        return f"{adapter.name} has no {task.dtype}"
+    if task.dtype in COMPLEX_DTYPES and not lookup(task.op).complex:
+        return f"the catalogue defines {task.op} for real inputs only"
+    return None
+
+
+def _reproducer(
+    settings: Settings, adapter: Adapter, case: Case, report: Report, result: Result
+) -> str:
+    """Code for this result's own failure; the report's is for its worst. Empty if too long."""
+    own = [found for found in report.findings if belongs(found, result.order, result.mode)]
+    places = {"python": settings.python, "device": settings.device}
+    where = "".join(f", {name}={place!r}" for name, place in places.items() if place)
+    name = repr(adapter.name)
+    framework = f"gradoracle.adapter({name}{where})" if where else name
+    first = min(own, key=lambda found: found.verdict is not result.verdict)
+    code = reproducer(case, first, repr(result.op), {"framework": framework})
+    return code if "\ninputs = " in code else ""

@@ -1,0 +1,107 @@
+"""What a sweep will run."""
+
+import itertools
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from gradoracle._catalogue import catalogue
+from gradoracle._core.formats import COMPLEX_DTYPES, REAL_DTYPES
+from gradoracle._core.report import Verdict
+from gradoracle._core.samples import describe, samples_of
+from gradoracle._sweep.results import Result, derivatives
+
+if TYPE_CHECKING:
+    from gradoracle._core.op import Op
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all tasks of a sweep have in common."""
+
+    framework: str
+    order: int = 1
+    mode: str = "reverse"
+    strict: bool = False
+    python: str | None = None
+    device: str | None = None
+    timeout: float = 300.0
+    cache: bool = True
+
+
+class Task(NamedTuple):
+    """One call of `compare`, and all that a crash can cost."""
+
+    op: str
+    dtype: str
+    seed: int
+    number: int
+    """The sample's position among the operator's."""
+    sample: str
+    empty: bool
+    """Whether the inputs have no elements, so that only a failure is worth a result."""
+
+    def command(self, settings: Settings, order: int, mode: str) -> str:
+        """A command line that runs this task, among few others."""
+        words = ["gradoracle", "check", settings.framework, "--ops", self.op]
+        words += ["--dtypes", self.dtype, "--order", str(order), "--seed", str(self.seed)]
+        words += ["--mode", mode] * (mode != "reverse") + ["--strict"] * settings.strict
+        words += ["--python", settings.python] if settings.python else []
+        words += ["--device", settings.device] if settings.device else []
+        return shlex.join(words)
+
+    def unjudged(self, settings: Settings, verdict: Verdict, note: str) -> list[Result]:
+        """The results of a task that gave no report."""
+        if self.empty and verdict is not Verdict.ERROR:
+            return []
+        command = self.command(settings, settings.order, settings.mode)
+        return [
+            Result(
+                op=self.op,
+                dtype=self.dtype,
+                order=order,
+                mode=mode,
+                sample=self.sample,
+                seed=self.seed,
+                verdict=verdict,
+                notes=[note],
+                command=command if verdict is Verdict.ERROR else "",
+            )
+            for order, mode in derivatives(settings.order, settings.mode)
+        ]
+
+
+class Finished(NamedTuple):
+    """A task and what came of it."""
+
+    task: Task
+    results: list[Result]
+    version: str | None
+    """The framework's, where it ran."""
+
+
+def plan(ops: "Sequence[Op]", dtypes: Sequence[str], seeds: Sequence[int]) -> list[Task]:
+    """The tasks, an operator at a time. No operators, or no dtypes, stand for all."""
+    tasks = []
+    for op in ops or [op for _, op in sorted(catalogue().items())]:
+        chosen = dtypes or REAL_DTYPES + COMPLEX_DTYPES
+        if not op.complex and not (ops and dtypes):
+            chosen = [dtype for dtype in chosen if dtype not in COMPLEX_DTYPES]
+        samples: dict[str, bool] = {}
+        for number, sample in enumerate(samples_of(op)):
+            label = sample.label or describe(sample)
+            label = f"{label} #{number}" if label in samples else label
+            samples[label] = any(0 in shape for shape in sample.shapes)
+        tasks += [
+            Task(op.name, dtype, seed, number, label, empty)
+            for dtype in chosen
+            for seed in seeds
+            for number, (label, empty) in enumerate(samples.items())
+        ]
+    return tasks
+
+
+def batches(tasks: Sequence[Task]) -> list[list[Task]]:
+    """One batch an operator, since a worker keeps the derivatives that it has traced."""
+    return [list(batch) for _, batch in itertools.groupby(tasks, lambda task: task.op)]

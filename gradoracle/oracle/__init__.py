@@ -1,1 +1,0 @@
-"""Reference derivatives and their rounding bounds. The only code that reads jaxprs."""

@@ -1,1 +1,0 @@
-"""Judging, diagnosis and the report. Nothing here needs JAX or a framework."""

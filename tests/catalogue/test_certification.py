@@ -1,0 +1,16 @@
+"""The quick tier. `python -m tests.catalogue` runs the full one."""
+
+import pytest
+
+from gradoracle._catalogue import catalogue
+from tests.catalogue import certifiers
+
+
+@pytest.mark.parametrize("name", catalogue())
+def test_reference_agrees_with_mpmath(name):
+    assert name in certifiers(), f"{name} has no certification; see docs/adding-an-operator.md"
+    certifiers()[name](name, False)
+
+
+def test_only_catalogue_operators_are_certified():
+    assert set(certifiers()) <= set(catalogue())
