@@ -1,0 +1,22 @@
+"""Type aliases for arrays, and for the parts of a jaxpr (JAX's record of a traced function)."""
+
+from types import ModuleType
+from typing import TypeAlias
+
+import jax
+import numpy as np
+from jax.extend import core
+
+Array: TypeAlias = np.ndarray | jax.Array
+"""A NumPy array, or a JAX array, which may be a tracer."""
+ArrayLike: TypeAlias = jax.typing.ArrayLike
+"""An array or a scalar."""
+Namespace: TypeAlias = ModuleType
+"""The module `numpy` or `jax.numpy`. By convention a parameter of this type is called `xp`."""
+
+Jaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
+"""A traced function. A closed jaxpr also holds the values of the constants that it uses."""
+Equation: TypeAlias = core.JaxprEqn
+"""One line of a jaxpr: a primitive operation applied to some variables."""
+Var: TypeAlias = core.Var | core.Literal
+"""An equation's operand: a variable, or a scalar that is written in place."""
