@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from gradoracle._core.formats import dtype_name
-from gradoracle.adapters.base import Data, storage
+from gradoracle.adapters.base import Data, as_numpy, dtype_name
 
 
 def from_data(data: Data) -> np.ndarray:
@@ -16,9 +15,7 @@ def from_data(data: Data) -> np.ndarray:
 
 def with_strides(array: np.ndarray, strides: tuple[int, ...]) -> np.ndarray:
     """A copy of an array, laid out with `strides`, counted in elements."""
-    buffer = storage(Data(array, array.dtype.name, strides))
-    steps = [stride * array.itemsize for stride in strides]
-    return np.ndarray(array.shape, array.dtype, buffer.view(np.uint8).data, strides=steps)
+    return as_numpy(Data(array, dtype_name(array.dtype), strides), array.dtype)
 
 
 def strides_of(array: np.ndarray) -> tuple[int, ...] | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -75,12 +74,6 @@ def parse_precision(precision: Any) -> Format:
         choices = ", ".join((*REAL_DTYPES, TF32.name))
         raise ValueError(f"unknown precision {precision!r}; choose from {choices}")
     return format_of(np.dtype(name))
-
-
-@lru_cache(maxsize=64)
-def dtype_name(dtype: np.dtype) -> str:
-    """`dtype.name`, which NumPy is slow to build."""
-    return dtype.name
 
 
 def is_floating(dtype: np.dtype) -> bool:

@@ -10,11 +10,11 @@ from gradoracle._candidate.probes import BROADCAST, STRIDED, VARIED, ZERO, Obser
 from gradoracle._candidate.runs import Runs
 from gradoracle._core.answers import Answers, Expected, Target
 from gradoracle._core.case import Part
-from gradoracle._core.formats import dtype_name
 from gradoracle._core.report import Cause, Check, Finding, Report, Verdict, worst
 from gradoracle._judge import coverage
 from gradoracle._judge.diagnose import Diagnosis, finding, shape_finding
 from gradoracle._judge.measure import Measurement, broken_ties
+from gradoracle.adapters.base import dtype_name
 
 _ZERO_COTANGENT = Diagnosis(
     Cause.NAN_AT_ZERO_COTANGENT,

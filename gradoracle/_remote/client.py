@@ -10,6 +10,7 @@ from typing import Any
 
 from gradoracle._remote import wire
 from gradoracle._remote.process import Process
+from gradoracle.adapters._load import adapter_source
 from gradoracle.adapters.base import Adapter, Data, Job, Unsupported
 
 _UNSUPPORTED = f"{Unsupported.__module__}.{Unsupported.__name__}"
@@ -31,8 +32,7 @@ class Remote(Adapter):
 
     def __repr__(self) -> str:
         key, _, python, device = self._arguments
-        where = f", device={device!r}" if device else ""
-        return f"gradoracle.adapter({key!r}, python={python!r}{where})"
+        return adapter_source(key, python, device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Remote, self._arguments

@@ -11,12 +11,11 @@ import json
 import math
 import struct
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import IO, Any
 
 import numpy as np
 
-from gradoracle.adapters.base import Data
+from gradoracle.adapters.base import Data, dtype_name
 
 MAX_TREE_BYTES = 2**24
 MAX_ARRAY_BYTES = 2**36
@@ -45,7 +44,7 @@ def encode(message: Any) -> list[bytes]:
     tree = json.dumps(_tree(message, arrays, 0), separators=(",", ":")).encode()
     _limit("description", len(tree), MAX_TREE_BYTES)
     _limit("arrays", sum(x.nbytes for x in arrays), MAX_ARRAY_BYTES)
-    pieces = [x.astype(_DTYPES[_name(x.dtype)], copy=False).tobytes() for x in arrays]
+    pieces = [x.astype(_DTYPES[dtype_name(x.dtype)], copy=False).tobytes() for x in arrays]
     return [_HEAD.pack(_MAGIC, len(tree)) + tree, *pieces]
 
 
@@ -69,11 +68,6 @@ def read(stream: IO[bytes]) -> Any:
         raise WireError(f"malformed message: {error}") from None
 
 
-@lru_cache(maxsize=64)
-def _name(dtype: np.dtype) -> str:
-    return dtype.name  # NumPy builds this anew each time, which is slow.
-
-
 def _limit(what: str, size: int, limit: int) -> None:
     if size > limit:
         raise WireError(f"{size:,} bytes for the {what} of a message; the limit is {limit:,}")
@@ -95,10 +89,10 @@ def _tree(value: Any, arrays: list[np.ndarray], depth: int) -> Any:
 
     if depth > MAX_DEPTH:
         raise WireError(f"a message is nested more than {MAX_DEPTH} deep")
-    if isinstance(value, (np.ndarray, np.generic)) and _name(value.dtype) in _DTYPES:
+    if isinstance(value, (np.ndarray, np.generic)) and dtype_name(value.dtype) in _DTYPES:
         arrays.append(np.asarray(value))
         tag = "array" if isinstance(value, np.ndarray) else "scalar"
-        return [tag, _name(value.dtype), *value.shape]
+        return [tag, dtype_name(value.dtype), *value.shape]
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
     if isinstance(value, Data):

@@ -14,6 +14,7 @@ from gradoracle._judge.reproduce import reproducer
 from gradoracle._sweep.plan import Settings, Task
 from gradoracle._sweep.results import Result, belongs, split
 from gradoracle._sweep.store import Store
+from gradoracle.adapters._load import adapter_source
 from gradoracle.adapters.base import Adapter
 
 _MESSAGE_LINES = 8
@@ -85,10 +86,7 @@ def _reproducer(
 ) -> str:
     """Code for this result's own failure; the report's is for its worst. Empty if too long."""
     own = [found for found in report.findings if belongs(found, result.order, result.mode)]
-    places = {"python": settings.python, "device": settings.device}
-    where = "".join(f", {name}={place!r}" for name, place in places.items() if place)
-    name = repr(adapter.name)
-    framework = f"gradoracle.adapter({name}{where})" if where else name
+    framework = adapter_source(adapter.name, settings.python, settings.device)
     first = min(own, key=lambda found: found.verdict is not result.verdict)
     code = reproducer(case, first, repr(result.op), {"framework": framework})
     return code if "\ninputs = " in code else ""

@@ -1,4 +1,4 @@
-"""Find the objects that strings name. This file also runs in other interpreters."""
+"""Load the objects that strings such as "module:function" name."""
 
 from __future__ import annotations
 
@@ -9,6 +9,13 @@ import sys
 import types
 import zlib
 from typing import Any
+
+
+def adapter_source(name: str, python: str | None, device: str | None) -> str:
+    """Python source for a `framework=` argument that selects this adapter, for reproducers."""
+    places = {"python": python, "device": device}
+    options = "".join(f", {key}={place!r}" for key, place in places.items() if place)
+    return f"gradoracle.adapter({name!r}{options})" if options else repr(name)
 
 
 def load_candidate(function: Any) -> Any:
@@ -46,7 +53,7 @@ def load_object(text: str) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _run_file(path: str, source: bytes) -> types.ModuleType:
-    """A file runs once for each text it has had, and can import its neighbours as it does."""
+    """Run a file as a module that can import its neighbours. It runs again if it changes."""
     module = types.ModuleType(f"_gradoracle_candidate_{zlib.crc32(os.fsencode(path)):08x}")
     module.__file__ = path
     sys.modules[module.__name__] = module

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -13,14 +14,18 @@ import numpy as np
 from autograd import builtins, make_jvp, make_vjp
 from autograd.extend import defvjp, primitive
 
-from .base import Adapter, Data, Function, Job, Unsupported, storage
+from ._tables import (
+    Operator,
+    named,
+    require,
+    slice_axis,
+)
+from .base import Adapter, Data, Function, Job, Unsupported, as_data, as_numpy
+
+_need = partial(require, "autograd")
 
 
-def _same(module: Any, names: str) -> dict[str, Callable[..., Any]]:
-    return {name: getattr(module, name) for name in names.split()}
-
-
-def _scipy(module: str, name: str) -> Callable[..., Any]:
+def _scipy(module: str, name: str) -> Operator:
     """A function of `autograd.scipy`, which needs SciPy, as the rest of autograd does not."""
 
     def call(*inputs: Any, **params: Any) -> Any:
@@ -33,17 +38,12 @@ def _scipy(module: str, name: str) -> Callable[..., Any]:
     return call
 
 
-def _special(names: str) -> dict[str, Callable[..., Any]]:
+def _special(names: str) -> dict[str, Operator]:
     return {name: _scipy("special", name) for name in names.split()}
 
 
-def _offered(condition: bool, what: str) -> None:
-    if not condition:
-        raise Unsupported(f"autograd has no {what}")
-
-
 def _cumsum(x: Any, axis: int | None, exclusive: bool, reverse: bool) -> Any:
-    _offered(not exclusive and not reverse, "exclusive or reversed cumsum")
+    _need(not exclusive and not reverse, "exclusive or reversed cumsum")
     return anp.cumsum(x, axis)
 
 
@@ -74,12 +74,12 @@ def _gather(x: Any, indices: Any, axis: int) -> Any:
 
 
 def _pad(x: Any, pad_width: Any, mode: str) -> Any:
-    _offered(mode == "constant", f"gradient of padding in mode {mode!r}")
+    _need(mode == "constant", f"gradient of padding in mode {mode!r}")
     return anp.pad(x, pad_width, mode)
 
 
 def _norm(x: Any, ord: float, axis: Any, keepdims: bool) -> Any:
-    _offered(np.ndim(axis) == 0 or (np.size(axis), ord) == (2, 2), "such norm of several axes")
+    _need(np.ndim(axis) == 0 or (np.size(axis), ord) == (2, 2), "such norm of several axes")
     y = anp.linalg.norm(anp.ravel(x) if axis is None else x, None if ord == 2 else ord, axis)
     return anp.reshape(y, np.sum(np.zeros(x.shape), axis, keepdims=keepdims).shape)
 
@@ -105,17 +105,17 @@ def _svd(a: Any) -> Any:
 
 
 def _solve_triangular(a: Any, b: Any, lower: bool, unit_diagonal: bool) -> Any:
-    _offered(a.ndim == 2 and not unit_diagonal, "batched or unit triangular solve")
+    _need(a.ndim == 2 and not unit_diagonal, "batched or unit triangular solve")
     return _scipy("linalg", "solve_triangular")(a, b, lower=lower)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Operator] = {
     # Elementwise maths
-    **_same(anp, "sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh"),
-    **_same(anp, "exp exp2 expm1 log log2 log10 log1p sqrt square reciprocal abs negative"),
-    **_same(anp, "add subtract multiply divide power mod maximum minimum fmax fmin"),
-    **_same(anp, "arctan2 hypot logaddexp logaddexp2 sinc radians degrees"),
-    **_same(anp, "floor ceil trunc round sign"),
+    **named(anp, "sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh"),
+    **named(anp, "exp exp2 expm1 log log2 log10 log1p sqrt square reciprocal abs negative"),
+    **named(anp, "add subtract multiply divide power mod maximum minimum fmax fmin"),
+    **named(anp, "arctan2 hypot logaddexp logaddexp2 sinc radians degrees"),
+    **named(anp, "floor ceil trunc round sign"),
     "clip": lambda x, min, max: anp.clip(x, min, max),
     # Special functions
     **_special("erf erfc erfinv gamma gammaln digamma beta betaln gammainc gammaincc i0 i1"),
@@ -128,7 +128,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "polygamma": lambda x, n: _scipy("special", "polygamma")(n, x),
     "sigmoid": _scipy("special", "expit"),
     # Reductions, scans and order
-    **_same(anp, "sum mean prod max min diff"),
+    **named(anp, "sum mean prod max min diff"),
     "cumsum": _cumsum,
     "logsumexp": _scipy("special", "logsumexp"),
     "norm": _norm,
@@ -136,7 +136,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "std": lambda x, correction, **params: anp.std(x, ddof=correction, **params),
     "var": lambda x, correction, **params: anp.var(x, ddof=correction, **params),
     # Shapes and indexing
-    **_same(anp, "transpose squeeze expand_dims roll tile repeat tril triu where"),
+    **named(anp, "transpose squeeze expand_dims roll tile repeat tril triu where"),
     "broadcast_to": lambda x, shape: anp.broadcast_to(
         anp.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape), shape
     ),
@@ -145,13 +145,13 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "pad": _pad,
     "reshape": lambda x, shape: anp.reshape(x, shape),
-    "slice": lambda x, start, stop, step, axis: _take(x, slice(start, stop, step), axis),
+    "slice": slice_axis,
     "split": lambda x, indices_or_sections, axis: list(anp.split(x, indices_or_sections, axis)),
     "stack": lambda *arrays, axis: anp.stack(arrays, axis),
     "take": _take,
     # Linear algebra
-    **_same(anp, "matmul dot outer tensordot trace kron cross"),
-    **_same(anp.linalg, "det inv pinv solve"),
+    **named(anp, "matmul dot outer tensordot trace kron cross"),
+    **named(anp.linalg, "det inv pinv solve"),
     "cholesky": _cholesky,
     "eigh": _eigh,
     "eigvalsh": lambda a: anp.linalg.eigh(_hermitian(a))[0],
@@ -161,8 +161,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "svd": _svd,
     "svdvals": lambda a: anp.linalg.svd(a, compute_uv=False),
     # Complex numbers and Fourier transforms
-    **_same(anp, "real imag conj angle"),
-    **_same(anp.fft, "fft ifft rfft irfft fft2 ifft2 rfft2"),
+    **named(anp, "real imag conj angle"),
+    **named(anp.fft, "fft ifft rfft irfft fft2 ifft2 rfft2"),
 }
 
 
@@ -197,14 +197,10 @@ class Autograd(Adapter):
     )
 
     def array(self, data: Data) -> Any:
-        if not data.strides:
-            return np.array(data.values, order="C")
-        steps = [stride * data.values.itemsize for stride in data.strides]
-        return np.lib.stride_tricks.as_strided(storage(data), data.values.shape, steps)
+        return as_numpy(data, data.values.dtype)
 
     def data(self, array: Any) -> Data:
-        values = np.array(array)
-        return Data(values, values.dtype.name)
+        return as_data(np.array(array))
 
     def conj(self, array: Any) -> Any:
         return anp.conj(array)

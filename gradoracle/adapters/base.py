@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ class Data(NamedTuple):
 
 
 class Job(NamedTuple):
-    """One derivative to take."""
+    """A request for one derivative, of one order, at given inputs."""
 
     function: str | Callable[..., Any]
     """A catalogue name, for the framework's own operator, or a candidate, or "module:function"."""
@@ -49,9 +50,10 @@ class Job(NamedTuple):
     params: Mapping[str, Any]
     wrt: Sequence[int] = ()
     vectors: Sequence[Sequence[Data]] = ()
-    """One entry an order. In reverse mode the first mirrors the outputs; the rest, `wrt`."""
+    """The cotangents or tangents, as one list for each order. In reverse mode the first list has
+    one array per output. Every other list has one array per input in `wrt`."""
     forward: int | None = None
-    """None for reverse mode. In forward mode, the input that the first tangent moves."""
+    """None for reverse mode. In forward mode, the input that the first order is taken along."""
     conjugate: bool = False
     """Whether complex gradients are wanted in PyTorch's convention rather than JAX's."""
 
@@ -71,7 +73,7 @@ class Adapter:
     strided = False
     """Whether `array` honours `Data.strides`."""
     declines: str | None = None
-    """A pattern for the messages with which the framework says that it lacks something."""
+    """A regular expression for the framework's error messages that mean "not supported"."""
 
     def __init__(self, device: str | None = None) -> None:
         if device not in (None, "cpu"):
@@ -105,7 +107,7 @@ class Adapter:
     def jvp(
         self, function: Function, primals: list[Any], tangents: list[Any], nested: bool
     ) -> Sequence[Any]:
-        """The derivative of each output along `tangents`. With `nested`, calls stand in calls."""
+        """The derivative of each output along `tangents`. `nested` is set from order 2 up."""
         raise Unsupported(f"{self.name} has no forward mode")
 
     def conj(self, array: Any) -> Any:
@@ -113,7 +115,7 @@ class Adapter:
         return array.conj()
 
     def context(self, job: Job) -> AbstractContextManager[Any]:
-        """Settings under which a job runs, which leave the framework as they found it."""
+        """A context manager for the settings that a job needs. It restores them afterwards."""
         return nullcontext()
 
     def notes(self) -> list[str]:
@@ -165,16 +167,16 @@ class Adapter:
         return self._reverse(job, function, vectors, [*varied, *vectors[0]])
 
     def _reverse(self, job: Job, function: Function, vectors: list, primals: list) -> list[Any]:
-        """Order k is the VJP of order k − 1. `primals`: the varied inputs, the first cotangent."""
+        """Order k is the VJP of order k − 1. `primals` ends with the first cotangents."""
         count = len(job.wrt)
 
-        def lower(primals: list[Any]) -> list[Any]:
+        def previous_order(primals: list[Any]) -> list[Any]:
             gradients = self._reverse(job, function, vectors[:-1], primals)[:count]
             return [
                 self._zeros(job.inputs[i]) if g is None else g for i, g in zip(job.wrt, gradients)
             ]
 
-        def convert(arrays: Sequence[Any]) -> list[Any]:
+        def to_convention(arrays: Sequence[Any]) -> list[Any]:
             if job.conjugate == self.conjugate:
                 return list(arrays)
             return [
@@ -183,17 +185,19 @@ class Adapter:
 
         nested = len(vectors) < len(job.vectors)
         if len(vectors) == 1:
-            return convert(self.vjp(function, primals[:count], convert(primals[count:]), nested))
-        return convert(self.vjp(lower, primals, convert(vectors[-1]), nested))
+            return to_convention(
+                self.vjp(function, primals[:count], to_convention(primals[count:]), nested)
+            )
+        return to_convention(self.vjp(previous_order, primals, to_convention(vectors[-1]), nested))
 
     def _forward(self, job: Job, function: Function, vectors: list, varied: list) -> list[Any]:
         nested = len(job.vectors) > 1
         if len(vectors) > 1:
 
-            def lower(varied: list[Any]) -> list[Any]:
+            def previous_order(varied: list[Any]) -> list[Any]:
                 return self._forward(job, function, vectors[:-1], varied)
 
-            return list(self.jvp(lower, varied, vectors[-1], nested))
+            return list(self.jvp(previous_order, varied, vectors[-1], nested))
         k = list(job.wrt).index(job.forward)  # type: ignore[arg-type]
 
         def along(moved: list[Any]) -> list[Any]:
@@ -233,7 +237,30 @@ def storage(data: Data) -> np.ndarray:
     assert strides is not None
     span = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides))
     buffer = np.full(max(span, values.size), 3 if data.floating else 0, values.dtype)
-    steps = [stride * values.itemsize for stride in strides]
     if values.size:
-        np.ndarray(values.shape, values.dtype, buffer.view(np.uint8).data, 0, steps)[...] = values
+        _strided(buffer, values.shape, strides)[...] = values
     return buffer
+
+
+def _strided(buffer: np.ndarray, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    steps = [stride * buffer.itemsize for stride in strides]
+    return np.ndarray(shape, buffer.dtype, buffer.view(np.uint8).data, strides=steps)
+
+
+def as_numpy(data: Data, dtype: np.dtype) -> np.ndarray:
+    """Copy `data` into a NumPy array of this dtype, laid out with `data.strides`."""
+    if not data.strides:
+        return np.array(data.values, dtype, order="C")
+    return _strided(storage(data).astype(dtype, copy=False), data.values.shape, data.strides)
+
+
+def as_data(values: np.ndarray, device: str | None = None) -> Data:
+    """Wrap a NumPy array, which may be in the bfloat16 of `ml_dtypes`."""
+    dtype = dtype_name(values.dtype)
+    return Data(values.astype(np.float32) if dtype == "bfloat16" else values, dtype, None, device)
+
+
+@lru_cache(maxsize=64)
+def dtype_name(dtype: np.dtype) -> str:
+    """`dtype.name`, cached because NumPy builds the string anew on every access."""
+    return dtype.name

@@ -1,6 +1,7 @@
-"""Factorisations as the catalogue compares them: free of signs, phases and a preferred triangle.
+"""Make matrix factorisations unique, so that two correct implementations can be compared.
 
-Each wrapper uses only the methods that the arrays of NumPy, PyTorch and JAX share.
+An eigenvector, for example, is defined only up to its sign or phase. Each wrapper fixes such a
+freedom as the catalogue does, using only methods that NumPy, PyTorch and JAX arrays share.
 """
 
 from collections.abc import Callable
@@ -17,34 +18,34 @@ def symmetric(kernel: Kernel) -> Kernel:
 def eigh(kernel: Kernel) -> Kernel:
     """Multiply each eigenvector v by Σ v̄."""
 
-    def free(a: Any, **params: Any) -> Any:
+    def canonical(a: Any, **params: Any) -> Any:
         values, vectors = kernel(a, **params)
         return values, vectors * vectors.sum(-2).conj()[..., None, :]
 
-    return symmetric(free)
+    return symmetric(canonical)
 
 
 def svd(kernel: Kernel) -> Kernel:
     """Keep the reduced factors, and multiply each pair of singular vectors u and v by Σ ū."""
 
-    def free(a: Any, **params: Any) -> Any:
+    def canonical(a: Any, **params: Any) -> Any:
         u, s, vh = kernel(a, **params)
         u, vh = u[..., : s.shape[-1]], vh[..., : s.shape[-1], :]
         sums = u.sum(-2)
         return u * sums.conj()[..., None, :], s, sums[..., None] * vh
 
-    return free
+    return canonical
 
 
 def qr(kernel: Kernel) -> Kernel:
     """Make the diagonal of R positive."""
 
-    def free(a: Any, **params: Any) -> Any:
+    def canonical(a: Any, **params: Any) -> Any:
         q, r = kernel(a, **params)
         signs = 1 - 2 * (r.diagonal(0, -2, -1).real < 0)
         return q * signs[..., None, :], signs[..., None] * r
 
-    return free
+    return canonical
 
 
 WRAPPERS: dict[str, Callable[[Kernel], Kernel]] = {

@@ -1,219 +1,27 @@
 """JAX, with its own derivative rules and none of the oracle's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax, nn
-from jax.scipy import linalg, special
 
-from . import canonical_forms
-from .base import Adapter, Data, Function, Job, Unsupported
-
-Operator = Callable[..., Any]
+from ._jax_operators import OPERATORS
+from .base import Adapter, Data, Function, Job, as_data
 
 
-def _same(module: Any, names: str) -> dict[str, Operator]:
-    return {name: getattr(module, name) for name in names.split()}
-
-
-def _flat(scan: Operator) -> Operator:
-    return lambda x, axis, **params: scan(
-        *((x.ravel(), 0) if axis is None else (x, axis % x.ndim)), **params
-    )
-
-
-def _gated(activation: Operator) -> Operator:
-    def unit(*inputs: Any, **params: Any) -> Any:
-        gate, up = inputs if len(inputs) == 2 else jnp.split(inputs[0], 2, -1)
-        return activation(gate, **params) * up
-
-    return unit
-
-
-def _cumsum(x: Any, axis: int, exclusive: bool, reverse: bool) -> Any:
-    if exclusive and x.size:
-        x = jnp.roll(x, -1 if reverse else 1, axis).at[(slice(None),) * axis + (-reverse,)].set(0)
-    return lax.cumsum(x, axis, reverse)
-
-
-def _embedding(indices: Any, weight: Any, padding_idx: int | None) -> Any:
-    if padding_idx is not None:
-        weight = weight.at[padding_idx].set(lax.stop_gradient(weight[padding_idx]))
-    return jnp.take(weight, indices, 0)
-
-
-def _each(value: Any, count: int) -> list[int]:
-    return list(map(int, np.broadcast_to(value, count)))
-
-
-def _resize(x: Any, size: Any, mode: str, align_corners: bool) -> Any:
-    if mode == "nearest" or align_corners:
-        raise Unsupported("jax.image.resize samples at the centres of pixels only")
-    return jax.image.resize(x, (*x.shape[:2], *_each(size, x.ndim - 2)), "linear", antialias=False)
-
-
-def _convolve(
-    x: Any, weight: Any, *bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
-) -> Any:
-    rank = weight.ndim - 2
-    y = lax.conv_general_dilated(
-        x.reshape(-1, *x.shape[-rank - 1 :]),
-        weight,
-        _each(stride, rank),
-        padding.upper() if isinstance(padding, str) else [(p, p) for p in _each(padding, rank)],
-        rhs_dilation=_each(dilation, rank),
-        feature_group_count=groups,
-    )
-    return sum(_channels(y, bias), y).reshape(x.shape[: -rank - 1] + y.shape[1:])
-
-
-def _max_pool(
-    rank: int, x: Any, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> Any:
-    if ceil_mode or max(_each(dilation, rank)) > 1:
-        raise Unsupported("jax differentiates no max pooling with ceil_mode or dilation")
-    ones = [1] * (x.ndim - rank)
-    window, strides = (ones + _each(sizes, rank) for sizes in (kernel_size, stride or kernel_size))
-    pads = [(0, 0)] * len(ones) + [(p, p) for p in _each(padding, rank)]
-    return lax.reduce_window(x, -np.inf, lax.max, window, strides, pads)
-
-
-def _channels(x: Any, arrays: Sequence[Any]) -> list[Any]:
-    return [a.reshape(-1, *[1] * (x.ndim - 2)) for a in arrays]
-
-
-def _trailing(affine: Sequence[Any], shape: Any) -> range:
-    return range(-np.size(shape or (affine and affine[0].shape) or 1), 0)
-
-
-def _normalised(x: Any, axes: Any, eps: float, weight: Any = 1, bias: Any = 0) -> Any:
-    return nn.standardize(x, tuple(axes), epsilon=eps) * weight + bias
-
-
-def _rms_norm(x: Any, *weight: Any, eps: float, normalized_shape: Any) -> Any:
-    y = x * lax.rsqrt(jnp.mean(x * x, _trailing(weight, normalized_shape), keepdims=True) + eps)
-    return y * weight[0] if weight else y
-
-
-def _attention(q: Any, k: Any, v: Any, mask: Any = None, **params: Any) -> Any:
-    if not (q.ndim == k.ndim <= 4 and k.shape == v.shape):
-        raise Unsupported("jax's attention takes up to four dimensions, and k and v of one shape")
-    if mask is not None:
-        params["bias" if jnp.issubdtype(mask.dtype, jnp.floating) else "mask"] = mask
-    heads = (x.reshape((1,) * (4 - x.ndim) + x.shape).swapaxes(1, 2) for x in (q, k, v))
-    return nn.dot_product_attention(*heads, **params).swapaxes(1, 2).reshape(q.shape)
-
-
-OPERATORS: dict[str, Operator] = {
-    # Elementwise maths
-    **_same(jnp, "sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh"),
-    **_same(jnp, "exp exp2 expm1 log log2 log10 log1p sqrt cbrt square reciprocal abs negative"),
-    **_same(jnp, "add subtract multiply divide power mod fmod maximum minimum fmax fmin copysign"),
-    **_same(jnp, "arctan2 hypot logaddexp logaddexp2 ldexp sinc radians degrees clip"),
-    **_same(jnp, "floor ceil trunc round sign"),
-    "rcbrt": lambda x: 1 / jnp.cbrt(x),
-    "rsqrt": lax.rsqrt,
-    # Activations
-    **_same(nn, "relu relu6 leaky_relu elu selu celu silu mish sigmoid log_sigmoid"),
-    **_same(nn, "squareplus sparse_plus sparse_sigmoid"),
-    "gelu": lambda x, approximate: nn.gelu(x, approximate == "tanh"),
-    "hardsigmoid": nn.hard_sigmoid,
-    "hardswish": nn.hard_swish,
-    "hardtanh": lambda x, min_val, max_val: (
-        nn.hard_tanh(x) if (min_val, max_val) == (-1, 1) else jnp.clip(x, min_val, max_val)
-    ),
-    "prelu": lambda x, weight: nn.leaky_relu(
-        x, weight.reshape(() if weight.size == 1 else (-1, *[1] * (x.ndim - 2)))
-    ),
-    "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
-    "squared_relu": lambda x: jnp.square(nn.relu(x)),
-    "softplus": lambda x, beta: nn.softplus(x) if beta == 1 else nn.softplus(beta * x) / beta,
-    "softsign": nn.soft_sign,
-    # Special functions
-    **_same(special, "erf erfc erfinv gammaln digamma entr ndtr ndtri log_ndtr"),
-    **_same(special, "i0 i0e i1 i1e xlogy xlog1py gammainc gammaincc zeta betaln spence"),
-    **_same(special, "gamma beta rel_entr"),
-    **({"erfcx": special.erfcx} if hasattr(special, "erfcx") else {}),
-    "logit": lambda x, eps: special.logit(x if eps is None else jnp.clip(x, eps, 1 - eps)),
-    "multigammaln": lambda x, d: special.multigammaln(x, d),
-    "polygamma": lambda x, n: special.polygamma(n, x),
-    # Reductions, order statistics and scans
-    **_same(jnp, "sum mean prod max min ptp var std trapezoid sort median quantile cumprod diff"),
-    **_same(nn, "logsumexp softmax log_softmax"),
-    "cummax": _flat(lax.cummax),
-    "cummin": _flat(lax.cummin),
-    "cumsum": _flat(_cumsum),
-    "logcumsumexp": _flat(lax.cumlogsumexp),
-    "norm": jnp.linalg.vector_norm,
-    "top_k": lambda x, k, axis, largest: (
-        lax.top_k(x, k, axis=axis) if largest else -lax.top_k(-x, k, axis=axis)[0]
-    ),
-    # Indexing
-    **_same(jnp, "where take take_along_axis"),
-    "embedding": _embedding,
-    "scatter": lambda x, indices, source, axis: jnp.put_along_axis(
-        x, indices, source, axis, inplace=False
-    ),
-    "segment_sum": jax.ops.segment_sum,
-    # Shapes
-    **_same(jnp, "reshape transpose squeeze expand_dims broadcast_to flip roll tile repeat split"),
-    **_same(jnp, "pad tril triu diagonal full_like"),
-    "astype": lambda x, dtype: x.astype(dtype),
-    "concatenate": lambda *arrays, axis: jnp.concatenate(arrays, axis),
-    "interpolate": _resize,
-    "slice": lambda x, start, stop, step, axis: x[
-        (slice(None),) * (axis % x.ndim) + (slice(start, stop, step),)
-    ],
-    "stack": lambda *arrays, axis: jnp.stack(arrays, axis),
-    # Layers. JAX has few of its own; the others are what its users write.
-    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _convolve),
-    **{f"max_pool{rank}d": partial(_max_pool, rank) for rank in (1, 2, 3)},
-    "batch_norm": lambda x, *affine, eps: _normalised(
-        x, (0, *range(2, x.ndim)), eps, *_channels(x, affine)
-    ),
-    "instance_norm": lambda x, *affine, eps: _normalised(
-        x, range(2, x.ndim), eps, *_channels(x, affine)
-    ),
-    "layer_norm": lambda x, *affine, eps, normalized_shape: _normalised(
-        x, _trailing(affine, normalized_shape), eps, *affine
-    ),
-    "linear": lambda x, weight, bias=None: x @ weight.T if bias is None else x @ weight.T + bias,
-    "matmul": jnp.matmul,
-    "rms_norm": _rms_norm,
-    # Fused operators
-    "attention": _attention,
-    "geglu": _gated(lambda x, approximate: nn.gelu(x, approximate == "tanh")),
-    "glu": nn.glu,
-    "reglu": _gated(nn.relu),
-    "swiglu": _gated(nn.silu),
-    # Linear algebra
-    **_same(jnp.linalg, "det slogdet inv solve cholesky eigvalsh svdvals pinv matrix_norm"),
-    **_same(jnp.linalg, "matrix_power cross vecdot"),
-    **_same(jnp, "dot kron outer tensordot trace"),
-    **_same(linalg, "expm solve_triangular"),
-    "cho_solve": lambda factor, b: linalg.cho_solve((factor, True), b),
-    "eigh": canonical_forms.eigh(jnp.linalg.eigh),
-    "qr": canonical_forms.qr(jnp.linalg.qr),
-    "svd": canonical_forms.svd(lambda a: jnp.linalg.svd(a, full_matrices=False)),
-    # Fourier transforms and complex numbers
-    **_same(jnp.fft, "fft ifft rfft irfft fft2 ifft2 rfft2"),
-    **_same(jnp, "real imag conj angle"),
-    "complex": lambda real, imag: lax.complex(*jnp.broadcast_arrays(real, imag)),
-    "polar": lambda radius, angle: radius * jnp.exp(1j * angle),
-}
-
-
-def _find(device: str) -> Any:
-    platform, _, number = device.partition(":")
+def find_device(name: str, user: str = "JAX") -> Any:
+    """JAX's device for a name such as "cuda:1" or "cpu". An error names `user` as its subject."""
+    platform, _, number = name.lower().partition(":")
     try:
         return jax.devices(platform)[int(number or 0)]
     except (IndexError, RuntimeError, ValueError) as error:
-        raise ValueError(f"JAX cannot use the device {device!r}: {error}") from None
+        cure = "; a GPU needs a driver and `pip install 'jax[cuda13]'`" * (platform != "cpu")
+        raise ValueError(f"{user} cannot use the device {name!r}{cure} ({error})") from None
 
 
 class Jax(Adapter):
@@ -228,11 +36,11 @@ class Jax(Adapter):
 
     def __init__(self, device: str | None = None) -> None:
         self.device = device
-        _find(device or "cpu")
+        find_device(device or "cpu")
 
     def array(self, data: Data) -> Any:
         values = np.array(data.values, jnp.bfloat16 if data.dtype == "bfloat16" else data.dtype)
-        return jax.device_put(values, _find(data.device or self.device or "cpu"))
+        return jax.device_put(values, find_device(data.device or self.device or "cpu"))
 
     def data(self, array: Any) -> Data:
         values, device = np.asarray(array), None
@@ -240,10 +48,7 @@ class Jax(Adapter):
             found = min(array.devices(), key=lambda device: device.id)
             platform = "cuda" if found.platform == "gpu" else found.platform
             device = f"{platform}:{jax.devices(found.platform).index(found)}"
-        dtype = values.dtype.name
-        return Data(
-            values.astype(np.float32) if dtype == "bfloat16" else values, dtype, None, device
-        )
+        return as_data(values, device)
 
     @contextmanager
     def context(self, job: Job) -> Iterator[None]:

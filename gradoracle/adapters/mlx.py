@@ -12,16 +12,16 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from .base import Adapter, Data, Function, Job, Unsupported, storage
+from ._tables import (
+    Operator,
+    affine,
+    named,
+    require,
+    slice_axis,
+)
+from .base import Adapter, Data, Function, Job, storage
 
-
-def _same(module: Any, names: str) -> dict[str, Callable[..., Any]]:
-    return {name: getattr(module, name) for name in names.split()}
-
-
-def _offered(condition: bool, what: str) -> None:
-    if not condition:
-        raise Unsupported(f"MLX has no {what}")
+_need = partial(require, "MLX")
 
 
 def _channels_last(function: Callable[[Any], Any], x: Any, rank: int) -> Any:
@@ -31,15 +31,11 @@ def _channels_last(function: Callable[[Any], Any], x: Any, rank: int) -> Any:
     return mx.moveaxis(function(mx.moveaxis(x, 1, -1)), -1, 1)
 
 
-def _biased(y: Any, bias: Any) -> Any:
-    return y if bias is None else y + bias
-
-
 def _conv(x: Any, weight: Any, bias: Any = None, *, padding: Any, **params: Any) -> Any:
-    _offered(padding != "same", "padding 'same'")
+    _need(padding != "same", "padding 'same'")
     rank, filters = weight.ndim - 2, mx.moveaxis(weight, 1, -1)
     kernel = partial(getattr(mx, f"conv{rank}d"), padding=0 if padding == "valid" else padding)
-    return _channels_last(lambda x: _biased(kernel(x, filters, **params), bias), x, rank)
+    return _channels_last(lambda x: affine(kernel(x, filters, **params), bias=bias), x, rank)
 
 
 def _conv_transpose(x: Any, weight: Any, bias: Any = None, **params: Any) -> Any:
@@ -47,47 +43,43 @@ def _conv_transpose(x: Any, weight: Any, bias: Any = None, **params: Any) -> Any
     grouped = weight.reshape(params["groups"], -1, outputs, *window)
     filters = mx.moveaxis(grouped, 1, -1).reshape(-1, *window, inputs // params["groups"])
     kernel = getattr(mx, f"conv_transpose{rank}d")
-    return _channels_last(lambda x: _biased(kernel(x, filters, **params), bias), x, rank)
+    return _channels_last(lambda x: affine(kernel(x, filters, **params), bias=bias), x, rank)
 
 
-def _pool(kind: str, rank: int) -> Callable[..., Any]:
+def _pool(kind: str, rank: int) -> Operator:
     def pool(x: Any, kernel_size: Any, stride: Any, padding: Any, **params: Any) -> Any:
         plain = np.max(params.get("dilation", 1)) == 1 and not params["ceil_mode"]
-        _offered(plain, "pooling with dilation or ceil_mode")
-        _offered(params.get("count_include_pad", True) or not np.any(padding), "such average")
+        _need(plain, "pooling with dilation or ceil_mode")
+        _need(params.get("count_include_pad", True) or not np.any(padding), "such average")
         layer = getattr(nn, f"{kind}Pool{rank}d")(kernel_size, stride, padding)
         return _channels_last(layer, x, rank)
 
     return pool
 
 
-def _trailing(kernel: Callable[..., Any], count: int) -> Callable[..., Any]:
+def _over_last_axes(kernel: Operator, count: int) -> Operator:
     """A kernel that normalises the last axis, with `count` optional arrays, for several axes."""
 
-    def norm(x: Any, *affine: Any, eps: float, normalized_shape: Any) -> Any:
-        axes = affine[0].ndim if affine else np.size(normalized_shape)
-        flat = [a.flatten() for a in affine] + [None] * (count - len(affine))
+    def norm(x: Any, *weights: Any, eps: float, normalized_shape: Any) -> Any:
+        axes = weights[0].ndim if weights else np.size(normalized_shape)
+        flat = [a.flatten() for a in weights] + [None] * (count - len(weights))
         return kernel(x.flatten(-axes), *flat, eps).reshape(x.shape)
 
     return norm
 
 
-def _channel_norm(make: Callable[..., Any]) -> Callable[..., Any]:
+def _channel_norm(make: Operator) -> Operator:
     def norm(x: Any, weight: Any = None, bias: Any = None, **params: Any) -> Any:
-        layer = make(x.shape[1], affine=False, **params)
-
-        def affine(x: Any) -> Any:
-            return _biased(layer(x) if weight is None else layer(x) * weight, bias)
-
-        return _channels_last(affine, x.reshape(*x.shape[:2], -1), 1).reshape(x.shape)
+        layer, rows = make(x.shape[1], affine=False, **params), x.reshape(*x.shape[:2], -1)
+        return _channels_last(lambda x: affine(layer(x), weight, bias), rows, 1).reshape(x.shape)
 
     return norm
 
 
 def _attention(q: Any, k: Any, v: Any, mask: Any = None, *, is_causal: bool, scale: Any) -> Any:
-    _offered(q.ndim == 4, "attention on other than four axes")
+    _need(q.ndim == 4, "attention on other than four axes")
     if is_causal:
-        _offered(mask is None, "causal attention with a mask")
+        _need(mask is None, "causal attention with a mask")
         # MLX's own causal mask aligns the last query with the last key.
         square = q.shape[-2] == k.shape[-2]
         mask = "causal" if square else mx.tri(q.shape[-2], k.shape[-2], 0, mx.bool_)
@@ -96,7 +88,7 @@ def _attention(q: Any, k: Any, v: Any, mask: Any = None, *, is_causal: bool, sca
 
 
 def _rope(x: Any, *tables: Any, base: float, interleaved: bool) -> Any:
-    _offered(not tables, "rope with tables of cosines and sines")
+    _need(not tables, "rope with tables of cosines and sines")
     rows = x.reshape(-1, *x.shape[-2:])
     y = mx.fast.rope(rows, x.shape[-1], traditional=interleaved, base=base, scale=1.0, offset=0)
     return y.reshape(x.shape)
@@ -105,17 +97,17 @@ def _rope(x: Any, *tables: Any, base: float, interleaved: bool) -> Any:
 def _interpolate(x: Any, size: Any, mode: str, align_corners: bool) -> Any:
     factors = np.divide(size, x.shape[2:])
     whole = not np.any(factors % 1)
-    _offered(whole or mode != "nearest", "nearest resampling by a fraction with this rounding")
-    _offered(not np.any(np.floor(factors * x.shape[2:]) - size), "resampling to this size")
+    _need(whole or mode != "nearest", "nearest resampling by a fraction with this rounding")
+    _need(not np.any(np.floor(factors * x.shape[2:]) - size), "resampling to this size")
     mode = mode if mode == "nearest" else "linear"
     return _channels_last(nn.Upsample(tuple(factors.tolist()), mode, align_corners), x, x.ndim - 2)
 
 
-def _class_loss(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _class_loss(kernel: Operator) -> Operator:
     def loss(x: Any, target: Any, weight: Any = None, *, ignore_index: int, **params: Any) -> Any:
-        _offered(weight is None, "class weights")
+        _need(weight is None, "class weights")
         if not mx.issubdtype(target.dtype, mx.floating):
-            _offered(not (target == ignore_index).any().item(), "ignore_index")
+            _need(not (target == ignore_index).any().item(), "ignore_index")
         elif target.ndim > 2:
             target = mx.moveaxis(target, 1, -1)
         return kernel(mx.moveaxis(x, 1, -1) if x.ndim > 2 else x, target, **params)
@@ -127,7 +119,7 @@ def _norm(x: Any, ord: float, axis: Any, keepdims: bool) -> Any:
     if axis is None:
         y = mx.linalg.norm(x.flatten(), ord)
         return y.reshape((1,) * x.ndim) if keepdims else y
-    _offered(np.size(axis) == 1 or (np.size(axis), ord) == (2, 2), "such norm of several axes")
+    _need(np.size(axis) == 1 or (np.size(axis), ord) == (2, 2), "such norm of several axes")
     return mx.linalg.norm(x, ord if np.size(axis) == 1 else "fro", axis, keepdims)
 
 
@@ -144,41 +136,41 @@ def _kthvalue(x: Any, k: int, axis: int, keepdims: bool) -> Any:
     return mx.expand_dims(y, axis) if keepdims else y
 
 
-def _places(indices: Any, axis: int) -> tuple[Any, ...]:
+def _full_index(indices: Any, axis: int) -> tuple[Any, ...]:
     grid = [mx.array(place) for place in np.indices(indices.shape)]
     grid[axis] = indices
     return tuple(grid)
 
 
-def _fitted(source: Any, indices: Any) -> Any:
+def _cropped(source: Any, indices: Any) -> Any:
     return source[tuple(map(slice, indices.shape))] if source.ndim else source
 
 
 def _embedding(indices: Any, weight: Any, padding_idx: int | None) -> Any:
-    _offered(padding_idx is None, "embedding with padding_idx")
+    _need(padding_idx is None, "embedding with padding_idx")
     return weight[indices]
 
 
 def _pad(x: Any, pad_width: Any, mode: Any) -> Any:
-    _offered(mode != "wrap", "padding in mode 'wrap'")
+    _need(mode != "wrap", "padding in mode 'wrap'")
     return mx.pad(x, list(map(tuple, np.broadcast_to(pad_width, (x.ndim, 2)).tolist())), mode)
 
 
-def _fourier(name: str) -> Callable[..., Any]:
+def _fourier(name: str) -> Operator:
     return lambda x, norm, **params: getattr(mx.fft, name)(x, norm=norm or "backward", **params)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Operator] = {
     # Elementwise maths
-    **_same(mx, "sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh"),
-    **_same(mx, "exp expm1 log log2 log10 log1p sqrt rsqrt square reciprocal abs negative"),
-    **_same(mx, "add subtract multiply divide power maximum minimum arctan2 logaddexp"),
-    **_same(mx, "radians degrees floor ceil trunc round sign erf erfinv sigmoid"),
+    **named(mx, "sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh"),
+    **named(mx, "exp expm1 log log2 log10 log1p sqrt rsqrt square reciprocal abs negative"),
+    **named(mx, "add subtract multiply divide power maximum minimum arctan2 logaddexp"),
+    **named(mx, "radians degrees floor ceil trunc round sign erf erfinv sigmoid"),
     "clip": lambda x, min, max: mx.clip(x, min, max),
     "mod": mx.remainder,
     # Activations
-    **_same(nn, "relu relu6 leaky_relu elu selu celu silu mish log_sigmoid softsign"),
-    **_same(nn, "hardswish softshrink"),
+    **named(nn, "relu relu6 leaky_relu elu selu celu silu mish log_sigmoid softsign"),
+    **named(nn, "hardswish softshrink"),
     "gelu": lambda x, approximate: (nn.gelu_approx if approximate == "tanh" else nn.gelu)(x),
     "hardshrink": nn.hard_shrink,
     "hardtanh": nn.hard_tanh,
@@ -189,7 +181,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "softplus": lambda x, beta: nn.softplus(x) if beta == 1 else nn.softplus(beta * x) / beta,
     "squared_relu": nn.relu2,
     # Reductions, scans and order
-    **_same(mx, "sum mean prod max min logsumexp median cumprod cummax cummin logcumsumexp diff"),
+    **named(mx, "sum mean prod max min logsumexp median cumprod cummax cummin logcumsumexp diff"),
     "cumsum": lambda x, axis, exclusive, reverse: mx.cumsum(
         x, axis, reverse=reverse, inclusive=not exclusive
     ),
@@ -200,31 +192,29 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "top_k": _top_k,
     "var": lambda x, axis, keepdims, correction: mx.var(x, axis, keepdims, correction),
     # Shapes and indexing
-    **_same(mx, "squeeze expand_dims broadcast_to flip roll repeat split tril triu diagonal"),
-    **_same(mx, "where take take_along_axis"),
+    **named(mx, "squeeze expand_dims broadcast_to flip roll repeat split tril triu diagonal"),
+    **named(mx, "where take take_along_axis"),
     "concatenate": lambda *arrays, axis: mx.concatenate(list(arrays), axis),
     "embedding": _embedding,
-    "gather": lambda x, indices, axis: x[_places(indices, axis)],
+    "gather": lambda x, indices, axis: x[_full_index(indices, axis)],
     "index_add": lambda x, indices, source, axis, alpha: x.at[
         (slice(None),) * (axis % x.ndim) + (indices,)
     ].add(alpha * source),
     "pad": _pad,
     "reshape": lambda x, shape: x.reshape(np.ravel(shape).tolist()),
     "scatter": lambda x, indices, source, axis: mx.put_along_axis(
-        x, indices, _fitted(source, indices), axis
+        x, indices, _cropped(source, indices), axis
     ),
-    "scatter_add": lambda x, indices, source, axis: x.at[_places(indices, axis)].add(
-        _fitted(source, indices)
+    "scatter_add": lambda x, indices, source, axis: x.at[_full_index(indices, axis)].add(
+        _cropped(source, indices)
     ),
-    "slice": lambda x, start, stop, step, axis: x[
-        (slice(None),) * (axis % x.ndim) + (slice(start, stop, step),)
-    ],
+    "slice": slice_axis,
     "stack": lambda *arrays, axis: mx.stack(list(arrays), axis),
     "tile": lambda x, reps: mx.tile(x, reps),
     "transpose": lambda x, axes: x.T if axes is None else mx.transpose(x, axes),
     # Layers and losses
-    **_same(nn, "log_softmax softmin glu"),
-    **_same(nn.losses, "mse_loss l1_loss huber_loss smooth_l1_loss margin_ranking_loss"),
+    **named(nn, "log_softmax softmin glu"),
+    **named(nn.losses, "mse_loss l1_loss huber_loss smooth_l1_loss margin_ranking_loss"),
     **{f"conv{n}d": _conv for n in (1, 2, 3)},
     **{f"conv_transpose{n}d": _conv_transpose for n in (1, 2, 3)},
     **{f"avg_pool{n}d": _pool("Avg", n) for n in (1, 2, 3)},
@@ -249,22 +239,22 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     ),
     "instance_norm": _channel_norm(nn.InstanceNorm),
     "interpolate": _interpolate,
-    "layer_norm": _trailing(mx.fast.layer_norm, 2),
+    "layer_norm": _over_last_axes(mx.fast.layer_norm, 2),
     "linear": lambda x, weight, bias=None: (
         x @ weight.T if bias is None else mx.addmm(bias, x, weight.T)
     ),
     "matmul": mx.matmul,
     "nll_loss": _class_loss(nn.losses.nll_loss),
-    "rms_norm": _trailing(mx.fast.rms_norm, 1),
+    "rms_norm": _over_last_axes(mx.fast.rms_norm, 1),
     "rope": _rope,
     "softmax": mx.softmax,
     # Linear algebra. No factorisation has a gradient.
-    **_same(mx, "kron vecdot outer tensordot trace"),
+    **named(mx, "kron vecdot outer tensordot trace"),
     "cross": mx.linalg.cross,
     "dot": mx.inner,
     "matrix_norm": lambda a, ord: mx.linalg.norm(a, ord, [-2, -1]),
     # Complex numbers and Fourier transforms
-    **_same(mx, "real imag conj"),
+    **named(mx, "real imag conj"),
     **{name: _fourier(name) for name in ["fft", "ifft", "rfft", "irfft", "fft2", "ifft2", "rfft2"]},
 }
 

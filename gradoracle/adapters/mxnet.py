@@ -6,33 +6,26 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon, nd
 
-from .base import Adapter, Data, Function, Job, Unsupported
+from ._tables import Operator, named, per_axis, require
+from .base import Adapter, Data, Function, Job, as_data
 
-Operator = Callable[..., Any]
-
-
-def _need(condition: Any, lack: str) -> None:
-    if not condition:
-        raise Unsupported(f"MXNet has no {lack}")
+_need = partial(require, "MXNet")
 
 
 def _fit(y: Any, shape: Sequence[int]) -> Any:
-    """`y` in a shape. Where NumPy has no axes left, `mx.nd` keeps one of length 1."""
+    """Reshape `y`. This also mends scalars, to which `mx.nd` gives the shape (1,)."""
     return y if y.shape == tuple(shape) else y.as_np_ndarray().reshape(shape).as_nd_ndarray()
 
 
-def _sizes(value: Any, count: int) -> tuple[int, ...]:
-    return tuple(np.broadcast_to(value, count).tolist())
-
-
 def _numpy(name: str) -> Operator:
-    """An operator of `mx.np`, which grew with each release."""
+    """An operator of `mx.np`, which older releases may lack."""
 
     def call(*arrays: Any, **params: Any) -> Any:
         function = getattr(mx.np, name, None) or getattr(mx.np.linalg, name, None)
@@ -44,7 +37,7 @@ def _numpy(name: str) -> Operator:
 
 
 def _binary(same: Operator, broadcast: Operator) -> Operator:
-    """MXNet has two kernels for each of these, and higher orders only for equal shapes."""
+    """Choose between MXNet's two kernels. Only the one for equal shapes has higher orders."""
     return lambda a, b: (same if a.shape == b.shape else broadcast)(a, b)
 
 
@@ -70,7 +63,7 @@ def _moment(name: str) -> Operator:
     return call
 
 
-def _only(function: Operator, **fixed: Any) -> Operator:
+def _only_with(function: Operator, **fixed: Any) -> Operator:
     """An operator that MXNet has for just one value of some of the catalogue's parameters."""
 
     def call(*arrays: Any, **params: Any) -> Any:
@@ -132,7 +125,9 @@ def _convolution(rank: int, transposed: bool = False) -> Operator:
     def call(x: Any, weight: Any, bias: Any = None, *, groups: int, **params: Any) -> Any:
         _need(params["padding"] != "same", "padding='same'")
         names = {"padding": "pad", "dilation": "dilate", "output_padding": "adj"}
-        sizes = {names.get(k, k): _sizes(0 if v == "valid" else v, rank) for k, v in params.items()}
+        sizes = {
+            names.get(k, k): per_axis(0 if v == "valid" else v, rank) for k, v in params.items()
+        }
         y = (nd.Deconvolution if transposed else nd.Convolution)(
             _fit(x, (1, *x.shape)[-rank - 2 :]),
             weight,
@@ -150,9 +145,9 @@ def _convolution(rank: int, transposed: bool = False) -> Operator:
 
 def _pool(kind: str, rank: int) -> Operator:
     def call(x: Any, kernel_size: Any, stride: Any, padding: Any, **params: Any) -> Any:
-        _need(set(_sizes(params.pop("dilation", 1), rank)) == {1}, "dilated pooling")
+        _need(set(per_axis(params.pop("dilation", 1), rank)) == {1}, "dilated pooling")
         kernel, stride, pad = (
-            _sizes(v, rank) for v in (kernel_size, stride or kernel_size, padding)
+            per_axis(v, rank) for v in (kernel_size, stride or kernel_size, padding)
         )
         full = params.pop("ceil_mode")
         # MXNet keeps a last window that starts past the input, and the catalogue drops it.
@@ -168,12 +163,12 @@ def _pool(kind: str, rank: int) -> Operator:
 
 
 def _adaptive_pool(x: Any, output_size: Any) -> Any:
-    size = _sizes(output_size, 2)
+    size = per_axis(output_size, 2)
     y = nd.contrib.AdaptiveAvgPooling2D(_fit(x, (1, math.prod(x.shape[:-2]), *x.shape[-2:])), size)
     return _fit(y, x.shape[:-2] + size)
 
 
-def _affine(x: Any, size: int, weight: Any = None, bias: Any = None) -> tuple[Any, Any]:
+def _weights(x: Any, size: int, weight: Any = None, bias: Any = None) -> tuple[Any, Any]:
     return (
         nd.ones(size, x.context, x.dtype) if weight is None else _fit(weight, (size,)),
         nd.zeros(size, x.context, x.dtype) if bias is None else _fit(bias, (size,)),
@@ -184,19 +179,19 @@ def _layer_norm(x: Any, *affine: Any, eps: float, normalized_shape: Any) -> Any:
     own = affine[0].shape if affine else x.shape[-1:]
     size = int(np.prod(own if normalized_shape is None else normalized_shape))
     rows = x if x.shape[-1] == size else x.reshape((-1, size))
-    return _fit(nd.LayerNorm(rows, *_affine(x, size, *affine), eps=eps), x.shape)
+    return _fit(nd.LayerNorm(rows, *_weights(x, size, *affine), eps=eps), x.shape)
 
 
 def _batch_norm(x: Any, *affine: Any, eps: float) -> Any:
-    variance, mean = _affine(x, x.shape[1])
-    state = [*_affine(x, x.shape[1], *affine), mean, variance]
+    variance, mean = _weights(x, x.shape[1])
+    state = [*_weights(x, x.shape[1], *affine), mean, variance]
     wide = np.result_type(x.dtype, np.float32)  # Beside float16, these must be float32.
     return nd.BatchNorm(x, *(each.astype(wide, False) for each in state), eps, fix_gamma=False)
 
 
 def _group_norm(x: Any, *affine: Any, num_groups: int, eps: float) -> Any:
     _need(not affine or num_groups == x.shape[1], "weight for each channel of a group")
-    return nd.GroupNorm(x, *_affine(x, num_groups, *affine), num_groups=num_groups, eps=eps)
+    return nd.GroupNorm(x, *_weights(x, num_groups, *affine), num_groups=num_groups, eps=eps)
 
 
 def _local_response_norm(x: Any, size: int, alpha: float, beta: float, k: float) -> Any:
@@ -258,19 +253,18 @@ def _solve(function: Operator) -> Operator:
     return call
 
 
-def _same(find: Callable[[str], Operator], names: str) -> dict[str, Operator]:
+def _rows(find: Callable[[str], Operator], names: str) -> dict[str, Operator]:
     return {name: find(name) for name in names.split()}
 
 
-_own = vars(nd).__getitem__
 _losses = gluon.loss
 
 OPERATORS: dict[str, Operator] = {
     # Elementwise maths
-    **_same(_own, "sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh"),
-    **_same(_own, "exp expm1 log log2 log10 log1p sqrt cbrt rsqrt rcbrt square reciprocal"),
-    **_same(_own, "negative abs radians degrees floor ceil trunc sign erf erfinv gamma gammaln"),
-    **_same(_numpy, "arctan2 copysign"),
+    **named(nd, "sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh"),
+    **named(nd, "exp expm1 log log2 log10 log1p sqrt cbrt rsqrt rcbrt square reciprocal"),
+    **named(nd, "negative abs radians degrees floor ceil trunc sign erf erfinv gamma gammaln"),
+    **_rows(_numpy, "arctan2 copysign"),
     "add": _binary(nd.elemwise_add, nd.broadcast_add),
     "subtract": _binary(nd.elemwise_sub, nd.broadcast_sub),
     "multiply": _binary(nd.elemwise_mul, nd.broadcast_mul),
@@ -283,9 +277,9 @@ OPERATORS: dict[str, Operator] = {
     "ldexp": lambda x, exponent: _numpy("ldexp")(x, exponent.astype(x.dtype)),
     "clip": _clip,
     # Activations
-    **_same(_own, "relu sigmoid softsign"),
+    **named(nd, "relu sigmoid softsign"),
     "elu": lambda x, alpha: _rectifier("elu", x, slope=alpha),
-    "gelu": _only(lambda x: _rectifier("gelu", x), approximate="none"),
+    "gelu": _only_with(lambda x: _rectifier("gelu", x), approximate="none"),
     "hardsigmoid": lambda x: nd.hard_sigmoid(x, 1 / 6, 0.5),
     "hardtanh": lambda x, min_val, max_val: nd.clip(x, min_val, max_val),
     "leaky_relu": lambda x, negative_slope: _rectifier("leaky", x, slope=negative_slope),
@@ -293,18 +287,18 @@ OPERATORS: dict[str, Operator] = {
     "relu6": lambda x: nd.clip(x, 0, 6),
     "selu": lambda x: _rectifier("selu", x),
     "silu": lambda x: gluon.nn.Swish()(x),
-    "softplus": _only(lambda x: nd.Activation(x, "softrelu"), beta=1),
+    "softplus": _only_with(lambda x: nd.Activation(x, "softrelu"), beta=1),
     # Reductions, scans and ordering
-    **_same(lambda name: _reduction(_own(name)), "sum mean prod max min"),
-    **_same(_moment, "var std"),
+    **_rows(lambda name: _reduction(getattr(nd, name)), "sum mean prod max min"),
+    **_rows(_moment, "var std"),
     "norm": _norm,
-    "cumsum": _only(_numpy("cumsum"), exclusive=False, reverse=False),
+    "cumsum": _only_with(_numpy("cumsum"), exclusive=False, reverse=False),
     "diff": _numpy("diff"),
     "sort": lambda x, axis, descending: nd.topk(x, axis, x.shape[axis], "value", not descending),
     "top_k": lambda x, k, axis, largest: nd.topk(x, axis, k, "value", not largest),
     # Shapes and indexing
-    **_same(_own, "expand_dims repeat stack"),
-    **_same(_numpy, "broadcast_to diagonal flip roll squeeze tile transpose tril"),
+    **named(nd, "expand_dims repeat stack"),
+    **_rows(_numpy, "broadcast_to diagonal flip roll squeeze tile transpose tril"),
     "astype": lambda x, dtype: nd.cast(x, dtype),
     "concatenate": lambda *arrays, axis: nd.concat(*arrays, dim=axis),
     "reshape": lambda x, shape: _numpy("reshape")(x, newshape=shape),
@@ -315,19 +309,19 @@ OPERATORS: dict[str, Operator] = {
     "split": _split,
     "take": _take,
     "where": _where,
-    "embedding": _only(
+    "embedding": _only_with(
         lambda indices, w: nd.Embedding(indices % len(w), w, *w.shape, dtype=w.dtype),
         padding_idx=None,
     ),
     # Layers
-    **_same(_own, "softmax log_softmax softmin"),
+    **named(nd, "softmax log_softmax softmin"),
     **{f"conv{rank}d": _convolution(rank) for rank in (1, 2, 3)},
     **{f"conv_transpose{rank}d": _convolution(rank, True) for rank in (1, 2, 3)},
     **{f"{kind}_pool{rank}d": _pool(kind, rank) for kind in ("max", "avg") for rank in (1, 2, 3)},
     "adaptive_avg_pool2d": _adaptive_pool,
     "batch_norm": _batch_norm,
     "group_norm": _group_norm,
-    "instance_norm": lambda x, *rest, eps: nd.InstanceNorm(x, *_affine(x, x.shape[1], *rest), eps),
+    "instance_norm": lambda x, *rest, eps: nd.InstanceNorm(x, *_weights(x, x.shape[1], *rest), eps),
     "layer_norm": _layer_norm,
     "linear": _linear,
     "local_response_norm": _local_response_norm,
@@ -335,14 +329,14 @@ OPERATORS: dict[str, Operator] = {
     # Losses
     "binary_cross_entropy": _loss(lambda: _losses.SigmoidBCELoss(from_sigmoid=True)),
     "binary_cross_entropy_with_logits": _loss(_losses.SigmoidBCELoss),
-    "cross_entropy": _only(_cross_entropy, label_smoothing=0),
+    "cross_entropy": _only_with(_cross_entropy, label_smoothing=0),
     "huber_loss": _loss(lambda delta: _losses.HuberLoss(delta, weight=delta)),
     "l1_loss": _loss(_losses.L1Loss),
     "mse_loss": _loss(lambda: _losses.L2Loss(weight=2)),
     "smooth_l1_loss": _loss(lambda beta: _losses.HuberLoss(beta) if beta else _losses.L1Loss()),
     "soft_margin_loss": _loss(_losses.LogisticLoss),
     # Linear algebra
-    **_same(_numpy, "dot outer tensordot trace"),
+    **_rows(_numpy, "dot outer tensordot trace"),
     "cholesky": _cholesky,
     "det": lambda a: _fit(nd.linalg.det(a), a.shape[:-2]),
     "eigh": _eigh,
@@ -351,7 +345,7 @@ OPERATORS: dict[str, Operator] = {
     "qr": _qr,
     "slogdet": lambda a: [_fit(y, a.shape[:-2]) for y in nd.linalg.slogdet(a)],
     "solve": _solve(_numpy("solve")),
-    "solve_triangular": _only(_solve(nd.linalg.trsm), unit_diagonal=False),
+    "solve_triangular": _only_with(_solve(nd.linalg.trsm), unit_diagonal=False),
 }
 if mx.__version__.startswith("1.6."):
     del OPERATORS["conv_transpose3d"], OPERATORS["diagonal"], OPERATORS["solve"]
@@ -412,8 +406,7 @@ class Mxnet(Adapter):
 
     def data(self, array: Any) -> Data:
         with mx.np_shape():
-            values = array.asnumpy()
-        return Data(values, values.dtype.name)
+            return as_data(array.asnumpy())
 
     @contextmanager
     def context(self, job: Job) -> Iterator[None]:
@@ -446,10 +439,10 @@ class Mxnet(Adapter):
         results, count = super()._derive(job), len(job.wrt)
         if len(job.vectors) < 2:
             return results
-        return [*results[:count], *Adapter._derive(_Linked(self.device), job)[count:]]
+        return [*results[:count], *Adapter._derive(_CotangentGradient(self.device), job)[count:]]
 
 
-class _Linked(Mxnet):
+class _CotangentGradient(Mxnet):
     """Takes the gradient for a cotangent v, which `autograd.grad` holds constant.
 
     The product y · v has no second order in MXNet. So −cos(y − y₀ + v − v₀) is added to what is

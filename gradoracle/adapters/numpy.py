@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ._load import load_candidate
-from .base import Adapter, Data, Job, Unsupported, storage
+from .base import Adapter, Data, Job, Unsupported, as_data, as_numpy
 
 _PAIR = "candidate=(forward, backward)"
 
@@ -28,16 +28,10 @@ class Numpy(Adapter):
             dtype = np.dtype(data.dtype)
         except TypeError:
             raise Unsupported(f"NumPy has no {data.dtype} until ml_dtypes is imported") from None
-        if not data.strides:
-            return np.array(data.values, dtype, order="C")
-        buffer = storage(data).astype(dtype).view(np.uint8)
-        steps = [stride * dtype.itemsize for stride in data.strides]
-        return np.ndarray(data.values.shape, dtype, buffer.data, strides=steps)
+        return as_numpy(data, dtype)
 
     def data(self, array: Any) -> Data:
-        values = np.array(array, order="C")  # A copy: a kernel may reuse its buffer.
-        dtype = values.dtype.name
-        return Data(values.astype(np.float32) if dtype == "bfloat16" else values, dtype)
+        return as_data(np.array(array, order="C"))  # A copy: a kernel may reuse its buffer.
 
     def evaluate(self, job: Job) -> list[Data | None]:
         pair = load_candidate(job.function)
@@ -52,7 +46,7 @@ class Numpy(Adapter):
         inputs = [self.array(x) for x in job.inputs]
         if job.vectors:
             return self._backward(pair[1], inputs, job)
-        outputs = [self._read(y, "forward") for y in _several(pair[0](*inputs, **job.params))]
+        outputs = [self._read(y, "forward") for y in _as_list(pair[0](*inputs, **job.params))]
         return [y for y in outputs if y.floating]
 
     def _backward(self, backward: Any, inputs: list[Any], job: Job) -> list[Data | None]:
@@ -62,7 +56,7 @@ class Numpy(Adapter):
 
         heads = tuple(self.array(convert(v)) for v in job.vectors[0])
         result = backward(heads[0] if len(heads) == 1 else heads, *inputs, **job.params)
-        gradients = _several(result)
+        gradients = _as_list(result)
         if len(gradients) != len(inputs):
             raise ValueError(
                 "backward must return one gradient an input, with None where there is none, "
@@ -78,5 +72,5 @@ class Numpy(Adapter):
         return data
 
 
-def _several(result: Any) -> list[Any]:
+def _as_list(result: Any) -> list[Any]:
     return list(result) if isinstance(result, (list, tuple)) else [result]

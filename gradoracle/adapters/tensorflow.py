@@ -13,34 +13,31 @@ from tensorflow import linalg, math, nn, signal
 from tensorflow import raw_ops as ops
 from tensorflow.experimental import numpy as tnp
 
-from .base import Adapter, Data, Function, Job, Unsupported
+from ._tables import (
+    Operator,
+    affine,
+    named,
+    per_axis,
+    require,
+    slice_axis,
+)
+from .base import Adapter, Data, Function, Job, as_data
+
+_need = partial(require, "TensorFlow")
 
 # Without a named layout, several eager gradients raise AttributeError.
 _LAYOUTS = {1: "NWC", 2: "NHWC", 3: "NDHWC"}
-
-
-def _same(module: Any, names: str) -> dict[str, Callable[..., Any]]:
-    return {name: getattr(module, name) for name in names.split()}
 
 
 def _clip(x: Any, min: float | None, max: float | None) -> Any:
     return tf.clip_by_value(x, -np.inf if min is None else min, np.inf if max is None else max)
 
 
-def _offered(condition: bool, what: str) -> None:
-    if not condition:
-        raise Unsupported(f"TensorFlow has no {what}")
-
-
-def _each(sizes: Any, count: int) -> list[int]:
-    return np.broadcast_to(sizes, count).tolist()
-
-
 def _along(x: Any, axis: int | None) -> tuple[Any, int]:
     return (tf.reshape(x, [-1]), 0) if axis is None else (x, axis % x.ndim)
 
 
-def _as_last(function: Callable[..., Any], x: Any, axis: int, *others: Any) -> Any:
+def _as_last(function: Operator, x: Any, axis: int, *others: Any) -> Any:
     """A function of the last axis, applied along another."""
     order = list(range(x.ndim))
     order[axis], order[-1] = order[-1], order[axis]
@@ -55,32 +52,30 @@ def _channels_last(function: Callable[[Any], Any], x: Any, rank: int) -> Any:
     return tf.transpose(y, [0, rank + 1, *range(1, rank + 1)])
 
 
-def _biased(y: Any, bias: Any) -> Any:
-    return y if bias is None else y + bias
-
-
 def _conv(x: Any, weight: Any, bias: Any = None, **params: Any) -> Any:
     rank, padding = weight.ndim - 2, params["padding"]
-    strides, dilations = _each(params["stride"], rank), _each(params["dilation"], rank)
-    _offered(params["groups"] == 1, "gradient of a grouped convolution on the CPU")
-    _offered(max(dilations) == 1 or max(strides) == 1, "convolution with stride and dilation")
+    strides, dilations = per_axis(params["stride"], rank), per_axis(params["dilation"], rank)
+    _need(params["groups"] == 1, "gradient of a grouped convolution on the CPU")
+    _need(max(dilations) == 1 or max(strides) == 1, "convolution with stride and dilation")
     filters = tf.transpose(weight, [*range(2, rank + 2), 1, 0])
 
     def convolve(x: Any) -> Any:
         if not isinstance(padding, str):
-            x = tf.pad(x, [(p, p) for p in (0, *_each(padding, rank), 0)])
+            x = tf.pad(x, [(p, p) for p in (0, *per_axis(padding, rank), 0)])
         edge = "SAME" if padding == "same" else "VALID"
-        return _biased(nn.convolution(x, filters, strides, edge, _LAYOUTS[rank], dilations), bias)
+        return affine(
+            nn.convolution(x, filters, strides, edge, _LAYOUTS[rank], dilations), bias=bias
+        )
 
     return _channels_last(convolve, x, rank)
 
 
 def _conv_transpose(x: Any, weight: Any, bias: Any = None, **params: Any) -> Any:
     rank = weight.ndim - 2
-    strides, cuts = _each(params["stride"], rank), _each(params["padding"], rank)
+    strides, cuts = per_axis(params["stride"], rank), per_axis(params["padding"], rank)
     plain = params["groups"] == 1 == np.max(params["dilation"])
-    _offered(plain, "grouped or dilated transposed convolution on the CPU")
-    extras = np.array(_each(params["output_padding"], rank))
+    _need(plain, "grouped or dilated transposed convolution on the CPU")
+    extras = np.array(per_axis(params["output_padding"], rank))
     full = (np.array(x.shape[-rank:]) - 1) * strides + weight.shape.as_list()[2:] + extras
     filters = tf.transpose(weight, [*range(2, rank + 2), 1, 0])
 
@@ -88,16 +83,19 @@ def _conv_transpose(x: Any, weight: Any, bias: Any = None, **params: Any) -> Any
         y = nn.conv_transpose(
             x, filters, [len(x), *full, weight.shape[1]], strides, "VALID", _LAYOUTS[rank]
         )
-        return _biased(y[(slice(None), *map(slice, cuts, (full - cuts).tolist()))], bias)
+        return affine(y[(slice(None), *map(slice, cuts, (full - cuts).tolist()))], bias=bias)
 
     return _channels_last(convolve, x, rank)
 
 
-def _pool(kernel: Callable[..., Any], rank: int) -> Callable[..., Any]:
+def _pool(kernel: Operator, rank: int) -> Operator:
     def pool(x: Any, kernel_size: Any, stride: Any, padding: Any, **params: Any) -> Any:
         plain = np.max(params.get("dilation", 1)) == 1 and not params["ceil_mode"]
-        _offered(plain and not np.any(padding), "pooling with this padding, dilation or ceil_mode")
-        sizes = _each(kernel_size, rank), _each(kernel_size if stride is None else stride, rank)
+        _need(plain and not np.any(padding), "pooling with this padding, dilation or ceil_mode")
+        sizes = (
+            per_axis(kernel_size, rank),
+            per_axis(kernel_size if stride is None else stride, rank),
+        )
         return _channels_last(lambda x: kernel(x, *sizes, "VALID", _LAYOUTS[rank]), x, rank)
 
     return pool
@@ -113,30 +111,30 @@ def _layer_norm(x: Any, weight: Any = None, bias: Any = None, **params: Any) -> 
     return _normalise(x, range(x.ndim - count, x.ndim), weight, bias, params["eps"])
 
 
-def _channel_norm(first: int) -> Callable[..., Any]:
+def _channel_norm(first: int) -> Operator:
     return lambda x, weight=None, bias=None, *, eps: _channels_last(
         lambda x: _normalise(x, range(first, x.ndim - 1), weight, bias, eps), x, x.ndim - 2
     )
 
 
 def _local_response_norm(x: Any, size: int, alpha: float, beta: float, k: float) -> Any:
-    _offered(size % 2 == 1, "response normalisation over an even number of channels")
+    _need(size % 2 == 1, "response normalisation over an even number of channels")
     rows = tf.reshape(x, [*x.shape[:2], 1, -1])
     y = _channels_last(lambda x: nn.lrn(x, size // 2, k, alpha / size, beta), rows, 2)
     return tf.reshape(y, x.shape)
 
 
 def _interpolate(x: Any, size: Any, mode: str, align_corners: bool) -> Any:
-    _offered(x.ndim in (3, 4), "resizing of volumes")
+    _need(x.ndim in (3, 4), "resizing of volumes")
     if x.ndim == 3:
-        return _interpolate(x[:, :, None], [1, *_each(size, 1)], mode, align_corners)[:, :, 0]
+        return _interpolate(x[:, :, None], [1, *per_axis(size, 1)], mode, align_corners)[:, :, 0]
     if mode == "nearest":
         return _channels_last(
-            lambda x: ops.ResizeNearestNeighbor(images=x, size=_each(size, 2)), x, 2
+            lambda x: ops.ResizeNearestNeighbor(images=x, size=per_axis(size, 2)), x, 2
         )
     corners = {"align_corners": align_corners, "half_pixel_centers": not align_corners}
     return _channels_last(
-        lambda x: ops.ResizeBilinear(images=x, size=_each(size, 2), **corners), x, 2
+        lambda x: ops.ResizeBilinear(images=x, size=per_axis(size, 2), **corners), x, 2
     )
 
 
@@ -146,7 +144,7 @@ def _reduced(losses: Any, reduction: str) -> Any:
 
 def _cross_entropy(x: Any, target: Any, weight: Any = None, **params: Any) -> Any:
     plain = weight is None and not params["label_smoothing"]
-    _offered(plain, "cross entropy with class weights or label smoothing")
+    _need(plain, "cross entropy with class weights or label smoothing")
     if target.dtype.is_floating:
         losses = nn.softmax_cross_entropy_with_logits(target, x, axis=min(1, x.ndim - 1))
         return _reduced(losses, params["reduction"])
@@ -158,7 +156,7 @@ def _cross_entropy(x: Any, target: Any, weight: Any = None, **params: Any) -> An
     return _reduced(losses[counted], params["reduction"])
 
 
-def _moment(function: Callable[..., Any], power: float) -> Callable[..., Any]:
+def _moment(function: Operator, power: float) -> Operator:
     def moment(x: Any, axis: Any, keepdims: bool, correction: float) -> Any:
         count = np.prod(np.array(x.shape, float)[... if axis is None else np.ravel(axis)])
         y = function(x, axis, keepdims)
@@ -170,7 +168,7 @@ def _moment(function: Callable[..., Any], power: float) -> Callable[..., Any]:
 def _norm(x: Any, ord: float, axis: Any, keepdims: bool) -> Any:
     if ord == 2:
         return math.reduce_euclidean_norm(x, axis, keepdims)
-    _offered(ord > 0 and np.ndim(axis) == 0, "such vector norm")
+    _need(ord > 0 and np.ndim(axis) == 0, "such vector norm")
     return tf.norm(x, ord, axis, keepdims)
 
 
@@ -179,7 +177,7 @@ def _top_k(x: Any, k: int, axis: int, largest: bool) -> Any:
 
 
 def _wrapped(indices: Any, size: int) -> Any:
-    """TensorFlow refuses negative indices."""
+    """Make negative indices positive, since TensorFlow refuses them."""
     return tf.where(indices < 0, indices + size, indices)
 
 
@@ -188,27 +186,27 @@ def _take(x: Any, indices: Any, axis: int | None) -> Any:
     return tf.gather(x, _wrapped(indices, x.shape[axis]), axis=axis)
 
 
-def _places(x: Any, indices: Any, axis: int) -> Any:
+def _full_index(x: Any, indices: Any, axis: int) -> Any:
     grid = list(np.indices(indices.shape))
     grid[axis] = _wrapped(tf.cast(indices, tf.int64), x.shape[axis])
     return tf.stack(grid, -1)
 
 
-def _scatter(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _scatter(kernel: Operator) -> Operator:
     def scatter(x: Any, indices: Any, source: Any, axis: int) -> Any:
-        _offered(source.shape == indices.shape, "scatter of a source in another shape")
-        return kernel(x, _places(x, indices, axis), source)
+        _need(source.shape == indices.shape, "scatter of a source in another shape")
+        return kernel(x, _full_index(x, indices, axis), source)
 
     return scatter
 
 
 def _embedding(indices: Any, weight: Any, padding_idx: int | None) -> Any:
-    _offered(padding_idx is None, "embedding with padding_idx")
+    _need(padding_idx is None, "embedding with padding_idx")
     return nn.embedding_lookup(weight, _wrapped(indices, len(weight)))
 
 
 def _pad(x: Any, pad_width: Any, mode: str) -> Any:
-    _offered(mode in ("constant", "reflect"), f"padding in mode {mode!r}")
+    _need(mode in ("constant", "reflect"), f"padding in mode {mode!r}")
     return tf.pad(x, np.broadcast_to(pad_width, (x.ndim, 2)), mode)
 
 
@@ -252,7 +250,7 @@ def _qr(a: Any) -> Any:
     return q * signs[..., None, :], signs[..., None] * r
 
 
-def _solve(kernel: Callable[..., Any], a: Any, b: Any) -> Any:
+def _solve(kernel: Operator, a: Any, b: Any) -> Any:
     if b.ndim == 1:
         return _solve(kernel, a, b[:, None])[..., 0]
     batch = tf.broadcast_static_shape(a.shape[:-2], b.shape[:-2])
@@ -265,7 +263,7 @@ def _solve_triangular(a: Any, b: Any, lower: bool, unit_diagonal: bool) -> Any:
 
 
 def _matrix_norm(a: Any, ord: Any) -> Any:
-    _offered(ord in ("fro", 1, 2, np.inf), f"matrix norm {ord!r}")
+    _need(ord in ("fro", 1, 2, np.inf), f"matrix norm {ord!r}")
     return math.real(tf.norm(a, ord, (-2, -1)))
 
 
@@ -279,7 +277,7 @@ def _complex(x: Any) -> Any:
     return x if x.dtype.is_complex else tf.complex(x, tf.zeros_like(x))
 
 
-def _fourier(kernel: Callable[..., Any], inverse: bool, real: bool = False) -> Callable[..., Any]:
+def _fourier(kernel: Operator, inverse: bool, real: bool = False) -> Operator:
     def transform(x: Any, n: int | None, axis: int, norm: str | None) -> Any:
         n = n or (2 * x.shape[axis] - 2 if real and inverse else x.shape[axis])
 
@@ -299,16 +297,16 @@ _FFT, _IFFT = _fourier(signal.fft, False), _fourier(signal.ifft, True)
 _RFFT = _fourier(signal.rfft, False, real=True)
 
 
-def _twice(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:
+def _over_two_axes(first: Operator, second: Operator) -> Operator:
     return lambda x, axes, norm: second(first(x, None, axes[1], norm), None, axes[0], norm)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Operator] = {
     # Elementwise maths
-    **_same(math, "sin cos tan sinh cosh tanh exp expm1 log log1p sqrt rsqrt square reciprocal"),
-    **_same(math, "abs negative add subtract multiply divide maximum minimum"),
-    **_same(math, "floor ceil round sign"),
-    **_same(tnp, "exp2 log2 log10 cbrt sinc hypot logaddexp logaddexp2"),
+    **named(math, "sin cos tan sinh cosh tanh exp expm1 log log1p sqrt rsqrt square reciprocal"),
+    **named(math, "abs negative add subtract multiply divide maximum minimum"),
+    **named(math, "floor ceil round sign"),
+    **named(tnp, "exp2 log2 log10 cbrt sinc hypot logaddexp logaddexp2"),
     "arccos": math.acos,
     "arccosh": math.acosh,
     "arcsin": math.asin,
@@ -322,14 +320,14 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "power": math.pow,
     "radians": tnp.deg2rad,
     # Activations
-    **_same(nn, "relu relu6 selu sigmoid silu softsign"),
+    **named(nn, "relu relu6 selu sigmoid silu softsign"),
     "elu": lambda x, alpha: nn.elu(x) if alpha == 1 else tf.where(x > 0, x, alpha * nn.elu(x)),
     "gelu": lambda x, approximate: nn.gelu(x, approximate == "tanh"),
     "leaky_relu": lambda x, negative_slope: nn.leaky_relu(x, negative_slope),
     "log_sigmoid": math.log_sigmoid,
     "softplus": lambda x, beta: nn.softplus(x) if beta == 1 else nn.softplus(beta * x) / beta,
     # Special functions
-    **_same(math, "erf erfc erfinv ndtri digamma xlogy xlog1py zeta"),
+    **named(math, "erf erfc erfinv ndtri digamma xlogy xlog1py zeta"),
     "gammainc": math.igamma,
     "gammaincc": math.igammac,
     "gammaln": math.lgamma,
@@ -357,21 +355,19 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "top_k": _top_k,
     "var": _moment(math.reduce_variance, 1),
     # Shapes and indexing
-    **_same(tf, "squeeze expand_dims broadcast_to repeat where"),
+    **named(tf, "squeeze expand_dims broadcast_to repeat where"),
     "concatenate": lambda *arrays, axis: tf.concat(arrays, axis),
     "diagonal": _diagonal,
     "embedding": _embedding,
     "flip": lambda x, axis: tf.reverse(x, np.arange(x.ndim) if axis is None else np.ravel(axis)),
-    "gather": lambda x, indices, axis: tf.gather_nd(x, _places(x, indices, axis)),
+    "gather": lambda x, indices, axis: tf.gather_nd(x, _full_index(x, indices, axis)),
     "pad": _pad,
     "reshape": lambda x, shape: tf.reshape(x, np.ravel(shape).tolist()),
     "roll": _roll,
     "scatter": _scatter(tf.tensor_scatter_nd_update),
     "scatter_add": _scatter(tf.tensor_scatter_nd_add),
     "segment_sum": math.unsorted_segment_sum,
-    "slice": lambda x, start, stop, step, axis: x[
-        (slice(None),) * (axis % x.ndim) + (slice(start, stop, step),)
-    ],
+    "slice": slice_axis,
     "split": _split,
     "stack": lambda *arrays, axis: tf.stack(arrays, axis),
     "take": _take,
@@ -381,7 +377,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "tril": lambda x, k: tnp.tril(x, k),
     "triu": lambda x, k: tnp.triu(x, k),
     # Layers and losses
-    **_same(nn, "softmax log_softmax"),
+    **named(nn, "softmax log_softmax"),
     **{f"conv{n}d": _conv for n in (1, 2, 3)},
     **{f"conv_transpose{n}d": _conv_transpose for n in (1, 2, 3)},
     **{f"avg_pool{n}d": _pool(nn.avg_pool, n) for n in (1, 2, 3)},
@@ -394,14 +390,14 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "instance_norm": _channel_norm(1),
     "interpolate": _interpolate,
     "layer_norm": _layer_norm,
-    "linear": lambda x, weight, bias=None: _biased(_matmul(x, tf.transpose(weight)), bias),
+    "linear": lambda x, weight, bias=None: affine(_matmul(x, tf.transpose(weight)), bias=bias),
     "local_response_norm": _local_response_norm,
     "matmul": _matmul,
     "mse_loss": lambda x, target, reduction: _reduced(
         math.squared_difference(x, target), reduction
     ),
     # Linear algebra
-    **_same(linalg, "det slogdet inv pinv expm"),
+    **named(linalg, "det slogdet inv pinv expm"),
     "cho_solve": partial(_solve, linalg.cholesky_solve),
     "cholesky": lambda a, upper: (linalg.adjoint if upper else tf.identity)(
         linalg.cholesky(_hermitian(a))
@@ -421,15 +417,15 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "tensordot": tf.tensordot,
     "trace": linalg.trace,
     # Complex numbers and Fourier transforms
-    **_same(math, "real imag conj angle"),
+    **named(math, "real imag conj angle"),
     "complex": tf.complex,
     "fft": _FFT,
-    "fft2": _twice(_FFT, _FFT),
+    "fft2": _over_two_axes(_FFT, _FFT),
     "ifft": _IFFT,
-    "ifft2": _twice(_IFFT, _IFFT),
+    "ifft2": _over_two_axes(_IFFT, _IFFT),
     "irfft": _fourier(signal.irfft, True, real=True),
     "rfft": _RFFT,
-    "rfft2": _twice(_RFFT, _FFT),
+    "rfft2": _over_two_axes(_RFFT, _FFT),
 }
 
 
@@ -463,9 +459,7 @@ class Tensorflow(Adapter):
         return tf.constant(np.array(data.values, tf.as_dtype(data.dtype).as_numpy_dtype, order="C"))
 
     def data(self, array: Any) -> Data:
-        values = np.asarray(_dense(array).numpy())
-        dtype = values.dtype.name
-        return Data(values.astype(np.float32) if dtype == "bfloat16" else values, dtype)
+        return as_data(np.asarray(_dense(array).numpy()))
 
     def conj(self, array: Any) -> Any:
         return math.conj(array)

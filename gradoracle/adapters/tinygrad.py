@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
@@ -13,46 +13,39 @@ import numpy as np
 from tinygrad import Context, Device, Tensor, dtypes, nn
 from tinygrad.helpers import DEV, EMULATED_DTYPES
 
-from .base import Adapter, Data, Function, Job, Unsupported
+from ._tables import (
+    Operator,
+    affine,
+    along,
+    axes_of,
+    named,
+    per_axis,
+    require,
+    scan,
+    slice_axis,
+)
+from .base import Adapter, Data, Function, Job
+
+_own = partial(named, Tensor)
+_need = partial(require, "tinygrad")
 
 
-def _same(names: str) -> dict[str, Callable[..., Any]]:
-    return {name: getattr(Tensor, name) for name in names.split()}
-
-
-def _offered(condition: bool, what: str) -> None:
-    if not condition:
-        raise Unsupported(f"tinygrad has no {what}")
-
-
-def _each(sizes: Any, count: int) -> tuple[int, ...]:
-    return tuple(np.broadcast_to(sizes, count).tolist())
-
-
-def _along(x: Any, axis: int | None) -> tuple[Any, int]:
-    return (x.flatten(), 0) if axis is None else (x, axis % x.ndim)
-
-
-def _axes(x: Any, axis: Any) -> list[int]:
-    return list(range(x.ndim)) if axis is None else [k % x.ndim for k in np.ravel(axis).tolist()]
-
-
-def _reduction(name: str) -> Callable[..., Any]:
+def _reduction(name: str) -> Operator:
     return lambda x, axis, keepdims, **rest: getattr(x, name)(axis, keepdims, **rest)
 
 
 def _cumsum(x: Any, axis: int | None, exclusive: bool, reverse: bool) -> Any:
-    _offered(not exclusive, "exclusive cumsum")
-    x, axis = _along(x, axis)
+    _need(not exclusive, "exclusive cumsum")
+    x, axis = along(x, axis)
     return x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)
 
 
-def _conv(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _conv(kernel: Operator) -> Operator:
     """tinygrad's "2d" kernels take any number of axes, and a padding of pairs, the last first."""
 
     def conv(x: Any, weight: Any, bias: Any = None, *, padding: Any, **params: Any) -> Any:
-        _offered(padding != "same", "padding 'same'")
-        padding = _each(0 if padding == "valid" else padding, weight.ndim - 2)
+        _need(padding != "same", "padding 'same'")
+        padding = per_axis(0 if padding == "valid" else padding, weight.ndim - 2)
         pairs = tuple(p for p in padding[::-1] for _ in range(2))
         y = kernel(x if x.ndim == weight.ndim else x[None], weight, bias, padding=pairs, **params)
         return y if x.ndim == weight.ndim else y[0]
@@ -60,68 +53,63 @@ def _conv(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return conv
 
 
-def _pool(kernel: Callable[..., Any], rank: int) -> Callable[..., Any]:
-    return lambda x, kernel_size, **params: kernel(x, _each(kernel_size, rank), **params)
+def _pool(kernel: Operator, rank: int) -> Operator:
+    return lambda x, kernel_size, **params: kernel(x, per_axis(kernel_size, rank), **params)
 
 
-def _affine(y: Any, weight: Any = None, bias: Any = None) -> Any:
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
+def _last_axes(weights: Sequence[Any], shape: Any) -> int:
+    return max(weights[0].ndim, 1) if weights and shape is None else np.size(shape)
 
 
-def _last_axes(affine: Sequence[Any], shape: Any) -> int:
-    return max(affine[0].ndim, 1) if affine and shape is None else np.size(shape)
+def _layer_norm(x: Any, *weights: Any, eps: float, normalized_shape: Any) -> Any:
+    axes = tuple(range(-_last_axes(weights, normalized_shape), 0))
+    return affine(x.layernorm(axes, eps), *weights)
 
 
-def _layer_norm(x: Any, *affine: Any, eps: float, normalized_shape: Any) -> Any:
-    axes = tuple(range(-_last_axes(affine, normalized_shape), 0))
-    return _affine(x.layernorm(axes, eps), *affine)
-
-
-def _rms_norm(x: Any, *affine: Any, eps: float, normalized_shape: Any) -> Any:
-    rows = x.flatten(-_last_axes(affine, normalized_shape))
+def _rms_norm(x: Any, *weights: Any, eps: float, normalized_shape: Any) -> Any:
+    rows = x.flatten(-_last_axes(weights, normalized_shape))
     layer = nn.RMSNorm(rows.shape[-1], eps, elementwise_affine=False)
-    return _affine(layer(rows).reshape(x.shape), *affine)
+    return affine(layer(rows).reshape(x.shape), *weights)
 
 
-def _channel_norm(make: Callable[..., Any]) -> Callable[..., Any]:
-    def norm(x: Any, *affine: Any, **params: Any) -> Any:
+def _channel_norm(make: Operator) -> Operator:
+    def norm(x: Any, *weights: Any, **params: Any) -> Any:
         y = make(x.shape[1], affine=False, **params)(x)
-        return _affine(y, *(a.reshape(-1, *[1] * (x.ndim - 2)) for a in affine))
+        return affine(y, *(a.reshape(-1, *[1] * (x.ndim - 2)) for a in weights))
 
     return norm
 
 
 def _attention(q: Any, k: Any, v: Any, mask: Any = None, *, is_causal: bool, scale: Any) -> Any:
-    _offered(mask is None or not is_causal, "causal attention with a mask")
+    _need(mask is None or not is_causal, "causal attention with a mask")
     q = q if scale is None else q * (scale * q.shape[-1] ** 0.5)
     grouped = min(q.ndim, k.ndim) > 2 and q.shape[-3] > k.shape[-3]
     return q.scaled_dot_product_attention(k, v, mask, is_causal=is_causal, enable_gqa=grouped)
 
 
 def _cross_entropy(x: Any, target: Any, weight: Any = None, **params: Any) -> Any:
-    _offered(weight is None, "cross entropy with class weights")
+    _need(weight is None, "cross entropy with class weights")
     ignore_index = params.pop("ignore_index")
     if target.is_floating_point():
         return x.cross_entropy(target, **params)
     # tinygrad takes −1 to mean that nothing is ignored.
-    _offered(ignore_index != -1, "cross entropy that ignores the class −1")
+    _need(ignore_index != -1, "cross entropy that ignores the class −1")
     x = x.permute(0, *range(2, x.ndim), 1) if x.ndim > 2 else x
     return x.sparse_categorical_crossentropy(target, ignore_index, **params)
 
 
 def _take(x: Any, indices: Any, axis: int | None) -> Any:
-    x, axis = _along(x, axis)
+    x, axis = along(x, axis)
     return x[(slice(None),) * axis + (indices,)]
 
 
 def _wrapped(indices: Any, size: int) -> Any:
-    """tinygrad's gather and scatter pass over negative indices."""
+    """Make negative indices positive, since tinygrad's gather and scatter ignore them."""
     return (indices < 0).where(indices + size, indices)
 
 
 def _embedding(indices: Any, weight: Any, padding_idx: int | None) -> Any:
-    _offered(padding_idx is None, "embedding with padding_idx")
+    _need(padding_idx is None, "embedding with padding_idx")
     return weight[indices]
 
 
@@ -140,10 +128,10 @@ def _qr(a: Any) -> Any:
     return q[..., :rank] * signs.unsqueeze(-2), signs.unsqueeze(-1) * r[..., :rank, :].triu()
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Operator] = {
     # Elementwise maths
-    **_same("sin cos tan sinh cosh tanh exp exp2 log log2 log10 sqrt rsqrt square reciprocal abs"),
-    **_same("add mod fmod maximum minimum copysign logaddexp lerp floor ceil trunc round sign erf"),
+    **_own("sin cos tan sinh cosh tanh exp exp2 log log2 log10 sqrt rsqrt square reciprocal abs"),
+    **_own("add mod fmod maximum minimum copysign logaddexp lerp floor ceil trunc round sign erf"),
     "arccos": Tensor.acos,
     "arccosh": Tensor.acosh,
     "arcsin": Tensor.asin,
@@ -157,8 +145,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "power": Tensor.pow,
     "subtract": Tensor.sub,
     # Activations
-    **_same("relu relu6 elu selu celu silu mish sigmoid softplus softsign gelu quick_gelu"),
-    **_same("hardsigmoid hardswish hardtanh"),
+    **_own("relu relu6 elu selu celu silu mish sigmoid softplus softsign gelu quick_gelu"),
+    **_own("hardsigmoid hardswish hardtanh"),
     "leaky_relu": lambda x, negative_slope: x.leaky_relu(negative_slope),
     "log_sigmoid": Tensor.logsigmoid,
     # Reductions, scans and order
@@ -166,21 +154,21 @@ OPERATORS: dict[str, Callable[..., Any]] = {
         name: _reduction(name)
         for name in ["sum", "mean", "prod", "max", "min", "var", "std", "logsumexp"]
     },
-    "cummax": lambda x, axis: Tensor.cummax(*_along(x, axis))[0],
-    "cummin": lambda x, axis: Tensor.cummin(*_along(x, axis))[0],
-    "cumprod": lambda x, axis: Tensor.cumprod(*_along(x, axis)),
+    "cummax": lambda x, axis: Tensor.cummax(*along(x, axis))[0],
+    "cummin": lambda x, axis: Tensor.cummin(*along(x, axis))[0],
+    "cumprod": scan(Tensor.cumprod),
     "cumsum": _cumsum,
-    "logcumsumexp": lambda x, axis: Tensor.logcumsumexp(*_along(x, axis)),
+    "logcumsumexp": scan(Tensor.logcumsumexp),
     "sort": lambda x, axis, descending: x.sort(axis, descending)[0],
     "top_k": lambda x, k, axis, largest: x.topk(k, axis, largest)[0],
     # Shapes and indexing
-    **_same("where masked_fill"),
+    **_own("where masked_fill"),
     "broadcast_to": lambda x, shape: x.expand(tuple(shape)),
     "concatenate": lambda *arrays, axis: Tensor.cat(*arrays, dim=axis),
     "diagonal": lambda x, offset, axis1, axis2: x.diagonal(offset, axis1, axis2),
     "embedding": _embedding,
     "expand_dims": lambda x, axis: x.unsqueeze(axis),
-    "flip": lambda x, axis: x.flip(_axes(x, axis)),
+    "flip": lambda x, axis: x.flip(axes_of(x, axis)),
     "gather": lambda x, indices, axis: x.gather(axis, _wrapped(indices, x.shape[axis])),
     "pad": _pad,
     "repeat": lambda x, repeats, axis: x.repeat_interleave(repeats, axis),
@@ -192,9 +180,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "scatter_add": lambda x, indices, source, axis: x.scatter_reduce(
         axis, _wrapped(indices, x.shape[axis]), source, "sum"
     ),
-    "slice": lambda x, start, stop, step, axis: x[
-        (slice(None),) * (axis % x.ndim) + (slice(start, stop, step),)
-    ],
+    "slice": slice_axis,
     "split": _split,
     "squeeze": lambda x, axis: x.reshape(np.broadcast_to(0, x.shape).squeeze(axis).shape),
     "stack": lambda *arrays, axis: Tensor.stack(*arrays, dim=axis),
@@ -204,7 +190,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "tril": lambda x, k: x.tril(k),
     "triu": lambda x, k: x.triu(k),
     # Layers and losses
-    **_same("matmul dot softmax log_softmax softmin nll_loss"),
+    **_own("matmul dot softmax log_softmax softmin nll_loss"),
     **{f"conv{n}d": _conv(Tensor.conv2d) for n in (1, 2, 3)},
     **{f"conv_transpose{n}d": _conv(Tensor.conv_transpose2d) for n in (1, 2, 3)},
     **{f"avg_pool{n}d": _pool(Tensor.avg_pool2d, n) for n in (1, 2, 3)},
@@ -219,7 +205,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     ),
     "instance_norm": _channel_norm(nn.InstanceNorm),
     "interpolate": lambda x, size, mode, align_corners: x.interpolate(
-        _each(size, x.ndim - 2), mode if mode == "nearest" else "linear", align_corners
+        per_axis(size, x.ndim - 2), mode if mode == "nearest" else "linear", align_corners
     ),
     "layer_norm": _layer_norm,
     "linear": lambda x, weight, bias=None: x.linear(weight.T, bias),
@@ -240,8 +226,8 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 @cache
-def _host() -> str:
-    """tinygrad's own search would open GPUs, write to the environment, and fail without clang."""
+def _cpu_backend() -> str:
+    """The best CPU backend. tinygrad's own search opens GPUs, and fails without clang."""
     try:
         return Device["CPU"].device
     except (OSError, RuntimeError, ExceptionGroup):
@@ -280,7 +266,7 @@ class Tinygrad(Adapter):
 
     def _place(self, device: str | None) -> str:
         name = (device or self.device or DEV.device or "cpu").upper()
-        return _host() if name == "CPU" else name
+        return _cpu_backend() if name == "CPU" else name
 
     def array(self, data: Data) -> Any:
         # Through a flat buffer: a scalar would become a constant, one with every equal literal.

@@ -16,6 +16,10 @@ import tvm_ffi
 from tvm import relax
 from tvm.relax import op
 
+from ._tables import (
+    Operator,
+    named,
+)
 from .base import Adapter, Data, Job, Unsupported
 
 _BUILDS_KEPT = 64
@@ -77,7 +81,7 @@ def _cross_entropy(x: Any, target: Any, *weight: Any, label_smoothing: float, **
     return op.nn.cross_entropy_with_logits(logs, target)
 
 
-def _batched(function: Callable[..., Any]) -> Callable[..., Any]:
+def _batched(function: Operator) -> Operator:
     """Relax's images have exactly four axes, and the catalogue's any number of leading ones."""
 
     def call(x: Any, *arrays: Any, **params: Any) -> Any:
@@ -104,7 +108,7 @@ def _conv2d(
     return y if bias is None else y + op.reshape(bias, (*_shape(bias), 1, 1))
 
 
-def _pool(function: Callable[..., Any]) -> Callable[..., Any]:
+def _pool(function: Operator) -> Operator:
     def pool(
         x: Any, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1, **rest: Any
     ) -> Any:
@@ -114,42 +118,31 @@ def _pool(function: Callable[..., Any]) -> Callable[..., Any]:
     return _batched(pool)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Operator] = {
     # Elementwise
-    **{name: getattr(op, name) for name in ("abs", "cos", "exp", "log", "negative", "sigmoid")},
-    **{name: getattr(op, name) for name in ("sin", "sqrt", "tanh", "add", "subtract", "multiply")},
-    **{name: getattr(op, name) for name in ("divide", "power", "maximum", "minimum", "where")},
-    "relu": op.nn.relu,
-    "silu": op.nn.silu,
-    "astype": op.astype,
-    "full_like": op.full_like,
+    **named(op, "abs cos exp log negative sigmoid sin sqrt tanh add subtract multiply"),
+    **named(op, "divide power maximum minimum where astype full_like"),
+    **named(op.nn, "relu silu"),
     "masked_fill": lambda x, mask, value: op.where(mask, op.full_like(x, _like(x, value)), x),
     # Reductions
+    **named(op, "mean sum"),
     "cumsum": _cumsum,
-    "mean": op.mean,
-    "sum": op.sum,
     "var": _var,
     # Shapes and indexing
-    "broadcast_to": op.broadcast_to,
+    **named(op, "broadcast_to expand_dims split triu"),
     "concatenate": lambda *arrays, axis: op.concat(arrays, axis),
     "embedding": _embedding,
-    "expand_dims": op.expand_dims,
     "reshape": lambda x, shape: op.reshape(x, np.ravel(shape).tolist()),
-    "split": op.split,
     "take": _take,
     "transpose": op.permute_dims,
-    "triu": op.triu,
     # Layers and losses
+    **named(op, "linear matmul"),
+    **named(op.nn, "softmax log_softmax nll_loss"),
     "avg_pool2d": _pool(op.nn.avg_pool2d),
     "conv2d": _batched(_conv2d),
     "cross_entropy": _cross_entropy,
     "dot": op.matmul,
-    "linear": op.linear,
-    "log_softmax": op.nn.log_softmax,
-    "matmul": op.matmul,
     "max_pool2d": _pool(op.nn.max_pool2d),
-    "nll_loss": op.nn.nll_loss,
-    "softmax": op.nn.softmax,
 }
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gradoracle.adapters._load import adapter_source
 from gradoracle.cli import options
 
 if TYPE_CHECKING:
@@ -120,9 +121,7 @@ def verify(folder: Path, framework: str, python: str | None, device: str | None)
     if unreadable:
         raise ValueError("\n".join(unreadable))
     chosen, results = adapter(framework, python=python, device=device), []
-    places = {"python": python, "device": device}
-    where = "".join(f", {name}={place!r}" for name, place in places.items() if place)
-    source = f"gradoracle.adapter({framework!r}{where})" if where else repr(framework)
+    source = adapter_source(framework, python, device)
     with terminal.progress(len(paths)) as advance:
         for path in paths:
             call = f"gradoracle.fixtures.verify({str(path)!r}, framework={source})"

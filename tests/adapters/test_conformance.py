@@ -247,9 +247,13 @@ def test_every_row_of_the_table_computes_the_catalogues_function(name):
     assert set(problems) <= WRONG_VALUES.get(name, set()), problems
 
 
-@pytest.mark.parametrize("name", FRAMEWORKS)
-def test_the_file_runs_where_there_is_only_numpy_and_the_framework(name):
-    source = Path(gradoracle.__file__).parent / "adapters" / f"{name}.py"
+FOLDER = Path(gradoracle.__file__).parent / "adapters"
+
+
+@pytest.mark.parametrize("source", sorted(FOLDER.glob("*.py")), ids=lambda source: source.stem)
+def test_the_file_runs_where_there_is_only_numpy_and_the_framework(source):
+    """A file whose name holds a framework's may import that framework, and its other files."""
+    name = next((word for word in source.stem.split("_") if word in FRAMEWORKS), "numpy")
     absolute, relative = set(), set()
     for node in ast.walk(ast.parse(source.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
@@ -260,4 +264,5 @@ def test_the_file_runs_where_there_is_only_numpy_and_the_framework(name):
             (relative if node.level else absolute).update(found)
     allowed = {"numpy", *FRAMEWORKS[name].packages, *sys.stdlib_module_names}
     assert {module.partition(".")[0] for module in absolute} <= allowed
-    assert relative <= {"base", "canonical_forms", "_load"}
+    shared = {"base", "canonical_forms", "_load", "_tables"}
+    assert all(name in module.split("_") for module in relative - shared)
