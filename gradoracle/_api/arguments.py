@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ MODES = ("reverse", "forward", "both")
 
 
 def read_seed(seed: Any) -> int:
-    """The `seed` argument: by default `GRADORACLE_SEED`, else 0."""
+    """Return `seed`, or if that is None the environment's `GRADORACLE_SEED`, or else 0."""
     if seed is None:
         text = os.environ.get("GRADORACLE_SEED", "").strip() or "0"
         if not text.isdecimal():
@@ -28,7 +28,7 @@ def read_seed(seed: Any) -> int:
 
 
 def read_whole(name: str, value: Any, low: int, high: int | None) -> int:
-    """An argument that must be a whole number in a range."""
+    """Check that an argument is an integer from `low` to `high`, both included."""
     wanted = f"{name} must be a whole number from {low}" + ("" if high is None else f" to {high}")
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{wanted}, not {value!r}")
@@ -68,7 +68,7 @@ def check_signature(op: Op, inputs: list[Any], params: dict[str, Any]) -> None:
         names = ", ".join(p.name for p in positional)
         raise ValueError(
             f"{op.name} takes {count} input{'s' * (count != 1)} ({names}), but got {len(inputs)}; "
-            "inputs has one entry an argument, so one vector is [[0.5, -0.3]]"
+            "pass one array per argument, so a single vector is written [[0.5, -0.3]]"
         )
     for p in parameters:
         if p.kind is p.KEYWORD_ONLY and p.default is p.empty and p.name not in params:
@@ -92,6 +92,6 @@ def read_wrt(wrt: Any, arrays: Arrays) -> tuple[int, ...]:
     return tuple(positions)
 
 
-def check_size(what: str, arrays: Any) -> None:
+def check_size(what: str, arrays: Iterable[Any]) -> None:
     if (count := sum(x.size for x in arrays)) > MAX_ELEMENTS:
         raise ValueError(f"{what} have {count:,} elements, and the limit is {MAX_ELEMENTS:,}")

@@ -24,12 +24,12 @@ from gradoracle.adapters.base import Adapter
 
 
 class Call(NamedTuple):
-    """A checked call."""
+    """A call whose arguments are valid. `definition` is its traced jax.numpy function."""
 
     case: Case
     definition: Definition
     devices: tuple[str | None, ...]
-    """Where each input came from."""
+    """The device that each input came from."""
 
 
 def prepare(
@@ -48,7 +48,7 @@ def prepare(
     ones: bool = False,
     max_order: int = MAX_ORDER,
 ) -> Call:
-    """Check a call. Missing cotangents are drawn from the seed, or are `ones`."""
+    """Build a call's `Case`. Missing cotangents are drawn from the seed, or are 1 with `ones`."""
     order = read_whole("order", order, 0 if ones else 1, max_order)
     if mode not in MODES:
         raise ValueError(f"mode must be 'reverse', 'forward' or 'both', not {mode!r}")
@@ -69,11 +69,11 @@ def prepare(
         return (arrays[0].shape if definition.elementwise else x.shape), x.dtype.kind == "c"
 
     dtypes = [x.dtype for x in arrays if is_floating(x.dtype)]
-    varied = [slot(arrays[i]) for i in positions]
-    slots = [varied if k else list(map(slot, definition.outputs)) for k in range(order)]
+    wrt_slots = [slot(arrays[i]) for i in positions]
+    slots = [wrt_slots if k else list(map(slot, definition.outputs)) for k in range(order)]
     source = vectors.ones if ones else vectors.drawn(seed, 0, dtypes)
     reverse = vectors.complete(cotangents, slots * (mode != "forward"), source, dtypes)
-    forward = [varied] * order * (mode != "reverse")
+    forward = [wrt_slots] * order * (mode != "reverse")
     case = Case(
         op=op.name,
         inputs=tuple(map(snapshot, arrays)),

@@ -38,9 +38,9 @@ def try_candidate(
     devices: Sequence[str | None] = (),
     source: str | None = None,
 ) -> Report:
-    """Judge a candidate against the oracle's answers, live or stored. This needs no JAX.
+    """Run a candidate, judge it against the oracle's answers, and add a reproducer if it fails.
 
-    `source` is what a reproducer calls the operator. It is None for the catalogue's own.
+    `source` is the operator's name in the reproducer. It is None for a catalogue operator.
     """
     kernel = candidate
     if source is None and callable(candidate) and adapter.name in ("jax", "torch"):
@@ -59,7 +59,7 @@ def try_candidate(
 
 
 def source_name(function: Any, fallback: str) -> str:
-    """What the caller's code probably calls a function."""
+    """Guess the name that the caller's code has for a function, for use in a reproducer."""
     if isinstance(function, str):
         return repr(function)
     if isinstance(function, tuple):

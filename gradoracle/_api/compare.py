@@ -46,8 +46,8 @@ def compare(
         mode: "reverse", "forward" or "both".
         params: Keyword arguments that are not arrays, under the catalogue's names.
         wrt: Positions of the inputs to differentiate. Default: every floating one.
-        cotangents: One entry an order. The first mirrors the outputs, and later ones the `wrt`
-            inputs. A missing or None entry is drawn from `seed`.
+        cotangents: PyTorch's `grad_outputs`, one entry per order. The first is shaped like the
+            outputs, later ones like the `wrt` inputs. Missing or None entries come from `seed`.
         precision: The arithmetic inside the kernel, such as "float32" or "tf32".
             Default: the arrays' dtypes, summing in float32 or better.
         strict: Also demand relative accuracy in saturated tails, and 0 for a zero cotangent at
@@ -85,7 +85,7 @@ def compare(
 
 def _asserting(check: Callable[P, Report]) -> Callable[P, Report]:
     def assert_gradients(*arguments: P.args, **options: P.kwargs) -> Report:
-        """`compare`, with the same arguments, which raises `GradientError` unless it passes."""
+        """Call `compare` with the same arguments, and raise `GradientError` unless it passes."""
         __tracebackhide__ = True
         report = check(*arguments, **options)
         if not report.ok:

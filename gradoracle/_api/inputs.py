@@ -12,7 +12,7 @@ from gradoracle.adapters.base import Adapter
 
 
 def as_list(inputs: Any) -> list[Any]:
-    """The `inputs` argument, with a bare array in a list of its own."""
+    """Return the `inputs` argument as a list. A bare array becomes a list of one."""
     return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
 
 
@@ -24,10 +24,10 @@ def _reader(framework: str) -> Adapter:
 def read_array(
     given: Any, what: str, reader: Adapter | None = None, integers: bool = False
 ) -> tuple[np.ndarray, str | None]:
-    """Anything array-like as a host array, and the device it came from.
+    """Convert anything array-like to NumPy, and also return the device that it came from.
 
     Python numbers become float64, unless they are whole and `integers` are expected.
-    `reader` reads the arrays of a framework that we do not know.
+    `what` names the argument in errors. `reader` is the adapter of a third party's framework.
     """
     if name := owner(given):
         reader = _reader(name)

@@ -1,8 +1,8 @@
-"""`numerical_gradient`: two-sided differences of a black box, with an estimate of their error.
+"""`numerical_gradient`: central differences of a black box, with an estimate of their error.
 
-No single step suits log at 1e-200, sin at 1e9 and arcsin beside 1. So each element is moved by a
-ladder of steps, every few neighbouring rungs give one estimate, and the best estimate that no
-finer one contradicts is taken.
+No single step size suits log at 1e-200, sin at 1e9 and arcsin near 1. So each element is tried with
+a geometric series of steps. Each window of neighbouring steps gives one estimate, and the best
+estimate that no smaller step contradicts is returned.
 """
 
 import math
@@ -19,15 +19,15 @@ from gradoracle._api.inputs import as_list, read_array
 from gradoracle._core.formats import FLOAT64, format_of, is_floating, widen
 
 _RATIO = math.sqrt(5)
-"""Between neighbouring steps. It is irrational, so no period divides several of them."""
-_RUNGS = 4
-"""The steps behind one estimate: three for a formula of order 6, and one more to check it."""
+"""The ratio of neighbouring steps. It is irrational, so no period divides several of them."""
+_WINDOW = 4
+"""The steps per estimate: three for a formula of order 6, and one more to check it."""
 _SAFETY = 4.0
 _GOOD = 1e-9
-"""A relative error at which the short ladder is enough."""
+"""If the first eleven steps reach this relative error, no others are tried."""
 _CONVERGED = 1e-2
-"""A relative error at which an estimate says something."""
-_ABSORBED = 1e-12
+"""An estimate counts as converged below this relative error."""
+_TINY_STEP = 1e-12
 """A smaller step may be lost when a function adds it to a number of ordinary size."""
 
 
@@ -87,7 +87,7 @@ def numerical_gradient(fn: Callable[..., Any], inputs: Any) -> NumericalGradient
 
 
 def _reals(array: np.ndarray) -> np.ndarray:
-    """A row-major array as a flat view of its real numbers."""
+    """View a contiguous array as a flat array of real numbers, two per complex element."""
     return array.reshape(-1).view(np.float64)
 
 
@@ -105,7 +105,7 @@ class _BlackBox:
         self.scale = float(np.max(abs(self.base), initial=0.0))
 
     def change(self, position: int, element: int, value: float) -> tuple[float, float]:
-        """The change in the sum of the outputs, and the size of those that changed."""
+        """Set one element. Return the change in the outputs' sum, and Σ|y| of those that moved."""
         inputs = [x.copy() for x in self.inputs]
         _reals(inputs[position])[element] = value
         try:
@@ -147,43 +147,43 @@ def _partial(box: _BlackBox, position: int, element: int, x: float) -> tuple[flo
     if not (math.isfinite(x) and math.isfinite(box.scale)):
         return math.nan, math.inf
     top = 0.7 * max(abs(x), 1.0)
-    rungs: dict[int, tuple[float, ...]] = {}
+    samples: dict[int, tuple[float, ...]] = {}
 
-    def rung(step: float) -> int:
+    def step_number(step: float) -> int:
         return int((math.log(top) - math.log(max(step, 5e-324))) / math.log(_RATIO))
 
-    def ladder(first: int, last: int) -> _Estimates:
+    def estimate(first: int, last: int) -> _Estimates:
         for k in range(first, last + 1):
-            if k not in rungs:
+            if k not in samples:
                 step = top * _RATIO ** -(k // 2) * _RATIO ** -(k - k // 2)
                 (up, up_size), (down, down_size) = (
                     box.change(position, element, x + h) for h in (step, -step)
                 )
                 # x ± step is rounded, so each change is divided by the step really taken.
                 slopes = np.divide([up, down], [(x + step) - x, (x - step) - x])
-                rungs[k] = (step, *slopes, np.maximum(up_size, down_size))
-        return _estimates(box, *np.array([rungs[k] for k in range(first, last + 1)]).T)
+                samples[k] = (step, *slopes, np.maximum(up_size, down_size))
+        return _estimates(box, *np.array([samples[k] for k in range(first, last + 1)]).T)
 
-    last = rung(4 * math.ulp(x) if x else 1e-30)
-    if not 0 < abs(x) < 1e5 * _ABSORBED:
-        first = rung((abs(x) or 1.0) / 16)
-        slope, error = _choose(ladder(first, first + 10), x)
+    last = step_number(4 * math.ulp(x) if x else 1e-30)
+    if not 0 < abs(x) < 1e5 * _TINY_STEP:
+        first = step_number((abs(x) or 1.0) / 16)
+        slope, error = _choose(estimate(first, first + 10), x)
         if error < _GOOD * abs(slope):
             return slope, error
-    return _choose(ladder(0, last), x)
+    return _choose(estimate(0, last), x)
 
 
 class _Estimates(NamedTuple):
-    """One entry for each run of neighbouring steps, from coarse to fine."""
+    """One estimate for each window of neighbouring steps, from large steps to small."""
 
     step: np.ndarray
     slope: np.ndarray
     scatter: np.ndarray
-    """The error that the samples themselves show."""
+    """The error estimated from how much the differences in the window disagree."""
     rounding: np.ndarray
     """The error that rounding the outputs must cause."""
-    flat: np.ndarray
-    """Whether the finest of the steps changed no output."""
+    still: np.ndarray
+    """Whether the smallest step of the window changed no output."""
 
 
 def _estimates(
@@ -191,8 +191,8 @@ def _estimates(
 ) -> _Estimates:
     """Extrapolate the difference quotients on both sides to a step of zero."""
     # The two sides' mean tends to the derivative. Their gap tends to zero, except on a kink.
-    mean, gap = (sliding_window_view(q, _RUNGS) for q in (right / 2 + left / 2, right - left))
-    table = np.concatenate([mean, gap * _RATIO ** np.arange(_RUNGS)])
+    mean, gap = (sliding_window_view(q, _WINDOW) for q in (right / 2 + left / 2, right - left))
+    table = np.concatenate([mean, gap * _RATIO ** np.arange(_WINDOW)])
     scale = np.max(abs(table), 1) + FLOAT64.floor  # SciPy's sums must stay in range.
     table = table / scale[:, None]
 
@@ -206,42 +206,42 @@ def _estimates(
         args=(np.arange(len(table)),),
         tolerances={"atol": 0, "rtol": 0},
         maxiter=2,
-        order=2 * (_RUNGS - 1),
+        order=2 * (_WINDOW - 1),
         initial_step=1.0,
         step_factor=_RATIO,
     )
     spread, kink = np.split(found.error * scale, 2)
-    scatter = spread + kink / _RATIO**_RUNGS
-    slope, step = (found.df * scale)[: len(mean)], step[_RUNGS - 1 :]
-    size = np.max(sliding_window_view(size, _RUNGS), 1)
-    flat = (mean[:, -1] == 0) & (gap[:, -1] == 0)
+    scatter = spread + kink / _RATIO**_WINDOW
+    slope, step = (found.df * scale)[: len(mean)], step[_WINDOW - 1 :]
+    size = np.max(sliding_window_view(size, _WINDOW), 1)
+    still = (mean[:, -1] == 0) & (gap[:, -1] == 0)
     # Outputs that do not move may still depend on the input, below their last digit.
     size = np.where(size > 0, size, np.min(size[size > 0], initial=box.scale))
     rounding = (box.unit * size + 5e-324) / step + box.unit * abs(slope)
-    return _Estimates(step, slope, scatter, rounding, flat)
+    return _Estimates(step, slope, scatter, rounding, still)
 
 
 def _choose(found: _Estimates, x: float) -> tuple[float, float]:
-    """The best estimate, and an error that also covers every other credible one."""
+    """Return the best estimate, with an error that also covers every other converged one."""
     usable = np.isfinite(found.slope + found.scatter + found.rounding)
     if not usable.any():
         return math.nan, math.inf
-    step, slope, scatter, rounding, flat = (array[usable] for array in found)
-    # Noise that finer steps show is there at the coarser ones too, even if luck hides it.
+    step, slope, scatter, rounding, still = (array[usable] for array in found)
+    # Noise seen at small steps is present at larger ones too, even if it cancels there by chance.
     noise = np.maximum.accumulate((scatter * step)[::-1])[::-1]
     error = _SAFETY * (np.maximum(scatter, noise / step) + rounding)
     converged = error < _CONVERGED * abs(slope)
     if converged.any():
-        # Below a clear slope, a short plateau or another slope is rounding inside the function.
-        suspect = (step < _ABSORBED) | (flat & (step < 1e-5 * max(abs(x), 1.0)))
+        # If tiny steps contradict a converged slope, blame rounding inside the function.
+        suspect = (step < _TINY_STEP) | (still & (step < 1e-5 * max(abs(x), 1.0)))
         clear = np.argmin(np.where(converged, np.where(suspect, 1e308, error), np.inf))
         keep = ~suspect | (abs(slope - slope[clear]) <= error + error[clear])
-        keep |= suspect[clear] & ~flat
+        keep |= suspect[clear] & ~still
         slope, error, converged = slope[keep], error[keep], converged[keep]
     elif noise[-1] > max(1e-11 * noise[0], 1e3 * rounding[-1] * step[-1], 1e-12):
-        return math.nan, math.inf  # Rough down to the finest step: a jump or a pole.
-    elif not flat.all():
-        error = np.where(flat, np.maximum(error, _SAFETY * rounding[~flat][0]), error)
+        return math.nan, math.inf  # Not smooth even at the smallest step: a jump or a pole.
+    elif not still.all():
+        error = np.where(still, np.maximum(error, _SAFETY * rounding[~still][0]), error)
     apart = abs(slope - slope[:, None]) - error
     best = int(np.argmin(np.maximum(error, np.triu(apart).max(1))))
     rivals = converged & (apart[best] > error[best])

@@ -1,4 +1,4 @@
-"""`reference`: the derivatives themselves."""
+"""`reference`: compute an operator's derivatives in float64, with no candidate to check."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from gradoracle._oracle.devices import choose_device
 
 MAX_TAYLOR_ORDER = 16
 _FIRST_TAYLOR_ORDER = 5
-"""Below this order nested mode is cheap, and gives the very numbers that `compare` expects."""
+"""Below this order, nested autodiff is cheap and gives exactly the numbers that `compare` uses."""
 
 
 class Reference:

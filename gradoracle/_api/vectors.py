@@ -1,4 +1,4 @@
-"""Cotangents and tangents: drawn from the seed, or read from the caller."""
+"""Draw cotangents and tangents ("vectors") from the seed, or read those that the caller gave."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,13 +16,13 @@ from gradoracle._core.formats import is_floating
 Slot = tuple[tuple[int, ...], bool]
 """The shape of one vector, and whether it is complex."""
 
-_SMALL = 8
-_REMEMBERED = 2**14
+_SHORT = 8
+_CACHED_SIZE = 2**14
 """Vectors of up to this many elements are kept for the next call of the same shape."""
 
 
 def _reals(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """Random signs, and magnitudes from 0.5 to 0.9: none hides a fault, and none overflows."""
+    """Draw random signs and magnitudes from 0.5 to 0.9, which neither hide a fault nor overflow."""
     while True:
         v = np.empty(shape)
         for place in places(v.size, BLOCK):
@@ -30,13 +30,13 @@ def _reals(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
             block *= 0.8
             block -= 0.4
             block += np.copysign(0.5, block)
-        # In a short vector neither the sum nor the differences may be small by chance.
-        if not 1 < v.size <= _SMALL or (v.min() < 0 < v.max() and abs(v.sum()) > 0.25):
+        # Redraw a short vector that has only one sign or a sum near 0: a gradient could vanish.
+        if not 1 < v.size <= _SHORT or (v.min() < 0 < v.max() and abs(v.sum()) > 0.25):
             return v
 
 
 def _rounded(array: np.ndarray, complex: bool, dtypes: Sequence[np.dtype]) -> np.ndarray:
-    """An array in numbers that each of the inputs' dtypes holds exactly."""
+    """Round an array to values that every one of the inputs' dtypes holds exactly."""
     reals = {np.zeros(0, dtype).real.dtype for dtype in dtypes}
     ordered = sorted(reals, key=lambda dtype: (-dtype.itemsize, dtype.name == "bfloat16"))
 
@@ -55,12 +55,12 @@ def _rounded(array: np.ndarray, complex: bool, dtypes: Sequence[np.dtype]) -> np
 def drawn(
     seed: int, stream: int, dtypes: Sequence[np.dtype]
 ) -> Callable[[int, int, Slot], np.ndarray]:
-    """A source of random vectors. Each depends on its order and place, and on no other."""
+    """Return a function that draws the vector for an order and position, independent of others."""
 
     def draw(order: int, place: int, slot: Slot) -> np.ndarray:
         arguments = (seed, stream, order, place), slot, tuple(dtypes)
-        small = math.prod(slot[0]) <= _REMEMBERED
-        return _remembered(*arguments).copy() if small else _draw(*arguments)
+        small = math.prod(slot[0]) <= _CACHED_SIZE
+        return _cached_draw(*arguments).copy() if small else _draw(*arguments)
 
     return draw
 
@@ -71,11 +71,11 @@ def _draw(seed: tuple[int, ...], slot: Slot, dtypes: tuple[np.dtype, ...]) -> np
     return _rounded(np.asarray(v + 1j * _reals(random, shape)) if complex else v, complex, dtypes)
 
 
-_remembered = lru_cache(maxsize=32)(_draw)
+_cached_draw = lru_cache(maxsize=32)(_draw)
 
 
 def ones(order: int, place: int, slot: Slot) -> np.ndarray:
-    """The source of `reference`'s default cotangents."""
+    """Return a vector of ones, which is `reference`'s default cotangent."""
     return np.ones(slot[0], complex if slot[1] else float)
 
 
@@ -85,32 +85,28 @@ def complete(
     source: Callable[[int, int, Slot], np.ndarray],
     dtypes: Sequence[np.dtype],
 ) -> tuple[Arrays, ...]:
-    """The `cotangents` argument as arrays, one entry an order, with its gaps filled."""
+    """Convert the `cotangents` argument to one tuple per order. `source` supplies missing ones."""
     if given is not None and not isinstance(given, list | tuple):
         given = [given]
     given = list(given or ())
     if len(given) > len(slots):
         raise ValueError(
-            f"cotangents has {len(given)} entries, but the order is {len(slots)}; it takes one "
-            "entry an order, so a vector for order 1 is [[1.0, 0.0]]"
+            f"cotangents has {len(given)} entries, but the order is {len(slots)}; pass one "
+            "entry per order, so a single vector for order 1 is written [[1.0, 0.0]]"
         )
     entries = []
     for order, wanted in enumerate(slots):
-        entry = given[order] if order < len(given) else None
+        what, entry = f"cotangents[{order}]", given[order] if order < len(given) else None
         if entry is None:
             entry = [None] * len(wanted)
         elif len(wanted) == 1 and not _is_wrapped(entry, wanted[0]):
             entry = [entry]
         if not isinstance(entry, list | tuple) or len(entry) != len(wanted):
-            mirrored = "inputs in wrt" if order else "outputs"
-            raise ValueError(
-                f"cotangents[{order}] must be a tuple for the {len(wanted)} {mirrored}"
-            )
+            each = "input in wrt" if order else "output"
+            raise ValueError(f"{what} must be a tuple of {len(wanted)} arrays, one per {each}")
         entries.append(
             tuple(
-                source(order, k, slot)
-                if v is None
-                else _read(v, f"cotangents[{order}]", slot, dtypes)
+                source(order, k, slot) if v is None else _read(v, what, slot, dtypes)
                 for k, (v, slot) in enumerate(zip(entry, wanted))
             )
         )
@@ -130,7 +126,7 @@ def _read(given: Any, what: str, slot: Slot, dtypes: Sequence[np.dtype]) -> np.n
     if array.shape != shape:
         raise ValueError(f"{what} has shape {array.shape}, but must have shape {shape}")
     if array.dtype.kind == "c" and not complex:
-        raise ValueError(f"{what} is complex, but mirrors a real array")
+        raise ValueError(f"{what} is complex, but the array that it belongs to is real")
     own = hasattr(given, "dtype") and is_floating(array.dtype) and array.dtype in dtypes
     if not own or complex != (array.dtype.kind == "c"):
         with np.errstate(over="ignore"):

@@ -41,8 +41,8 @@ def adapter(
     Args:
         name: "torch", "jax", another of the frameworks in docs/frameworks.md, or a name in the
             entry point group "gradoracle.adapters".
-        python: Another interpreter to run the framework in. It needs only that and NumPy. Its
-            process lasts as long as the adapter, so make one and use it for many calls.
+        python: Another interpreter to run the framework in. It needs only the framework and NumPy.
+            Its process lasts as long as the adapter, so reuse one adapter for many calls.
         device: Where the framework computes, such as "cuda:0". Default: where the inputs are.
     """
     if not isinstance(name, str):
@@ -99,7 +99,7 @@ def _owner(kind: type) -> str | None:
 
 
 def choose(framework: Any, inputs: list[Any], device: str | None) -> Adapter:
-    """The adapter that `compare` uses: the one asked for, or else the inputs' own, or else JAX."""
+    """Return the adapter that was asked for, or else that of the inputs' framework, or JAX's."""
     if isinstance(framework, Adapter):
         return framework
     if framework is None:

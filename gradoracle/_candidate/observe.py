@@ -1,4 +1,4 @@
-"""Ask a framework for every part of a case."""
+"""Get outputs and derivatives from a framework's adapter, as NumPy arrays."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -14,7 +14,7 @@ from gradoracle.adapters.base import Adapter, Data, Job
 
 
 class Observer:
-    """Runs a candidate, or a framework's own operator, on a case and on its probes."""
+    """Runs a candidate, or a framework's built-in operator, with any cotangents or tangents."""
 
     def __init__(
         self,
@@ -38,32 +38,30 @@ class Observer:
         """The dtype and the device of each floating output."""
 
     def values(self) -> list[np.ndarray]:
-        """The floating outputs. This comes first: cotangents take the outputs' dtypes."""
+        """Run the forward pass. Call this first, since cotangents take the outputs' dtypes."""
         outputs = [y for y in self.adapter.evaluate(self.job) if y is not None]
         self.outputs = [(y.dtype, y.device) for y in outputs]
         return [np.asarray(y.values) for y in outputs]
 
-    def reverse(self, cotangents: Sequence[Arrays], scattered: bool = False) -> Observed:
-        """The reverse-mode parts of order `len(cotangents)`."""
+    def reverse(self, cotangents: Sequence[Arrays], strided: bool = False) -> Observed:
+        """Compute the gradients of order `len(cotangents)`, which `strided` lays out with gaps."""
         order, wrt = len(cotangents), self.job.wrt
-        heads = [to_data(v, *like) for v, like in zip(cotangents[0], self.outputs)]
-        vectors = [heads, *map(self._like_inputs, cotangents[1:])]
-        if scattered:
-            vectors = [list(map(_scattered, entry)) for entry in vectors]
+        first = [to_data(v, *like) for v, like in zip(cotangents[0], self.outputs)]
+        vectors = [first, *map(self._like_inputs, cotangents[1:])]
+        if strided:
+            vectors = [list(map(_with_gaps, entry)) for entry in vectors]
         results = self.adapter.evaluate(self.job._replace(vectors=vectors))
         parts = [Part(order, "reverse", "input", wrt=i) for i in wrt]
-        parts += [Part(order, "reverse", "cotangent", output=k) for k in range(len(heads))]
-        return _named(parts if order > 1 else parts[: len(wrt)], results)
+        parts += [Part(order, "reverse", "cotangent", output=k) for k in range(len(first))]
+        return _by_part(parts if order > 1 else parts[: len(wrt)], results)
 
     def forward(self, tangents: Sequence[Arrays]) -> Observed:
-        """The forward-mode parts of order `len(tangents)`."""
-        vectors, observed = list(map(self._like_inputs, tangents)), {}
+        """Compute the forward-mode derivatives of order `len(tangents)`."""
+        vectors, order, observed = list(map(self._like_inputs, tangents)), len(tangents), {}
         for i in self.job.wrt:
             results = self.adapter.evaluate(self.job._replace(vectors=vectors, forward=i))
-            parts = [
-                Part(len(tangents), "forward", "input", i, k) for k in range(len(self.outputs))
-            ]
-            observed.update(_named(parts, results))
+            parts = [Part(order, "forward", "input", i, k) for k in range(len(self.outputs))]
+            observed.update(_by_part(parts, results))
         return observed
 
     def _like_inputs(self, entry: Arrays) -> list[Data]:
@@ -71,14 +69,14 @@ class Observer:
         return [to_data(v, x.dtype, x.device) for v, x in zip(entry, inputs)]
 
 
-def _scattered(v: Data) -> Data:
-    """The same elements, column-major and with a gap after each."""
+def _with_gaps(v: Data) -> Data:
+    """Lay the same values out column-major, with a gap after each element."""
     if v.values.size < 2:
         return v
     return v._replace(strides=tuple(accumulate(v.values.shape[:-1], mul, initial=2)))
 
 
-def _named(parts: list[Part], results: list[Data | None]) -> Observed:
+def _by_part(parts: list[Part], results: list[Data | None]) -> Observed:
     if len(results) != len(parts):
         raise RuntimeError(f"the adapter returned {len(results)} arrays for {len(parts)} parts")
     return {part: None if y is None else np.asarray(y.values) for part, y in zip(parts, results)}

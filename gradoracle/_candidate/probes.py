@@ -1,4 +1,7 @@
-"""The runs of a candidate that random cotangents alone would miss, each with its targets."""
+"""Probes: extra backward passes with zero, strided or constant cotangents.
+
+They find faults that random contiguous cotangents miss, such as a division by the cotangent.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +13,7 @@ from gradoracle._core.answers import Answers, Expected, Target
 from gradoracle._core.case import Arrays, Case, Part
 
 Observed = dict[Part, np.ndarray | None]
-"""What a framework gave for some parts. None is an absent gradient, which is judged as zero."""
+"""The candidate's result for some parts. None is an absent gradient, which is judged as zero."""
 
 ZERO, STRIDED, BROADCAST = "a zero cotangent", "strided cotangents", "a broadcast cotangent"
 VARIED = "cotangents that are not all alike"
@@ -22,7 +25,7 @@ class Candidate(Protocol):
     strided: bool
 
     def values(self) -> list[np.ndarray]: ...
-    def reverse(self, cotangents: Sequence[Arrays], scattered: bool = False) -> Observed: ...
+    def reverse(self, cotangents: Sequence[Arrays], strided: bool = False) -> Observed: ...
     def forward(self, tangents: Sequence[Arrays]) -> Observed: ...
 
 
@@ -33,64 +36,61 @@ class Probe:
     name: str
     cotangents: tuple[Arrays, ...]
     first: int = 1
-    """The lowest order that it can tell anything new about."""
+    """The lowest order to run. Lower ones would repeat the main run."""
     zeroed: int | None = None
-    """Which entry of the cotangents is all zeros."""
+    """The index in `cotangents` of the tuple that is all zeros, if there is one."""
     own_targets: bool = False
-    """Whether the oracle has answered for these cotangents too."""
-    scattered: bool = False
-    """Whether the candidate gets them column-major, with a gap after each element."""
+    """Whether its targets are `Answers.broadcast` rather than `Answers.main`."""
 
     def zeroes(self, part: Part) -> bool:
-        """Whether a part must be 0. It is linear in each cotangent but its own."""
+        """Whether a part must be 0. The gradient for a cotangent does not depend on that one."""
         return self.zeroed is not None and not (part.kind == "cotangent" and self.zeroed == 0)
 
     def expected(self, answers: Answers) -> Expected:
-        """The oracle's answers under these cotangents, or under those before any was zeroed."""
+        """Return the oracle's answers for this probe, before any cotangent is set to zero."""
         if self.own_targets:
             assert answers.broadcast
             return answers.broadcast
         return answers.main
 
     def target(self, case: Case, answers: Answers, part: Part) -> Target:
-        """What a part should be under these cotangents."""
+        """Return the expected value of a part under this probe."""
         target = self.expected(answers).targets[part]
-        return _zero(case, part, target) if self.zeroes(part) else target
+        return _zero_target(case, part, target) if self.zeroes(part) else target
 
 
 def probes(case: Case, strided: bool) -> Iterator[Probe]:
-    """The probes of a case. With `strided`, the framework has layouts to probe."""
+    """Yield the probes of a case. `strided` says whether the framework's arrays have strides."""
     if not case.cotangents:
         return
     for k, entry in enumerate(case.cotangents):
         zeros = tuple(np.zeros(v.shape, v.dtype) for v in entry)
         yield Probe(ZERO, (*case.cotangents[:k], zeros, *case.cotangents[k + 1 :]), k + 1, k)
     if strided and any(v.size > 1 for entry in case.cotangents for v in entry):
-        yield Probe(STRIDED, case.cotangents, scattered=True)
-    uniform = case.has_uniform_cotangents
-    yield Probe(
-        VARIED if uniform else BROADCAST, case.broadcast_probe().cotangents, own_targets=True
-    )
-    heads = case.cotangents[0]
-    if uniform and strided and all(v.size and (v == v.flat[0]).all() for v in heads):
-        yield Probe(BROADCAST, (tuple(np.broadcast_to(v.flat[0], v.shape) for v in heads),))
+        yield Probe(STRIDED, case.cotangents)
+    uniform, second = case.has_uniform_cotangents, case.broadcast_probe().cotangents
+    yield Probe(VARIED if uniform else BROADCAST, second, own_targets=True)
+    first = case.cotangents[0]
+    if uniform and strided and all(v.size and (v == v.flat[0]).all() for v in first):
+        yield Probe(BROADCAST, (tuple(np.broadcast_to(v.flat[0], v.shape) for v in first),))
 
 
 def dense(cotangents: Sequence[Arrays]) -> list[Arrays]:
-    """The same numbers, row-major."""
+    """Return contiguous copies of the cotangents."""
     return [tuple(np.array(v, order="C") for v in entry) for entry in cotangents]
 
 
-def _zero(case: Case, part: Part, target: Target) -> Target:
-    shape, may_be_nonfinite = target.value.shape, target.may_be_nonfinite
+def _zero_target(case: Case, part: Part, target: Target) -> Target:
+    """Expect 0, but allow NaN where a kernel multiplies that 0 by a singular derivative."""
+    shape, nan_ok = target.value.shape, target.may_be_nonfinite
     if target.unchecked is not None:
         singular = ~np.isfinite(target.value) | ~np.isfinite(target.sigma)
         if target.no_reference is not None:
             singular = singular | target.no_reference
         if case.strict and target.no_reference is not None:
             singular = singular & ~(target.no_reference & ~np.isfinite(target.value))
-        may_be_nonfinite = singular if may_be_nonfinite is None else may_be_nonfinite | singular
+        nan_ok = singular if nan_ok is None else nan_ok | singular
     value = np.broadcast_to(np.zeros((), target.value.dtype), shape)
     return Target(
-        value, np.broadcast_to(case.format_of(part).floor, shape), may_be_nonfinite=may_be_nonfinite
+        value, np.broadcast_to(case.format_of(part).floor, shape), may_be_nonfinite=nan_ok
     )

@@ -1,41 +1,44 @@
-"""The oracle's answer to a case: plain arrays, from which a verdict needs no JAX."""
+"""The reference values and error bounds of a case, as plain arrays that need no JAX.
+
+σ (sigma) is the scale of the rounding error that a correct kernel may have in one element.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gradoracle._core.arrays import Index
 from gradoracle._core.case import Part
 
 ELEMENT_SIGMAS = 8.0
-"""An element fails beyond this many σ. Sound kernels stay below 3."""
+"""An element fails beyond this many σ. Fitted (see `_judge.limits`); correct ones stay below 3."""
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """What one part should be. Arrays have the part's shape; None stands for all false."""
+    """The expected value of one `Part`. Arrays have its shape; a mask of None is all false."""
 
     value: np.ndarray
     """The reference, in float64 or complex128. Not finite where there is none."""
     sigma: np.ndarray
-    """The scale of the rounding error that a sound kernel may show."""
     unchecked: np.ndarray | None = None
-    """Where passing proves nothing. An error beyond the bound still fails."""
+    """Where a pass proves nothing, as under too wide a bound. A larger error still fails."""
     no_reference: np.ndarray | None = None
     """Where no right answer exists, so nothing fails. A subset of `unchecked`."""
     may_be_nonfinite: np.ndarray | None = None
-    """Where a sound kernel may give NaN or infinity."""
+    """Where a correct kernel may return NaN or infinity."""
     low: np.ndarray | None = None
     high: np.ndarray | None = None
     """The range of valid answers, if any element is on a kink. Equal to `value` off the kinks."""
     endpoints_only: np.ndarray | None = None
-    """Jumps: only `low` and `high` themselves are valid, and nothing between them."""
+    """Where the function jumps, so that `low` and `high` are valid but nothing between them is."""
     estimated: bool = False
-    """Whether σ comes from random probes of some primitive, for want of a rule."""
+    """Whether σ rests on a normwise estimate for some step, as it does in linear algebra."""
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """The arrays that are present, by name."""
+        """Return the arrays that are not None, by field name."""
         return {k: v for k, v in vars(self).items() if v is not None and k != "estimated"}
 
     def map_arrays(self, change: Callable[[np.ndarray], np.ndarray]) -> "Target":
@@ -43,32 +46,32 @@ class Target:
         changed = {name: change(array) for name, array in self.arrays().items()}
         return Target(**changed, estimated=self.estimated)
 
-    def at(self, index: Any) -> "Target":
-        """Some of the elements."""
+    def at(self, index: Index) -> "Target":
+        """Return the target of the elements at `index`."""
         return self.map_arrays(lambda array: array[index])
 
 
 @dataclass(frozen=True, eq=False)
 class Ties:
-    """What valid subgradients have in common, beyond each element's own range.
+    """Constraints that link the gradients of tied elements, as in the maximum of [7, 7].
 
-    Indices point into the first-order reverse gradients, flattened and joined in `wrt` order.
+    Indices point into the first-order gradients, flattened and concatenated in `wrt` order.
     """
 
     span_index: np.ndarray
     """(groups, members): elements whose errors are judged together."""
     span_basis: np.ndarray
-    """(groups, members, rank): orthonormal directions in which error/σ is free."""
+    """(groups, members, rank): orthonormal directions along which error / σ may have any size."""
     sum_index: np.ndarray
     sum_label: np.ndarray
-    """Elements with one label share a gradient among themselves: their sum is fixed."""
+    """The gradients at `sum_index` that have the same label must add up to the reference's sum."""
     sum_sigma: np.ndarray
-    """Their σ when they share evenly. A larger share has a larger error, up to the target's σ."""
+    """Their σ under an even split. A larger share has a larger error, up to the target's σ."""
 
 
 @dataclass(frozen=True, eq=False)
 class Expected:
-    """The targets of one case."""
+    """The targets of every part under one set of cotangents."""
 
     targets: dict[Part, Target] = field(default_factory=dict)
     ties: Ties | None = None
@@ -76,7 +79,7 @@ class Expected:
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    """Everything that the oracle says about a case and its probes."""
+    """The targets under a case's own cotangents (`main`), and under a second set."""
 
     main: Expected
     broadcast: Expected | None
@@ -85,16 +88,16 @@ class Answers:
 
 
 class Oracle(NamedTuple):
-    """A source of answers to one case, live or stored. They are computed when asked for."""
+    """Functions that compute or load the answers to one case when they are called."""
 
     shapes: list[tuple[int, ...]]
-    """Of the operator's floating outputs."""
+    """The shapes of the operator's floating-point outputs."""
     answers: Callable[[], Answers]
     relaxed: Callable[[], Answers | None]
-    """The answers in the next lower precision, if there is one."""
+    """Gives the answers for the next lower precision, or None if there is none."""
 
     @classmethod
     def stored(cls, answers: Answers, relaxed: Callable[[], Answers | None]) -> "Oracle":
-        """The source of answers that are already there."""
+        """Wrap answers that have already been computed."""
         shapes = [t.value.shape for part, t in answers.main.targets.items() if not part.order]
         return cls(shapes, lambda: answers, relaxed)

@@ -1,12 +1,18 @@
 """NumPy arrays with their strides, and their conversion to and from an adapter's `Data`."""
 
+from types import EllipsisType
+
 import numpy as np
 
 from gradoracle.adapters.base import Data, as_numpy, dtype_name
 
+Shape = tuple[int, ...]
+Index = np.ndarray | slice | EllipsisType
+Mask = np.ndarray | np.bool_  # A scalar stands for every element.
+
 
 def from_data(data: Data) -> np.ndarray:
-    """A host array with the dtype and strides that `data` describes."""
+    """Make a NumPy array with the dtype and strides that `data` describes."""
     values = data.values.astype(data.dtype, copy=False)
     if data.strides is None or values.size == 0:
         return values if values.flags.c_contiguous else values.copy()
@@ -19,20 +25,20 @@ def with_strides(array: np.ndarray, strides: tuple[int, ...]) -> np.ndarray:
 
 
 def strides_of(array: np.ndarray) -> tuple[int, ...] | None:
-    """An array's strides in elements, or None if it is row-major. Reversed axes run forward."""
+    """Return the absolute values of the strides, in elements, or None for a contiguous array."""
     if array.flags.c_contiguous or any(stride % array.itemsize for stride in array.strides):
         return None
     return tuple(abs(stride) // array.itemsize for stride in array.strides)
 
 
 def snapshot(array: np.ndarray) -> np.ndarray:
-    """A copy in the same layout. A kernel may reach the caller's own array, and write into it."""
+    """Copy an array and keep its strides, so that a kernel that overwrites it does no harm."""
     strides = strides_of(array)
     return with_strides(array, strides) if strides else np.array(array, order="C")
 
 
 def to_data(array: np.ndarray, dtype: str | None = None, device: str | None = None) -> Data:
-    """A host array for an adapter, to be made in `dtype` if that is not its own."""
+    """Describe an array to an adapter, which builds its tensor in `dtype` if that is given."""
     own = dtype_name(array.dtype)
     held = "float32" if (dtype := dtype or own) == "bfloat16" else dtype
     values = array if held == own else array.astype(held)

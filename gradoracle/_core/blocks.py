@@ -1,4 +1,4 @@
-"""Work through a long array in blocks, so that temporaries stay small and in the cache."""
+"""Process a long array in blocks, so that temporaries stay small and in the CPU's cache."""
 
 import os
 from collections.abc import Callable
@@ -14,12 +14,12 @@ _THREADS = min(os.cpu_count() or 1, 4)
 
 
 def places(count: int, size: int) -> list[slice]:
-    """The blocks of `count` elements. There is at least one."""
+    """Split `count` elements into slices of at most `size`. There is always at least one."""
     return [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
 
 
 def in_blocks(work: Callable[[slice], T], count: int, size: int | None = None) -> list[T]:
-    """`work` for each block, on several threads."""
+    """Call `work` on the slice of each block, on several threads, and return the results."""
     if len(blocks := places(count, size or BLOCK)) == 1:
         return [work(blocks[0])]
     context = copy_context()  # It holds NumPy's error state.

@@ -1,6 +1,9 @@
-"""The question that the oracle and a framework are both asked."""
+"""`Case`: one operator with the inputs and options under which it is differentiated.
 
-from collections.abc import Mapping
+A cotangent is PyTorch's `grad_output`. A tangent is the direction of a forward-mode derivative.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +16,7 @@ Arrays = tuple[np.ndarray, ...]
 
 
 class Part(NamedTuple):
-    """One array of the answer: an output, or one derivative of it."""
+    """Names one array that is compared: an output, or one of its derivatives."""
 
     order: int
     mode: str
@@ -48,13 +51,13 @@ class Case:
     params: Mapping[str, Any]
     """The caller's keyword arguments, which a candidate receives."""
     defaults: Mapping[str, Any]
-    """The definition's own defaults, which complete `params` for a framework's operator."""
+    """The definition's default arguments. A framework's built-in operator receives these too."""
     wrt: tuple[int, ...]
     order: int
     cotangents: tuple[Arrays, ...]
-    """Reverse mode, one entry an order: the first mirrors the outputs, the others `wrt`."""
+    """One tuple per order: an array per output for order 1, and per `wrt` input after that."""
     tangents: tuple[Arrays, ...]
-    """Forward mode, one entry an order, each mirroring `wrt`."""
+    """One tuple per order of forward mode, with an array per `wrt` input."""
     outputs: int
     """How many floating outputs the operator has."""
     elementwise: bool
@@ -66,7 +69,7 @@ class Case:
     seed: int = 0
 
     def parts(self) -> list[Part]:
-        """Everything that is compared, lowest order first."""
+        """List every array that is compared, lowest order first."""
         outputs = range(self.outputs)
         parts = [Part(0, "reverse", "value", output=k) for k in outputs]
         for order in range(1, self.order + 1):
@@ -79,14 +82,14 @@ class Case:
         return parts
 
     def format_of(self, part: Part) -> Format:
-        """The format a part is stored in: its input's, or the coarsest if it mirrors an output."""
+        """Return the format of a gradient's own input, or else the coarsest of all inputs."""
         if part.kind == "input" and part.mode == "reverse":
             assert part.wrt is not None
             return self.format_of_array(self.inputs[part.wrt])
         return self._coarsest
 
     def format_of_array(self, array: np.ndarray) -> Format:
-        """The format a kernel holds an array in. Frameworks cast a scalar to its company's."""
+        """Return an input's format in a kernel. Frameworks cast a 0-d one to the arrays' dtype."""
         scalar = array.ndim == 0 and not self.precision
         if scalar and any(x.ndim and is_floating(x.dtype) for x in self.inputs):
             return self._coarsest
@@ -97,11 +100,11 @@ class Case:
         return coarsest(format_of(x.dtype) for x in self.inputs if is_floating(x.dtype))
 
     def vectors_of(self, part: Part) -> tuple[Arrays, ...]:
-        """The cotangents or tangents in which a part is linear."""
+        """Return the cotangents or tangents that a part depends on. It is linear in each."""
         vectors = self.tangents if part.mode == "forward" else self.cotangents
         return vectors[1 if part.kind == "cotangent" else 0 : part.order]
 
-    def map_arrays(self, change: Any) -> "Case":
+    def map_arrays(self, change: Callable[[np.ndarray], np.ndarray]) -> "Case":
         """The same case with `change` applied to every input, cotangent and tangent."""
         return replace(
             self,
@@ -112,19 +115,19 @@ class Case:
 
     @cached_property
     def has_uniform_cotangents(self) -> bool:
-        """Whether some order's cotangents are all zero or all alike, as a caller's ones are.
+        """Whether the cotangents of some order are all equal, as those of `loss.sum()` are.
 
-        Under those a gradient may vanish, as softmax's does, and so hide any fault.
+        A gradient may then vanish, as softmax's does, which would hide any fault.
         """
         return any(map(_is_uniform, self.cotangents))
 
     def broadcast_probe(self) -> "Case":
-        """The case again, under the kind of cotangent that it lacks.
+        """Return the same case with a second set of cotangents, to find what the first hides.
 
-        Usually that is the constant that `loss.sum()` sends back, at the first order. It opposes
-        the first cotangent in sign and exceeds 1, so that a scalar output meets both signs, and a
-        backward that clips its cotangent shows. Zeros in the caller's cotangents would hide a
-        fault, so then every order is run. If the caller's are uniform, these vary instead.
+        Usually this is a constant with stride 0, as `loss.sum()` sends back. It exceeds 1 and has
+        the opposite sign to the first cotangent, which exposes a backward that clips. Only order 1
+        is run, unless the case's own cotangents contain zeros, which could hide a fault. If the
+        case's own cotangents are all equal, the second set is random instead.
         """
         return self._broadcast_probe
 
@@ -157,9 +160,8 @@ def _is_uniform(entry: Arrays) -> bool:
 
 
 def _varied(like: np.ndarray, seed: list[int]) -> np.ndarray:
-    """Both signs, and magnitudes from 0.5 to 0.9 that every dtype holds exactly."""
+    """Draw values of both signs and of magnitude 0.5 to 0.9, which every dtype holds exactly."""
     random = np.random.default_rng(seed)
     signs = random.permutation(np.arange(like.size) % 2 * 2 - 1)
-    return (
-        (signs * random.integers(64, 116, like.size) / 128).reshape(like.shape).astype(like.dtype)
-    )
+    values = signs * random.integers(64, 116, like.size) / 128
+    return values.reshape(like.shape).astype(like.dtype)

@@ -1,4 +1,4 @@
-"""Where an operator's inputs live: a domain for each argument, and sample shapes."""
+"""Describe an operator's valid inputs: a range of values for each argument, and sample shapes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Reals:
 
 @dataclass(frozen=True)
 class Integers:
-    """Whole numbers from `low` up to, and without, `high`."""
+    """Integers from `low` up to, but not including, `high`."""
 
     low: int
     high: int
@@ -103,7 +103,7 @@ def _as_domain(entry: Any) -> Domain | None:
     low, high = entry
     if not low < high:
         raise ValueError(f"domain {entry!r} is empty: low must be below high")
-    # Draws need finite ends; an open side is explored for a few units.
+    # Sampling needs finite ends, so an infinite end is replaced by one at least 6 from the other.
     low = low if np.isfinite(low) else min(high, 3.0) - 6.0
     high = high if np.isfinite(high) else max(low, -3.0) + 6.0
     return Reals(float(low), float(high), special=(0.0,) if low < 0 < high else ())

@@ -1,4 +1,4 @@
-"""Floating-point formats: their names, their roundoff and their range."""
+"""Floating-point formats: their names, their rounding errors and their range."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ class Format:
 
     name: str
     unit: float
-    """The largest relative error of one rounding. For float64 it includes the reference's own."""
+    """The unit roundoff: the largest relative error of one rounding. float64 counts ours too."""
     floor: float
-    """The largest absolute error of underflow: kernels flush subnormals, except in float16."""
+    """The largest error of underflow. Kernels may flush subnormals to 0, except in float16."""
     largest: float
 
 
@@ -48,7 +48,7 @@ _SPELLINGS = {
 }
 
 
-def _spell(dtype: Any) -> str:
+def _canonical_name(dtype: Any) -> str:
     if dtype is float:
         return "float64"
     text = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
@@ -58,7 +58,7 @@ def _spell(dtype: Any) -> str:
 
 def parse_dtype(dtype: Any) -> np.dtype:
     """Read a dtype in any common spelling: "fp16", "half", `torch.float16`, `np.float16`."""
-    name = _spell(dtype)
+    name = _canonical_name(dtype)
     if name not in REAL_DTYPES + COMPLEX_DTYPES:
         choices = ", ".join(REAL_DTYPES + COMPLEX_DTYPES)
         raise ValueError(f"unknown dtype {dtype!r}; choose from {choices}")
@@ -67,7 +67,7 @@ def parse_dtype(dtype: Any) -> np.dtype:
 
 def parse_precision(precision: Any) -> Format:
     """Read the `precision` argument: a real dtype or "tf32"."""
-    name = _spell(precision)
+    name = _canonical_name(precision)
     if name == TF32.name:
         return TF32
     if name not in REAL_DTYPES:
@@ -82,17 +82,17 @@ def is_floating(dtype: np.dtype) -> bool:
 
 
 def format_of(dtype: np.dtype) -> Format:
-    """The format of a floating dtype, or of each half of a complex one."""
+    """Return the format of a real dtype, or of the real and imaginary parts of a complex one."""
     return _FORMATS[dtype]
 
 
 def coarsest(formats: Iterable[Format]) -> Format:
-    """The format that rounds most."""
+    """Return the least precise format."""
     return max(formats, key=lambda format: (format.unit, format.floor))
 
 
 def finest(formats: Iterable[Format]) -> Format:
-    """The format that rounds least."""
+    """Return the most precise format."""
     return min(formats, key=lambda format: format.unit)
 
 

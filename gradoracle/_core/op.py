@@ -84,11 +84,11 @@ def define(
 
     Args:
         name: The name in reports and fixtures. Default: the function's.
-        domain: Where inputs are drawn from: `(low, high)` for all arguments, or a list with one
-            entry an argument, each `(low, high)`, a `range` for integers, or `bool`.
-        samples: Shapes to draw inputs in, each a list with one shape an argument.
+        domain: Where inputs are drawn from: `(low, high)` for all arguments, or a list that has
+            for each argument `(low, high)`, a `range` for integers, or `bool`.
+        samples: The shapes of the inputs to draw. Each sample is a list of one shape per argument.
         aliases: Other names of the operator.
-        formulas: Other functions with the same value, whose rounding a kernel may also show.
+        formulas: Other ways to compute the function. A kernel may have the rounding error of any.
         elementwise: Promise that the function treats every element alike, whatever the shape,
             so that one trace serves all shapes.
         complex: Whether inputs may be drawn complex.

@@ -1,4 +1,4 @@
-"""What a comparison found."""
+"""`Report`: the result of a comparison, with its verdict and a finding for each failure."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ class Verdict(StrEnum):
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """The worst of some verdicts. Where there is none, nothing has been checked."""
+    """Return the worst verdict, or `inconclusive` if there is none, since nothing was checked."""
     return max(verdicts, key=list(Verdict).index, default=Verdict.INCONCLUSIVE)
 
 
@@ -43,7 +43,7 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _AboutPart:
+class _PartResult:
     order: int
     mode: str
     kind: str
@@ -59,8 +59,8 @@ class _AboutPart:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Check(_AboutPart):
-    """How one array fared, whether or not it failed."""
+class Check(_PartResult):
+    """The result for one output or gradient, whether or not it failed."""
 
     size: int = 0
     checked: int = 0
@@ -69,7 +69,7 @@ class Check(_AboutPart):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finding(_AboutPart):
+class Finding(_PartResult):
     """One array that failed, with its worst element."""
 
     cause: Cause
@@ -86,7 +86,7 @@ class Finding(_AboutPart):
     factor: float | None = None
     """For cause "scale", got / expected."""
     probe: str | None = None
-    """The probe under which it failed, if it passed under the main cotangents."""
+    """The extra cotangents under which it failed, if it passed under the main ones."""
     errors: tuple[tuple[int, float, float], ...] = field(default=(), repr=False)
     """(flat index, error, bound) for a sample of elements that includes the worst."""
 
@@ -200,7 +200,7 @@ class GradientError(AssertionError):
 
 
 def printable(text: str) -> str:
-    """Text with its control characters spelled out, so that no name can steer a terminal."""
+    """Escape control characters, so that a name in a report cannot send commands to a terminal."""
     return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -210,7 +210,7 @@ def _round_up(number: float) -> float:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Report | _AboutPart):
+    if isinstance(value, Report | _PartResult):
         return {f.name: _plain(getattr(value, f.name)) for f in fields(value)}
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}

@@ -1,4 +1,4 @@
-"""Draw an operator's inputs from its domain: evenly spread points, and the special ones."""
+"""Draw an operator's inputs: points spread evenly over its domain, plus zeros, kinks and edges."""
 
 import itertools
 import zlib
@@ -39,7 +39,7 @@ def describe(sample: Sample) -> str:
 
 
 def samples_of(op: Op) -> list[Sample]:
-    """The operator's own samples, and the ones that every operator of its kind gets."""
+    """List the operator's own samples, and standard ones such as a strided and an empty input."""
     samples, count = list(op.samples), len(op.domain)
     if samples and not op.elementwise:
         first = samples[0]
@@ -49,7 +49,7 @@ def samples_of(op: Op) -> list[Sample]:
         ]
     params = samples[0].params if samples else {}
     shapes: dict[str, list[tuple[int, ...]]] = {
-        "ragged": [(3, 67)] * count,  # No multiple of any vector width.
+        "ragged": [(3, 67)] * count,  # 67 is not a multiple of any SIMD width.
         "scalar": [()] * count,
         "empty": [(0, 3)] * count,
         "strided": [(5, 7)] * count,
@@ -72,7 +72,7 @@ def draw_sample(op: Op, sample: Sample, dtype: np.dtype, seed: Sequence[int]) ->
     def rounded(x: np.ndarray) -> np.ndarray:
         if x.dtype.kind not in "fc":
             return x
-        # A complex array in a real case, or the reverse, keeps its kind and takes the precision.
+        # A real array stays real and a complex one complex. Only the precision comes from `dtype`.
         real = np.zeros(0, dtype).real.dtype
         return x.astype(np.result_type(real, np.complex64) if x.dtype.kind == "c" else real)
 
@@ -89,7 +89,7 @@ def _spread(
     unit = qmc.LatinHypercube(2, rng=random).random(size) if size else np.zeros((0, 2))
     points = domain.place(unit[:, 0])
     if dtype.kind == "c" and isinstance(domain, Reals):
-        # Off the real axis, where the branch cuts of most functions lie.
+        # Stay off the real axis, since the branch cuts of most functions lie on it.
         points = points + 1j * Reals(0.1, 1.0, signed=True).place(unit[:, 1])
     return points.reshape(shape)
 
@@ -97,7 +97,7 @@ def _spread(
 def _add_special_points(
     op: Op, domains: list[Domain], arrays: list[np.ndarray], random: np.random.Generator
 ) -> None:
-    """Overwrite a few elements. Arguments of an elementwise operator meet in every combination."""
+    """Write the special points into `arrays`, in every combination if `op` is elementwise."""
     real = [(d, x) for d, x in zip(domains, arrays) if isinstance(d, Reals) and x.dtype.kind == "f"]
     if op.elementwise and real and len({x.shape for x in arrays}) == 1:
         choices = [[*domain.special, None] for domain, _ in real]

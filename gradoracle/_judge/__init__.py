@@ -1,4 +1,4 @@
-"""Compare a candidate's results with the oracle's answers, and write the report.
+"""Compare a candidate's results with the reference values, and write the report.
 
-The way in is `judge.judge`. Nothing here needs JAX or a framework.
+The way in is `judge.judge`. Every threshold is in `limits`. Nothing here needs JAX or a framework.
 """

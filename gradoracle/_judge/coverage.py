@@ -1,4 +1,4 @@
-"""Whether enough was checked for a pass, and what to say about the rest."""
+"""Decide whether enough elements were checked for a pass, and write notes on the others."""
 
 from dataclasses import replace
 
@@ -7,14 +7,12 @@ import numpy as np
 from gradoracle._core.answers import Expected, Target
 from gradoracle._core.case import Case, Part
 from gradoracle._core.report import Check, Finding, Verdict, worst
+from gradoracle._judge.limits import MIN_CHECKED_SHARE
 from gradoracle._judge.measure import Measurement
-
-_ENOUGH = 0.25
-"""The share of a gradient's elements that must be checked, of those that have a right answer."""
 
 
 def check(part: Part, measured: Measurement) -> Check:
-    """The record of one array of the main run, before any failure is counted."""
+    """Record how much of one array the main run checked. `conclude` adds any failure later."""
     return Check(
         **part._asdict(),
         verdict=Verdict.INCONCLUSIVE if part.order and measured.unconvincing else Verdict.PASS,
@@ -25,7 +23,7 @@ def check(part: Part, measured: Measurement) -> Check:
 
 
 def weakest(main: Check, part: Part, measured: Measurement) -> Check:
-    """A record under uniform cotangents, which claims no more than varied ones could show."""
+    """Limit a record made under all-equal cotangents to what random ones were able to check."""
     varied, singular = check(part, measured), _count(measured.target.no_reference)
     return replace(
         main,
@@ -39,22 +37,20 @@ def _count(mask: np.ndarray | None) -> int:
     return 0 if mask is None else int(np.count_nonzero(mask))
 
 
-def _open_kinks(part: Part, target: Target) -> np.ndarray | None:
-    """Where a higher order is on a kink, and so has no one right answer."""
+def _on_kinks(part: Part, target: Target) -> np.ndarray | None:
+    """Find where a derivative of order 2 or more is on a kink, and so has no right answer."""
     if part.order < 2 or target.unchecked is None or target.low is None:
         return None
-    kinked = target.unchecked & (target.low < target.high)
-    return (
-        kinked
-        if target.no_reference is None
-        else kinked | (target.no_reference & np.isfinite(target.value))
-    )
+    on_kink = target.unchecked & (target.low < target.high)
+    if target.no_reference is None:
+        return on_kink
+    return on_kink | (target.no_reference & np.isfinite(target.value))
 
 
 def conclude(
     case: Case, checks: dict[Part, Check], expected: Expected, findings: dict[Part, Finding]
 ) -> tuple[list[Check], list[str]]:
-    """The checks with their final verdicts, and notes on what went unchecked."""
+    """Return the checks with their final verdicts, and notes on what went unchecked."""
     concluded, notes = [], []
     for part in case.parts():
         found = checks.get(part)
@@ -89,30 +85,29 @@ def conclude(
 
 
 def _shortfall(part: Part, found: Check, target: Target, checks: dict[Part, Check]) -> str | None:
-    """Why too little of a part was checked, and what to change. None if enough was."""
+    """Say why too little of a part was checked and what to change, or return None if enough was."""
     if found.checked == found.size > 0:
         return None
     if part.order == 0:
         no_value = np.all(np.isnan(target.value))
         return "the function has no value here: choose inputs in its domain" if no_value else None
-    kinks = _open_kinks(part, target)
+    kinks = _on_kinks(part, target)
     unanswerable = max(_count(target.no_reference), _count(kinks))
-    if found.checked and found.checked >= _ENOUGH * (found.size - unanswerable):
+    if found.checked and found.checked >= MIN_CHECKED_SHARE * (found.size - unanswerable):
         return None
-    company = sum(c.checked for p, c in checks.items() if p[:2] == part[:2])
-    if company and _count(kinks) == found.size:
+    same_order = sum(c.checked for p, c in checks.items() if p[:2] == part[:2])
+    if same_order and _count(kinks) == found.size:
         return None
     if not found.size:
         return "the arrays are empty: choose inputs with elements"
+    # Name the cause that accounts for at least half of the elements.
     if 2 * _count(~np.isfinite(target.value)) >= found.size - found.checked:
         return (
             "the derivative does not exist here: choose inputs inside the domain and off its "
             "singular points, or leave this input out of wrt="
         )
-    if (
-        target.low is not None
-        and 2 * _count(target.low < target.high) + 2 * unanswerable >= found.size
-    ):
+    ranged = 0 if target.low is None else _count(target.low < target.high)
+    if target.low is not None and 2 * (ranged + unanswerable) >= found.size:
         return "the inputs are on or too near kinks: move them away, or use a wider dtype"
     return (
         "rounding or overflow could hide a fault: use a wider dtype or better-conditioned inputs, "

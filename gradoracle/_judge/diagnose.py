@@ -1,4 +1,4 @@
-"""From a failed measurement to a finding: the worst element, where it fails, and why."""
+"""Explain a failure: find its worst element, where the failing ones lie, and the likely cause."""
 
 from dataclasses import replace
 from fractions import Fraction
@@ -10,13 +10,14 @@ from gradoracle._core.answers import ELEMENT_SIGMAS
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import REAL_DTYPES, format_of, widen
 from gradoracle._core.report import Cause, Finding, Verdict
+from gradoracle._judge import limits
 from gradoracle._judge.measure import Measurement
 
 _PLOTTED = 200
 
 
 class Diagnosis(NamedTuple):
-    """A cause, in words too."""
+    """A cause with its explanation for the report, and the factor of a sign or scale error."""
 
     cause: Cause
     detail: str
@@ -54,7 +55,7 @@ def finding(
         failing, ratio = tied, np.zeros(ratio.shape)
         ratio[tied] = abs(measured.got.reshape(-1) - nearest)[tied] / measured.sigma[tied]
     elif together:
-        allowed, failing = 2.0, np.flatnonzero(ratio > 2)
+        allowed, failing = limits.RMS_SIGMAS, np.flatnonzero(ratio > limits.RMS_SIGMAS)
     worst = failing[np.argmax(ratio[failing])]
     where, confined = _locate(case, shape, failing)
     if together:
@@ -88,7 +89,7 @@ def _spaced(index: np.ndarray) -> np.ndarray:
 
 
 def _locate(case: Case, shape: tuple[int, ...], failing: np.ndarray) -> tuple[str, bool]:
-    """Where the failing elements are, and whether they fill one small block of the array."""
+    """Describe where the failing elements are, and say whether they fill one small block."""
     size = int(np.prod(shape))
     if len(failing) == size:
         return "", False
@@ -144,6 +145,7 @@ def _diagnose(
 
 
 def _common_factor(measured: Measurement, failing: np.ndarray, imprecise: bool) -> float | None:
+    """Fit one factor by weighted least squares, and return it if it explains every error."""
     usable = measured.checked & ~np.asarray(measured.on_kink) & (measured.nearest != 0)
     expected, got = measured.nearest[usable], measured.got.reshape(-1)[usable]
     if not len(expected):
@@ -154,12 +156,10 @@ def _common_factor(measured: Measurement, failing: np.ndarray, imprecise: bool) 
         return None
     if not replace(measured, result=measured.got / factor).passes:
         return None
-    # Some factor fits any one element, so one alone must show a round factor.
-    simple = Fraction(factor).limit_denominator(4)
-    round_factor = (
-        simple not in (0, 1) and replace(measured, result=measured.got / float(simple)).passes
-    )
-    return factor if round_factor or len(failing) >= (4 if imprecise else 2) else None
+    # Any single error fits some factor, so ask for several elements or a simple fraction.
+    near = Fraction(factor).limit_denominator(4)
+    is_simple = near not in (0, 1) and replace(measured, result=measured.got / float(near)).passes
+    return factor if is_simple or len(failing) >= (4 if imprecise else 2) else None
 
 
 def _narrower_format(
@@ -169,7 +169,9 @@ def _narrower_format(
     for name in REAL_DTYPES:
         format = format_of(np.dtype(name))
         if format.unit > case.format_of(part).unit and np.array_equal(got.astype(name), got):
-            close = np.median(abs(got - expected) / abs(expected)) < 16 * format.unit
+            close = (
+                np.median(abs(got - expected) / abs(expected)) < limits.CAST_ROUNDINGS * format.unit
+            )
             return name if close and len(np.unique(got)) >= 4 else None
     return None
 
@@ -178,4 +180,5 @@ def _looks_like_noise(case: Case, part: Part, measured: Measurement) -> bool:
     if case.elementwise or measured.got.size < 8 or np.mean(measured.ratio > 1) < 0.5:
         return False
     size = np.linalg.norm(np.where(measured.checked, measured.nearest, 0.0))
-    return bool(np.linalg.norm(measured.error) < 32 * case.format_of(part).unit * size)
+    limit = limits.ACCUMULATOR_ROUNDINGS * case.format_of(part).unit * size
+    return bool(np.linalg.norm(measured.error) < limit)

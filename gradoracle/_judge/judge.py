@@ -1,4 +1,4 @@
-"""Hold a candidate's runs against the oracle's answers, and reach a verdict."""
+"""Compare each run of a candidate with the oracle's answers, and reach a verdict."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,12 +27,12 @@ _TIES = Diagnosis(Cause.INVALID_SUBGRADIENT, "the shares of tied elements do not
 def judge(
     runs: Runs, answers: Answers, relaxed: Callable[[], Answers | None], framework: str
 ) -> Report:
-    """The report for a candidate. `relaxed` gives the answers in the next lower precision."""
-    case, trial = runs.case, _Trial(runs, answers, relaxed)
+    """Write the report. `relaxed` gives the answers for the next lower precision, on a failure."""
+    case, state = runs.case, _Judge(runs, answers, relaxed)
     with np.errstate(all="ignore"):
         for run in runs.runs:
-            trial.compare(*run)
-    checks, notes = coverage.conclude(case, trial.checks, answers.main, trial.findings)
+            state.compare(*run)
+    checks, notes = coverage.conclude(case, state.checks, answers.main, state.findings)
     return Report(
         verdict=worst([check.verdict for check in checks]),
         op=case.op,
@@ -43,13 +43,15 @@ def judge(
         order=case.order,
         seed=case.seed,
         device=answers.device,
-        findings=tuple(trial.findings[part] for part in case.parts() if part in trial.findings),
+        findings=tuple(state.findings[part] for part in case.parts() if part in state.findings),
         checks=tuple(checks),
-        notes=tuple(dict.fromkeys([*trial.notes, *notes])),
+        notes=tuple(dict.fromkeys([*state.notes, *notes])),
     )
 
 
-class _Trial:
+class _Judge:
+    """Collects the checks, findings and notes of a candidate, one run at a time."""
+
     def __init__(self, runs: Runs, answers: Answers, relaxed: Callable[[], Answers | None]) -> None:
         self.case, self.candidate, self.seen = runs.case, runs.candidate, runs.main
         self.answers, self.relax = answers, relaxed
@@ -78,14 +80,14 @@ class _Trial:
                 self.checks[part] = coverage.check(part, measurement)
             elif probe.name == VARIED:
                 self.checks[part] = coverage.weakest(self.checks[part], part, measurement)
-            self.note_excuses(part, measurement, probe)
+            self.note_nonfinite(part, measurement, probe)
             if not measurement.passes and not self.is_wrong(part):
                 self.fail(part, measurement, probe)
         if not probe or probe.zeroed is None:
             self.compare_ties(expected, measured, probe)
 
     def repeats(self, part: Part, got: np.ndarray | None, probe: Probe) -> bool:
-        """Whether a probe gave what is known to pass, or has been judged before."""
+        """Whether a probe's result needs no judging: it is a correct zero, or the main run's."""
         if probe.zeroes(part):
             return got is None
         untied = probe.zeroed is not None or self.answers.main.ties is None
@@ -108,13 +110,13 @@ class _Trial:
         ):
             self.findings[part] = found
 
-    def note_excuses(self, part: Part, measured: Measurement, probe: Probe | None) -> None:
-        may_be_nonfinite = measured.target.may_be_nonfinite
-        if may_be_nonfinite is None or not part.order or (probe and probe.name != ZERO):
+    def note_nonfinite(self, part: Part, measured: Measurement, probe: Probe | None) -> None:
+        nan_ok = measured.target.may_be_nonfinite
+        if nan_ok is None or not part.order or (probe and probe.name != ZERO):
             return
         if not probe and all(v.all() for entry in self.case.vectors_of(part) for v in entry):
             return
-        if np.any(may_be_nonfinite & ~np.isfinite(measured.result) & (measured.target.value == 0)):
+        if np.any(nan_ok & ~np.isfinite(measured.result) & (measured.target.value == 0)):
             self.notes.append(
                 "the candidate is not finite under a zero cotangent where the derivative is "
                 "singular or overflows; strict=True demands 0 at a singular point"
@@ -124,27 +126,27 @@ class _Trial:
         verdict, lower = Verdict.WRONG, self.relaxed
         if lower:
             again = replace(measured, target=self.target(lower, part, probe))
-            # A pass that a wider bound has made meaningless does not count.
+            # The wider bound must still check most elements, or passing it would mean nothing.
             if again.passes and (np.all(again.checked) or 2 * again.count > measured.count):
                 verdict = Verdict.IMPRECISE
-        known = self.circumstance(part, measured, probe)
+        known = self.cotangent_cause(part, measured, probe)
         name = probe.name if probe else None
         self.record(part, finding(self.case, part, measured, verdict, probe=name, known=known))
 
-    def circumstance(
+    def cotangent_cause(
         self, part: Part, measured: Measurement, probe: Probe | None
     ) -> Diagnosis | None:
-        """The cause, if it lies in the cotangents: the failure goes away when they are plain."""
+        """Blame zeros or strides in the cotangents, if the failure goes away without them."""
         if part.mode == "forward" or not part.order:
             return None
         cotangents = (probe or self.case).cotangents[: part.order]
         arrays = [v for entry in cotangents for v in entry]
-        lost = np.isinf(measured.error).reshape(measured.got.shape)
-        if lost.any() and not all(v.all() for v in arrays):
+        nonfinite = np.isinf(measured.error).reshape(measured.got.shape)
+        if nonfinite.any() and not all(v.all() for v in arrays):
             filled = [tuple(np.where(v == 0, v.dtype.type(0.5), v) for v in e) for e in cotangents]
             got = self.candidate.reverse(filled)[part]
-            singular = not np.all(np.isfinite(self.answers.main.targets[part].value[lost]))
-            if singular or self.case.strict or got is None or np.all(np.isfinite(got[lost])):
+            singular = not np.all(np.isfinite(self.answers.main.targets[part].value[nonfinite]))
+            if singular or self.case.strict or got is None or np.all(np.isfinite(got[nonfinite])):
                 return _ZERO_COTANGENT
         if probe and probe.name == STRIDED:
             return _LAYOUT
@@ -161,10 +163,8 @@ class _Trial:
             return
         if not all(measured[part].passes for part in parts):
             return
-        broken, name = (
-            broken_ties(expected.ties, [measured[p] for p in parts]),
-            probe.name if probe else None,
-        )
+        broken = broken_ties(expected.ties, [measured[p] for p in parts])
+        name = probe.name if probe else None
         for part in parts:
             size = measured[part].got.size
             own, broken = broken[broken < size], broken[broken >= size] - size

@@ -1,4 +1,8 @@
-"""Hold one array against its target: the element test, the RMS test and the test of ties."""
+"""Test one array against its target: each element alone, the RMS error, and tied elements.
+
+Errors are measured in units of σ. An element's signal-to-noise ratio (SNR) is |reference| / σ: the
+higher it is, the smaller the relative error that shows there.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,28 +11,25 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gradoracle._core.answers import ELEMENT_SIGMAS, Target, Ties
+from gradoracle._core.arrays import Index, Mask
 from gradoracle._core.blocks import BLOCK, in_blocks
 from gradoracle._core.case import Arrays
 from gradoracle._core.formats import widen
+from gradoracle._judge import limits
 
 T = TypeVar("T")
 
-_RMS_SIGMAS = 2.0
-_NOISE_SIGMAS = 3.0
-"""The most that a sound kernel's own error can hide of a fault, in one element."""
-_SAMPLE = 4096
-
 
 def _rms_limit(count: int) -> float:
-    return _RMS_SIGMAS + 6 / np.sqrt(count)
+    return limits.RMS_SIGMAS + limits.RMS_MARGIN / np.sqrt(count)
 
 
-def _flat(mask: np.ndarray | None) -> Any:
+def _raveled(mask: np.ndarray | None) -> Mask:
     return np.False_ if mask is None else mask.reshape(-1)
 
 
-class _lazy(cached_property[T]):
-    """Without the lock that, until Python 3.12, makes the threads of all blocks take turns."""
+class _cached(cached_property[T]):
+    """`cached_property` without the lock that, before Python 3.12, serialises all threads."""
 
     def __get__(self, instance: Any, owner: Any = None) -> T:  # type: ignore[override]
         if instance is None:
@@ -40,42 +41,42 @@ class _lazy(cached_property[T]):
 class _Extremes(NamedTuple):
     peak: float
     """The largest error / σ."""
-    sharpness: float
-    """The largest |reference| / σ."""
+    snr: float
+    """The largest SNR."""
     ratio: float
-    """error / σ at that sharpest element."""
+    """error / σ at the element with that SNR."""
 
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """The errors of one array, flattened.
+    """The errors of one result against its target, as one-dimensional arrays.
 
-    What a pass needs is found block by block. Only a failure needs arrays of the full size.
+    A pass is decided block by block. Only a failure needs temporaries of the full size.
     """
 
     target: Target
     result: np.ndarray
-    """What the candidate gave, of the target's shape."""
+    """The candidate's array, which has the target's shape."""
     largest: float
     """The largest number of the array's format, at which a kernel may saturate."""
     inputs: Arrays = ()
-    """The inputs, if each element of the array depends on its own alone."""
+    """The inputs of an elementwise operator, by which repeated computations are recognised."""
 
-    @_lazy
+    @_cached
     def got(self) -> np.ndarray:
         """The result in float64."""
         return widen(self.result)
 
-    def _at(self, index: Any) -> "Measurement":
+    def _at(self, index: Index) -> "Measurement":
         return Measurement(
-            self._flat_target.at(index), self.result.reshape(-1)[index], self.largest
+            self._raveled_target.at(index), self.result.reshape(-1)[index], self.largest
         )
 
-    @_lazy
-    def _flat_target(self) -> Target:
+    @_cached
+    def _raveled_target(self) -> Target:
         return self.target.map_arrays(lambda array: array.reshape(-1))
 
-    @_lazy
+    @_cached
     def nearest(self) -> np.ndarray:
         """For each element, the valid answer that is nearest to the candidate's."""
         target, got = self.target, self.got.reshape(-1)
@@ -83,12 +84,12 @@ class Measurement:
             return target.value.reshape(-1)
         low, high = target.low.reshape(-1), target.high.reshape(-1)
         end = np.where(abs(got - low) <= abs(got - high), low, high)
-        nearest = np.where(_flat(target.endpoints_only), end, np.clip(got.real, low, high))
+        nearest = np.where(_raveled(target.endpoints_only), end, np.clip(got.real, low, high))
         return np.where(np.isnan(nearest), target.value.reshape(-1), nearest)
 
-    @_lazy
+    @_cached
     def error(self) -> np.ndarray:
-        """|got − nearest|. Zero where nothing can be judged, and infinite for a NaN that can."""
+        """|got − nearest|. It is 0 where nothing can be judged, and infinite for a wrong NaN."""
         got, nearest, target = self.got.reshape(-1), self.nearest, self.target
         error = abs(got - nearest)
         if target.unchecked is None and error.max(initial=0.0) < np.inf:
@@ -96,10 +97,9 @@ class Measurement:
         if got.dtype.kind == "f":
             saturated = (abs(nearest) > self.largest) & (got * np.sign(nearest) >= self.largest)
             error = np.where(saturated, 0.0, error)
-        error = np.where(
-            np.isfinite(got), error, np.where(_flat(target.may_be_nonfinite), 0.0, np.inf)
-        )
-        unjudged = ~np.isfinite(nearest) | ~np.isfinite(self.sigma) | _flat(target.no_reference)
+        nan_ok = _raveled(target.may_be_nonfinite)
+        error = np.where(np.isfinite(got), error, np.where(nan_ok, 0.0, np.inf))
+        unjudged = ~np.isfinite(nearest) | ~np.isfinite(self.sigma) | _raveled(target.no_reference)
         return np.where(unjudged, 0.0, error)
 
     @property
@@ -107,21 +107,19 @@ class Measurement:
         """Each element's σ."""
         return self.target.sigma.reshape(-1)
 
-    @_lazy
+    @_cached
     def ratio(self) -> np.ndarray:
         """error / σ."""
         ratio = self.error / self.sigma
         return ratio if self.target.unchecked is None else np.where(self.error == 0, 0.0, ratio)
 
-    @_lazy
+    @_cached
     def checked(self) -> Any:
-        """Where the candidate has been put to a real test, or True for everywhere."""
+        """A mask of the elements at which a wrong result would fail, or True for all of them."""
         target = self.target
-        checked = True if target.unchecked is None else ~_flat(target.unchecked)
+        checked = True if target.unchecked is None else ~_raveled(target.unchecked)
         if target.may_be_nonfinite is not None:
-            checked = checked & ~(
-                _flat(target.may_be_nonfinite) & ~np.isfinite(self.result.reshape(-1))
-            )
+            checked = checked & ~_raveled(target.may_be_nonfinite & ~np.isfinite(self.result))
         return checked
 
     @property
@@ -129,61 +127,62 @@ class Measurement:
         """How many elements are checked."""
         return self.result.size if self.checked is True else int(np.count_nonzero(self.checked))
 
-    @_lazy
+    @_cached
     def on_kink(self) -> Any:
         """Where more than one answer is valid."""
         target = self.target
         return False if target.low is None else (target.low < target.high).reshape(-1)
 
-    @_lazy
+    @_cached
     def _extremes(self) -> _Extremes:
         if self.result.size <= BLOCK:
             return self._own_extremes()
         blocks = in_blocks(lambda place: self._at(place)._own_extremes(), self.result.size)
         peak = np.max([block.peak for block in blocks])
-        return blocks[np.argmax([block.sharpness for block in blocks])]._replace(peak=peak)
+        return blocks[np.argmax([block.snr for block in blocks])]._replace(peak=peak)
 
     def _own_extremes(self) -> _Extremes:
         if not self.result.size:
             return _Extremes(0.0, 0.0, 0.0)
-        sharpness = self._sharpness()
-        k = sharpness.argmax()
-        return _Extremes(self.ratio.max(), sharpness[k], self.ratio[k])
+        snr = self._snr()
+        k = snr.argmax()
+        return _Extremes(self.ratio.max(), snr[k], self.ratio[k])
 
     @property
     def peak(self) -> float:
         """The largest error / σ."""
         return float(self._extremes.peak)
 
-    @_lazy
+    @_cached
     def biased(self) -> bool:
-        """Whether the errors, each within its bound, are too large together."""
-        if self.peak <= _RMS_SIGMAS:
+        """Whether the RMS test fails: the errors are each within bounds, but too large together."""
+        if self.peak <= limits.RMS_SIGMAS:
             return False
-        for index in self._panels:
+        for index in self._rms_subsets:
             if np.sqrt(np.mean(np.square(self._at(index).ratio))) > _rms_limit(len(index)):
                 return True
-        return self.peak > _NOISE_SIGMAS and self._worst_line() > 1
+        return self.peak > limits.NOISE_SIGMAS and self._worst_line() > 1
 
     def _worst_line(self) -> float:
-        """The RMS test for each row, column and slice, as a share of its limit.
+        """Return the largest RMS error of any row, column or slice, divided by its limit.
 
-        The other elements would dilute a fault in one line. A line may share one error, such as
-        its normaliser's, so the limit starts from that of one element.
+        In the RMS of the whole array, the other elements would dilute a fault in one row. A row may
+        share a single error, such as its normaliser's, so its limit is higher.
         """
         shape, worst = self.result.shape, 0.0
         usable = np.broadcast_to(self.checked & ~np.asarray(self.on_kink), self.result.size)
         if len(shape) < 2 or not usable.any():
             return worst
-        sharpness = abs(self.target.value.reshape(-1)) / self.sigma
+        snr = abs(self.target.value.reshape(-1)) / self.sigma
         axes = range(len(shape))
         lines = {(k,) for k in axes} | {tuple(j for j in axes if j != k) for k in axes}
-        for chosen in (usable, usable & (sharpness >= np.quantile(sharpness[usable], 0.75))):
+        for chosen in (usable, usable & (snr >= np.quantile(snr[usable], limits.LINE_QUANTILE))):
             squares = np.where(chosen, self.ratio**2, 0.0).reshape(shape)
             for along in lines:
                 count = np.maximum(chosen.reshape(shape).sum(along), 1)
                 rms = np.sqrt(squares.sum(along) / count)
-                worst = max(worst, float(np.max(rms / (_NOISE_SIGMAS + 6 / np.sqrt(count)))))
+                limit = limits.NOISE_SIGMAS + limits.RMS_MARGIN / np.sqrt(count)
+                worst = max(worst, float(np.max(rms / limit)))
         return worst
 
     @property
@@ -191,18 +190,18 @@ class Measurement:
         """Whether rounding explains every error."""
         return self.peak <= ELEMENT_SIGMAS and not self.biased
 
-    @_lazy
-    def _panels(self) -> list[np.ndarray]:
-        """The sets of elements whose RMS is tested: all, and the sharpest quarter and sixteenth.
+    @_cached
+    def _rms_subsets(self) -> list[np.ndarray]:
+        """The indices for the RMS test: all elements, and the subsets with the highest SNR.
 
-        A sample stands for a large array. Elements that repeat one computation repeat one error,
-        and count once. Which elements are chosen never depends on the candidate's errors.
+        A large array is sampled. Elements with equal inputs have equal errors, so they count once.
+        The choice never depends on the candidate's errors.
         """
         value, usable = self.target.value.reshape(-1), self.checked & ~np.asarray(self.on_kink)
         count = np.count_nonzero(usable) if np.ndim(usable) else value.size
-        index = np.arange(min(count, _SAMPLE))
-        if count > _SAMPLE:
-            # Steps of the golden ratio meet all rows and columns alike.
+        index = np.arange(min(count, limits.RMS_SAMPLE))
+        if count > limits.RMS_SAMPLE:
+            # Steps of the golden ratio visit all rows and columns evenly, whatever the shape.
             index = (index * 0.6180339887498949 % 1 * count).astype(int)
         index = np.flatnonzero(usable)[index] if np.ndim(usable) else index
         identity = abs(value[index])
@@ -212,48 +211,45 @@ class Measurement:
         index = index[np.unique(identity, return_index=True)[1]]
         index = index[np.argsort(self.sigma[index] / abs(value[index]), kind="stable")]
         index = index[: max(np.count_nonzero(value[index]), min(len(index), 1))]
-        sizes = [
-            len(index),
-            *(len(index) // share for share in (4, 16) if len(index) >= 32 * share),
-        ]
-        return [index[:size] for size in sizes if size]
+        sizes = [len(index) // k for k in limits.RMS_DIVISORS]
+        return [index[:n] for n in sizes if n >= limits.MIN_SUBSET or 0 < n == len(index)]
 
     @property
     def unconvincing(self) -> bool:
-        """Whether the sharpest element stands above its noise, and still has no right digit."""
-        peak, sharpness, ratio = self._extremes
-        return bool(peak > _RMS_SIGMAS and sharpness > _NOISE_SIGMAS and ratio > 0.9 * sharpness)
+        """Whether even the element with the best SNR has no correct digit, though it passes."""
+        peak, snr, ratio = self._extremes
+        above_noise = peak > limits.RMS_SIGMAS and snr > limits.NOISE_SIGMAS
+        return bool(above_noise and ratio > limits.NO_CORRECT_DIGIT * snr)
 
-    def _sharpness(self) -> np.ndarray:
-        """|reference| / σ, and 0 where an element proves nothing."""
-        sharpness = abs(self.target.value.reshape(-1)) / self.sigma
+    def _snr(self) -> np.ndarray:
+        """Return |reference| / σ, with 0 for elements that are unchecked or on a kink."""
+        snr = abs(self.target.value.reshape(-1)) / self.sigma
         if self.checked is True and self.on_kink is False:
-            return sharpness
-        return np.where(self.checked & ~np.asarray(self.on_kink), sharpness, 0.0)
+            return snr
+        return np.where(self.checked & ~np.asarray(self.on_kink), snr, 0.0)
 
     def power(self) -> float | None:
-        """The smallest error, as a share of every element, that is sure to fail."""
-        sharpest = self._extremes.sharpness
-        if not sharpest > 0:
+        """Return the smallest relative error, common to all elements, that is sure to fail."""
+        best_snr = self._extremes.snr
+        if not best_snr > 0:
             return None
-        power = (ELEMENT_SIGMAS + _NOISE_SIGMAS) / sharpest
-        if power > 1e-4:  # Below that, a finer figure is not worth a sort.
-            for index in self._panels:
-                rms = np.sqrt(np.mean(np.square(self._at(index)._sharpness())))
-                power = min(power, (_rms_limit(len(index)) + 1.5) / rms)
+        power = (ELEMENT_SIGMAS + limits.NOISE_SIGMAS) / best_snr
+        if power > limits.REFINE_POWER_ABOVE:
+            for index in self._rms_subsets:
+                rms = np.sqrt(np.mean(np.square(self._at(index)._snr())))
+                power = min(power, (_rms_limit(len(index)) + limits.POWER_MARGIN) / rms)
         return float(power)
 
 
 def broken_ties(ties: Ties, gradients: list[Measurement]) -> np.ndarray:
-    """The elements, in the joined gradients, that each lie in range but are not valid together."""
+    """Find tied elements whose gradients are each in range, but are not valid together."""
     error = np.concatenate([(m.got - m.target.value).reshape(-1) for m in gradients])
     error = np.where(np.isfinite(error), error, 0.0)
     sigma = np.concatenate([m.sigma for m in gradients])
-    whitened = np.nan_to_num(error[ties.span_index] / sigma[ties.span_index])
-    free = np.einsum("gmr,gm->gr", ties.span_basis, whitened)
-    rest = abs(whitened - np.einsum("gmr,gr->gm", ties.span_basis, free))
-    # Projecting in float64 has an error of its own, which matters if the candidate is as precise.
-    slack = 2.0**-48 * np.linalg.norm(whitened, axis=-1, keepdims=True)
+    scaled = np.nan_to_num(error[ties.span_index] / sigma[ties.span_index])
+    free = np.einsum("gmr,gm->gr", ties.span_basis, scaled)
+    rest = abs(scaled - np.einsum("gmr,gr->gm", ties.span_basis, free))
+    slack = limits.PROJECTION_ERROR * np.linalg.norm(scaled, axis=-1, keepdims=True)
     outside = ties.span_index[rest > ELEMENT_SIGMAS + slack]
 
     index, label = ties.sum_index, ties.sum_label
@@ -261,10 +257,9 @@ def broken_ties(ties: Ties, gradients: list[Measurement]) -> np.ndarray:
         return np.unique(outside)
     ranges = [(m.target.low, m.target.high) for m in gradients]
     width = np.concatenate([np.ravel(np.subtract(high, low)) for low, high in ranges])  # type: ignore[arg-type]
-    own = ties.sum_sigma + sigma[index] * np.minimum(3 * abs(error[index]) / width[index], 1)
-    # Equal shares are rounded alike, so their errors may add up in full.
-    allowed = np.maximum(
-        ELEMENT_SIGMAS * np.sqrt(np.bincount(label, own**2)), 2 * np.bincount(label, own)
-    )
-    leaking = abs(np.bincount(label, error[index])) > allowed
-    return np.union1d(outside, index[leaking[label]])
+    share = np.minimum(limits.TIE_SHARE_SLOPE * abs(error[index]) / width[index], 1)
+    own = ties.sum_sigma + sigma[index] * share
+    independent = ELEMENT_SIGMAS * np.sqrt(np.bincount(label, own**2))
+    allowed = np.maximum(independent, limits.TIE_SUM_SIGMAS * np.bincount(label, own))
+    wrong_sum = abs(np.bincount(label, error[index])) > allowed
+    return np.union1d(outside, index[wrong_sum[label]])

@@ -1,4 +1,4 @@
-"""A few lines of Python that show a failure again."""
+"""Write a few lines of Python that reproduce a failure."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from gradoracle._core.case import Arrays, Case
 from gradoracle._core.formats import widen
 from gradoracle._core.report import Cause, Finding
 
-_SPELLED_OUT = 64
-"""Arrays with more elements than this, all together, are named and not printed."""
+_MAX_PRINTED = 64
+"""Inputs with more elements than this in total are described in a comment, and not printed."""
 
 
 def _literal(array: np.ndarray) -> str:
@@ -24,16 +24,13 @@ def _entry(entry: Arrays) -> str:
     return _literal(entry[0]) if len(entry) == 1 else f"({', '.join(map(_literal, entry))})"
 
 
-def _stands_alone(case: Case, finding: Finding) -> bool:
-    """Whether the worst element would fail without the others."""
-    if (
-        not case.elementwise
-        or finding.index is None
-        or finding.cause in (Cause.LAYOUT, Cause.REGION)
-    ):
+def _fails_alone(case: Case, finding: Finding) -> bool:
+    """Whether the worst element would still fail as an input of one element."""
+    depends_on_position = finding.cause in (Cause.LAYOUT, Cause.REGION)
+    if not case.elementwise or finding.index is None or depends_on_position:
         return False
-    flat = np.ravel_multi_index(finding.index, case.inputs[0].shape) if finding.index else 0
-    return any(k == flat and not error <= bound for k, error, bound in finding.errors)
+    position = np.ravel_multi_index(finding.index, case.inputs[0].shape) if finding.index else 0
+    return any(k == position and not error <= bound for k, error, bound in finding.errors)
 
 
 def reproducer(case: Case, finding: Finding, op: str, arguments: dict[str, str]) -> str:
@@ -41,7 +38,7 @@ def reproducer(case: Case, finding: Finding, op: str, arguments: dict[str, str])
     dense = all(x.flags.c_contiguous for x in case.inputs)
     # A wrong value may come from the inputs' strides, which a literal does not have.
     literal = dense or finding.order > 0
-    if literal and _stands_alone(case, finding):
+    if literal and _fails_alone(case, finding):
         case = case.map_arrays(lambda array: array[finding.index].reshape(1))
     order = max(finding.order, 1)
     defaults = tuple(i for i, x in enumerate(case.inputs) if x.dtype.kind not in "biu")
@@ -55,13 +52,13 @@ def reproducer(case: Case, finding: Finding, op: str, arguments: dict[str, str])
         "seed": case.seed,
     }
     texts = {**arguments, **{key: repr(v) for key, v in options.items() if v is not None}}
-    if not literal or sum(x.size for x in case.inputs) > _SPELLED_OUT:
+    if not literal or sum(x.size for x in case.inputs) > _MAX_PRINTED:
         arrays = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in case.inputs)
         lines = [f"# inputs, and any cotangents, as in the failing call: {arrays}"]
     else:
         lines = [f"inputs = [{', '.join(map(_literal, case.inputs))}]"]
         cotangents = case.cotangents[:order] if finding.order and finding.mode == "reverse" else ()
-        if 0 < sum(v.size for entry in cotangents for v in entry) <= 2 * _SPELLED_OUT:
+        if 0 < sum(v.size for entry in cotangents for v in entry) <= 2 * _MAX_PRINTED:
             lines.append(f"cotangents = [{', '.join(map(_entry, cotangents))}]")
             texts["cotangents"] = "cotangents"
     call = ", ".join([op, "inputs", *(f"{key}={text}" for key, text in texts.items())])

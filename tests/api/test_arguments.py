@@ -1,4 +1,4 @@
-"""Input as people give it: it works, or the error names the cause."""
+"""Every form of input either works, or raises an error that names the cause."""
 
 import inspect
 import subprocess
@@ -174,7 +174,7 @@ def test_a_changed_closure_is_traced_again():
     assert reference(definition, [1.0]).grad() == 3
 
 
-def test_a_namesake_of_a_library_function_keeps_its_own_meaning():
+def test_a_function_named_like_a_library_function_keeps_its_own_meaning():
     @jax.jit
     def hypot(a, b):
         return a * b
@@ -256,7 +256,7 @@ X = torch.tensor(GRID)
         ("sin", [X.to(torch.float8_e5m2)], {}, "input 0 is float8_e5m2"),
         ("sin", [np.broadcast_to(0.5, (2**40,))], {}, "the limit is"),
         ("sin", [X], {"cotangents": [[1.0, 0.0]]}, r"cotangents\[0\] has shape \(2,\)"),
-        ("sin", [X], {"cotangents": [X, X]}, "one entry an order"),
+        ("sin", [X], {"cotangents": [X, X]}, "one entry per order"),
         ("sin", [X], {"cotangents": [X * torch.nan]}, "must be finite"),
         ("sin", [X], {"precision": "float8"}, "unknown precision"),
         ("sin", [X], {"seed": -1}, "seed must be"),

@@ -1,4 +1,4 @@
-"""Complex dtypes, in each framework's convention, and factorisations with an open gauge."""
+"""Complex gradients in each framework's convention, and factorisations that are not unique."""
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +121,7 @@ def test_factorisations_pass_as_operators_and_as_plain_candidates(name, dtype):
         assert report.ok, report
 
 
-def test_another_gauge_passes_and_another_vector_does_not():
+def test_a_vector_of_another_phase_passes_and_a_different_vector_does_not():
     def turned(a):
         values, vectors = torch.linalg.eigh(a)
         return values, vectors * torch.exp(1j * values)

@@ -81,7 +81,7 @@ def test_a_wrong_custom_jvp_is_wrong_in_both_modes():
     assert {f.mode for f in report.findings} == {"forward", "reverse"}
 
 
-def test_a_frozen_slope_shows_only_at_order_two():
+def test_a_detached_slope_shows_only_at_order_two():
     frozen = jax_sine(lambda x: jax.lax.stop_gradient(jnp.cos(x)))
     assert compare("sin", [X], candidate=frozen, mode="forward").ok
     report = compare("sin", [X], candidate=frozen, mode="forward", order=2)

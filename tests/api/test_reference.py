@@ -28,13 +28,13 @@ def test_the_third_derivative_of_arcsin():
         (lambda x: lax.map(jnp.sqrt, x), 0.0),
     ],
 )
-def test_a_zero_cotangent_annihilates_a_singularity(op, singular):
+def test_a_zero_cotangent_gives_zero_at_a_singularity(op, singular):
     found = reference(op, [[0.5, singular]], order=3, cotangents=[[1.0, 0.0]])
     for order in (1, 2, 3):
         assert found.grad(order)[1] == 0 and np.isfinite(found.grad(order)[0])
 
 
-def test_a_computed_zero_does_not():
+def test_a_computed_zero_times_infinity_is_undetermined():
     assert np.isnan(reference(lambda x: jnp.sqrt(x) ** 2, [0.0]).grad())
 
 
@@ -97,7 +97,7 @@ def test_random_numbers_in_the_definition():
         (lambda x: (1 - jnp.cos(x)) / x**2, 1e-9, 1),
     ],
 )
-def test_no_wrong_number_where_we_cannot_be_right(function, x, order):
+def test_an_undetermined_reference_is_nan(function, x, order):
     assert np.isnan(reference(function, [x], order=order).grad(order))
 
 
@@ -106,7 +106,7 @@ def test_inputs_are_rounded_first_and_subnormals_kept():
     assert reference("log", [np.float32(1e-42)]).grad() == 1 / float(np.float32(1e-42))
 
 
-def test_blocks_join_up():
+def test_a_long_array_is_right_across_its_blocks():
     x = np.linspace(-1, 1, 70_001).reshape(1, -1)
     np.testing.assert_allclose(reference("abs", [x]).grad(), np.sign(x), rtol=0)
 

@@ -73,12 +73,12 @@ def distribution(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def test_its_name_is_a_framework():
+def test_a_registered_name_works_as_a_framework():
     assert gradoracle.compare("sin", [X], framework="ComplexStep").ok
 
 
 @pytest.mark.parametrize("python", [None, sys.executable], ids=["here", "there"])
-def test_it_is_judged_like_any_other(python):
+def test_a_registered_adapter_is_judged_like_any_other(python):
     adapter = gradoracle.adapter("complexstep", python=python)  # Not installed for the worker.
 
     def verdict(op, inputs, **options):
@@ -92,7 +92,7 @@ def test_it_is_judged_like_any_other(python):
     assert verdict("cos", [X]) == "unsupported"
 
 
-def test_it_cannot_replace_one_of_ours():
+def test_a_registered_adapter_cannot_replace_a_built_in_one():
     assert gradoracle.adapter("jax").name == "jax"
 
 

@@ -1,4 +1,4 @@
-"""Each run of a candidate stands alone, whatever the kernel does with memory."""
+"""No run of a candidate affects another, whatever the kernel does with memory."""
 
 import numpy as np
 import pytest

@@ -31,7 +31,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("cause", FAULTS)
-def test_cause(cause):
+def test_each_cause_is_recognised(cause):
     report = compare("sin", [X], candidate=FAULTS[cause])
     assert not report and causes(report) == {cause}, report
 
@@ -57,7 +57,7 @@ def test_the_factor_and_the_region_are_given():
     assert "all in [17:20, :]" in str(compare("sin", [X], candidate=FAULTS["region"]))
 
 
-def test_one_element_is_too_little_evidence_for_an_odd_factor():
+def test_one_element_is_too_little_evidence_for_an_arbitrary_factor():
     assert causes(compare("sin", [X[0, :1]], candidate=FAULTS["scale"])) == {"unknown"}
 
 
@@ -133,8 +133,8 @@ def test_a_zero_cotangent_at_a_singular_point_is_a_note_unless_strict():
     report = compare("arcsin", **options)
     assert report.ok and "strict=True" in str(report)
     assert causes(compare("arcsin", **options, strict=True)) == {"nan-at-zero-cotangent"}
-    careful = kernel(torch.asin, lambda g, y, x: torch.where(g == 0, 0, g * torch.rsqrt(1 - x * x)))
-    assert compare("arcsin", **options, candidate=careful, strict=True)
+    guarded = kernel(torch.asin, lambda g, y, x: torch.where(g == 0, 0, g * torch.rsqrt(1 - x * x)))
+    assert compare("arcsin", **options, candidate=guarded, strict=True)
 
 
 def test_zero_cotangents_from_the_caller_hide_no_fault():
@@ -142,7 +142,7 @@ def test_zero_cotangents_from_the_caller_hide_no_fault():
 
 
 @pytest.mark.parametrize("factor", [0, -1, 2])
-def test_nor_do_ones_under_which_the_gradient_vanishes(factor):
+def test_cotangents_of_ones_hide_no_fault_though_the_gradient_vanishes(factor):
     options = {"inputs": [X], "cotangents": [torch.ones(20, 8)]}
     assert compare("softmax", **options).power < 1e-4
     faulty = tampered(lambda x: x.softmax(-1), lambda grad: factor * grad)
@@ -162,7 +162,7 @@ def test_a_zero_cotangent_makes_no_case_conclusive():
     assert compare("arcsin", [x], cotangents=[0.0]).verdict == "inconclusive"
 
 
-def test_a_gradient_without_a_right_digit_does_not_pass_on_its_bound():
+def test_a_gradient_with_no_correct_digit_never_passes():
     x = torch.linspace(2.2, 3, 16).bfloat16()
     assert compare("tanh", [x])
     assert not compare("tanh", [x], candidate=lambda x: x.tanh().detach())
@@ -188,7 +188,7 @@ def test_a_candidate_that_is_falsy_or_returns_no_array():
         compare("sin", [X], candidate=lambda x: None)
 
 
-def test_the_where_trap_is_a_fault_of_the_candidate():
+def test_a_nan_from_the_unselected_branch_of_where_is_a_fault():
     report = compare(
         lambda x: jnp.where(x > 5, 3 * x, jnp.exp(x)),
         [torch.tensor([900.0], dtype=torch.float64)],
@@ -230,7 +230,7 @@ def test_a_once_differentiable_backward_is_unsupported_at_order_two():
     assert [c.verdict for c in report.checks if c.order < 2] == ["pass", "pass"]
 
 
-def test_a_pass_states_a_power_that_it_has():
+def test_a_fault_of_the_stated_power_is_caught():
     report = assert_gradients("sin", [X.bfloat16()])
     assert 2**-8 < report.power < 0.05 and "would have been seen" in str(report)
     faulty = tampered(torch.sin, lambda grad: (grad.float() * (1 + report.power)).bfloat16())

@@ -113,7 +113,7 @@ def test_cumprod_by_division_passes_at_order_two(dtype):
     ],
 )
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_subgradient_and_nothing_else(op, forward, kink, valid, invalid, dtype):
+def test_every_subgradient_passes_and_nothing_else_does(op, forward, kink, valid, invalid, dtype):
     x = t([kink], dtype)
     for slope in valid:
         assert compare(op, [x], candidate=with_slope_at(forward, kink, slope))
@@ -131,8 +131,8 @@ def test_strict_demands_accurate_tails(name):
 
 
 def test_strict_passes_an_accurate_tail():
-    careful = kernel(torch.tanh, lambda grad, y, x: grad / x.cosh() ** 2)
-    assert compare("tanh", [t([25.0, 0.3], F64)], candidate=careful, strict=True)
+    stable = kernel(torch.tanh, lambda grad, y, x: grad / x.cosh() ** 2)
+    assert compare("tanh", [t([25.0, 0.3], F64)], candidate=stable, strict=True)
 
 
 @pytest.mark.parametrize("factor", [0, -1, 2])
@@ -212,7 +212,7 @@ def test_elements_lost_in_noise_set_no_scale_for_the_others(size, factor):
     assert compare("inv", [a], candidate=candidate).verdict == "inconclusive"
 
 
-def test_a_nan_in_one_row_leaves_a_normwise_bound_to_the_others():
+def test_a_nan_in_one_row_does_not_spoil_the_normwise_bound_of_the_others():
     x = torch.randn(8, 16, generator=torch.Generator().manual_seed(0))
     x[0, 0] = torch.nan
     report = compare(

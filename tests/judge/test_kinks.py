@@ -124,7 +124,7 @@ def test_higher_orders_are_not_judged_on_a_kink():
     assert report.ok and "no right answer" in str(report)
 
 
-def test_nor_under_broadcasting():
+def test_higher_orders_are_not_judged_on_a_kink_under_broadcasting():
     inputs = [torch.tensor([[0.0], [0.5], [-2.0]]), torch.tensor([1.0, -1.0])]
     assert compare("copysign", inputs, order=2)  # PyTorch's second derivative is NaN at 0.
 

@@ -8,7 +8,7 @@ from tests.kernels import DTYPES, kernel, tampered
 
 
 def in_float32_or_better(function):
-    """`function`, as a kernel that loads wide and rounds its results once."""
+    """Wrap `function` as a kernel that computes in a wider dtype and rounds its results once."""
 
     def fused(*tensors):
         dtype = tensors[-1].dtype
