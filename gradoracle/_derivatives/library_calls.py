@@ -34,7 +34,7 @@ def computes(callee: Any, rule: Callable[..., Any]) -> bool:
     operands = [widen(random.uniform(0.1, 0.9, t.shape).astype(t.dtype)) for t in types]
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
         interpreter = ErrorInterpreter(
-            Arithmetic(FLOAT64), track_error=False, reaches=defaultdict(float)
+            Arithmetic(FLOAT64), track_error=False, margins=defaultdict(float)
         )
         got, wanted = (
             replace(interpreter, branches={}).run(flatten(jaxpr), list(map(Tracked, operands)))

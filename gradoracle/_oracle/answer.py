@@ -1,4 +1,4 @@
-"""What the rest of the package asks of the oracle."""
+"""The oracle's entry points: `oracle` for `compare`, and `values` for `reference`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,15 +14,12 @@ from gradoracle._core.formats import FLOAT32, FLOAT64, TF32, finest, widen
 from gradoracle._derivatives.definition import Definition
 from gradoracle._oracle import devices, passes, targets
 from gradoracle._oracle.blocks import Joined, map_blocks
+from gradoracle._oracle.constants import MAX_ABSOLUTE_ERROR, MAX_RELATIVE_ERROR
 from gradoracle._oracle.problem import Problem
 
-_LADDER = {FLOAT64: replace(FLOAT32, floor=FLOAT64.floor), FLOAT32: TF32}
-"""The next lower precision, in the same range."""
+_NEXT_LOWER = {FLOAT64: replace(FLOAT32, floor=FLOAT64.floor), FLOAT32: TF32}
+"""The next lower precision of each format. The range stays the same."""
 _JUMPS = {"ceil", "division", "floor", "round"}
-_DOUBT = 1e-4
-"""A reference whose own bound exceeds this share of it is undetermined."""
-_ABSOLUTE_DOUBT = 1e-9
-"""Unless, as at a root, the bound is below this share of the cotangents or other elements."""
 
 
 @contextmanager
@@ -31,7 +28,7 @@ def _on_host() -> Iterator[None]:
         yield
 
 
-def _walked(problem: Problem, device: str) -> Expected:
+def _targets(problem: Problem, device: str) -> Expected:
     first = devices.first_pass(problem, device)
     with _on_host():
         return targets.expect(problem, first)
@@ -40,14 +37,14 @@ def _walked(problem: Problem, device: str) -> Expected:
 def _expect(
     problem: Problem, device: str, probe: Case | None = None
 ) -> tuple[Expected, Expected | None]:
-    """A problem's targets, and those of its broadcast probe if they follow from them."""
+    """Compute the targets, and the probe's too if they can be had by rescaling those."""
     if not problem.derivatives.elementwise:
-        return _walked(problem, device), None
-    x = problem.case.inputs[0]
-    main, broadcast = Joined(x.shape, x.size), Joined(x.shape, x.size)
+        return _targets(problem, device), None
+    shape = problem.case.inputs[0].shape
+    main, broadcast = Joined(shape), Joined(shape)
 
     def work(place: slice, block: Problem) -> bool:
-        main.add(place, expected := _walked(block, device))
+        main.add(place, expected := _targets(block, device))
         with np.errstate(all="ignore"):
             rescaled = probe and targets.rescaled(block, expected, probe)
         if rescaled:
@@ -72,7 +69,7 @@ def _answer(problem: Problem, definition: Definition, device: str) -> Answers:
 
 
 def oracle(definition: Definition, case: Case, device: str = "cpu") -> Oracle:
-    """The answers to a case, for later. A definition that has no derivative is refused now."""
+    """Return an `Oracle` that answers on demand. Raise now if the definition has no derivative."""
     definition.derivatives(case)
     shapes = [(case.inputs[0] if case.elementwise else y).shape for y in definition.outputs]
     return Oracle(
@@ -81,24 +78,24 @@ def oracle(definition: Definition, case: Case, device: str = "cpu") -> Oracle:
 
 
 def answer(definition: Definition, case: Case, device: str = "cpu") -> Answers:
-    """The targets of a case and of its broadcast probe."""
+    """Compute the targets of a case and of its broadcast probe."""
     return _answer(Problem.of(definition.derivatives(case), case), definition, device)
 
 
 def relaxed(definition: Definition, case: Case) -> Answers | None:
-    """The answers one step down the ladder float64, float32, tf32, if there is such a step."""
+    """Compute the answers for the next lower precision, or return None if there is none."""
     problem = Problem.of(definition.derivatives(case), case)
     format = problem.claimed or finest(map(case.format_of, case.parts()))
     # In tf32 a quotient of 400 may be off by one. That is a wrong answer, not an imprecise one.
-    if format not in _LADDER or (
+    if format not in _NEXT_LOWER or (
         format is FLOAT32 and problem.derivatives.program.names() & _JUMPS
     ):
         return None
-    return _answer(replace(problem, claimed=_LADDER[format]), definition, "cpu")
+    return _answer(replace(problem, claimed=_NEXT_LOWER[format]), definition, "cpu")
 
 
 def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part, np.ndarray]:
-    """Every part's reference value alone: NaN wherever it is undetermined."""
+    """Compute every part's reference value, without its bound. NaN means undetermined."""
 
     def determine(problem: Problem) -> dict[Part, np.ndarray]:
         first = devices.first_pass(problem, device)
@@ -114,6 +111,7 @@ def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part
 
 
 def _determined(problem: Problem, found: passes.Pass) -> dict[Part, np.ndarray]:
+    """Put NaN wherever cancellation, a kink or the function's domain leaves no certain value."""
     surveyed = passes.survey_kinks(problem, found)
     results, outside = {}, np.False_
     for part, (value, sigma, _) in found.readings.items():
@@ -121,12 +119,12 @@ def _determined(problem: Problem, found: passes.Pass) -> dict[Part, np.ndarray]:
             outside = outside | np.isnan(value)
         # Cancellation in the definition itself can leave few correct digits.
         bound, size = ELEMENT_SIGMAS * sigma, abs(value)
-        lost = np.isfinite(value) & ~(bound <= _DOUBT * size)
+        lost = np.isfinite(value) & ~(bound <= MAX_RELATIVE_ERROR * size)
         if lost.any():
             scale = targets.scale(problem, part)
             if not problem.derivatives.elementwise:
                 scale = max(scale, size.max(initial=0.0, where=np.isfinite(value) & ~lost))
-            lost &= ~(bound <= max(_ABSOLUTE_DOUBT * scale, 1e-300))
+            lost &= ~(bound <= max(MAX_ABSOLUTE_ERROR * scale, 1e-300))
         undefined = outside
         for entry in problem.case.vectors_of(part) if outside.any() else ():
             undefined = undefined & np.any(entry, 0)  # A zero cotangent gives 0 even there.
@@ -135,11 +133,10 @@ def _determined(problem: Problem, found: passes.Pass) -> dict[Part, np.ndarray]:
             index, spread = surveyed[0], surveyed[1].spreads[part]
             own, slack = value[index].real, ELEMENT_SIGMAS * spread.sigma
             if part.order == 1:  # Any subgradient will do.
-                astray = (own < spread.low - slack) | (own > spread.high + slack)
+                invalid = (own < spread.low - slack) | (own > spread.high + slack)
             else:
-                astray = np.maximum(spread.high - own, own - spread.low) > slack
-            value[index] = np.where(
-                astray | (spread.broken & np.isfinite(own)), np.nan, value[index]
-            )
+                invalid = np.maximum(spread.high - own, own - spread.low) > slack
+            invalid = invalid | (spread.broken & np.isfinite(own))
+            value[index] = np.where(invalid, np.nan, value[index])
         results[part] = value
     return results

@@ -1,5 +1,6 @@
-"""Run an elementwise problem flat and in blocks, so that time and memory stay linear."""
+"""Split an elementwise problem into one-dimensional blocks, to keep its temporaries small."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -23,17 +24,17 @@ def _flattened(problem: Problem) -> Problem:
 
 
 def blocks(problem: Problem, size: int) -> Iterator[tuple[slice, Problem]]:
-    """The blocks of an elementwise problem, each with its place."""
-    flat = _flattened(problem)
-    return ((place, flat.subset(place)) for place in places(flat.case.inputs[0].size, size))
+    """Yield the slice and the subproblem of each block."""
+    raveled = _flattened(problem)
+    return ((place, raveled.subset(place)) for place in places(raveled.case.inputs[0].size, size))
 
 
 def map_blocks(problem: Problem, work: Callable[[slice, Problem], T], size: int | None) -> list[T]:
-    """`work` for each of those, on several threads."""
-    flat, count = _flattened(problem), problem.case.inputs[0].size
+    """Call `work` with the slice and the subproblem of each block, on several threads."""
+    raveled, count = _flattened(problem), problem.case.inputs[0].size
 
     def block(place: slice) -> T:
-        return work(place, flat if place == slice(0, count) else flat.subset(place))
+        return work(place, raveled if place == slice(0, count) else raveled.subset(place))
 
     return in_blocks(block, count, size)
 
@@ -41,16 +42,16 @@ def map_blocks(problem: Problem, work: Callable[[slice, Problem], T], size: int 
 class Joined:
     """The targets of an elementwise problem, which threads fill in block by block."""
 
-    def __init__(self, shape: tuple[int, ...], count: int) -> None:
-        self.shape, self.count = shape, count
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape, self.count = shape, math.prod(shape)
         self._arrays: dict[Part, dict[str, Any]] = {}
-        self._unkinked: list[tuple[Part, slice]] = []
+        self._without_range: list[tuple[Part, slice]] = []
         self._spans: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._only: Expected | None = None
         self._lock = threading.Lock()
 
     def add(self, place: slice, expected: Expected) -> None:
-        """Take one block."""
+        """Store the targets of one block."""
         if place == slice(0, self.count):
             self._only = expected
             return
@@ -58,7 +59,7 @@ class Joined:
             for name, block in target.arrays().items():
                 self._whole(part, name, block.dtype)[place] = block
             if target.low is None:
-                self._unkinked.append((part, place))
+                self._without_range.append((part, place))
         if expected.ties is not None:
             which, element = np.divmod(expected.ties.span_index, place.stop - place.start)
             index = which * self.count + place.start + element
@@ -72,18 +73,18 @@ class Joined:
             return arrays[name]
 
     def expected(self) -> Expected:
-        """The whole, once every block has come."""
-        flat = self._only or self._joined()
+        """Return the targets of the whole problem. Call this after every block has been added."""
+        raveled = self._only or self._joined()
         if len(self.shape) == 1:
-            return flat
+            return raveled
         shaped = {
             part: target.map_arrays(lambda array: array.reshape(self.shape))
-            for part, target in flat.targets.items()
+            for part, target in raveled.targets.items()
         }
-        return Expected(shaped, flat.ties)
+        return Expected(shaped, raveled.ties)
 
     def _joined(self) -> Expected:
-        for part, place in self._unkinked:
+        for part, place in self._without_range:
             if "low" in (arrays := self._arrays[part]):
                 arrays["low"][place] = arrays["high"][place] = arrays["value"][place]
         targets = {part: Target(**arrays) for part, arrays in self._arrays.items()}

@@ -1,14 +1,14 @@
-"""Where the oracle runs, and the walk compiled for a device other than the host."""
+"""Choose where the oracle runs, and compile its first pass for a device such as a GPU."""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gradoracle._core.formats import FLOAT64, is_floating, widen
+from gradoracle._graph.types import Array
 from gradoracle._oracle import passes
 from gradoracle._oracle.problem import Problem, Reading
 from gradoracle.adapters.jax import find_device
@@ -18,7 +18,7 @@ _DEVICE_BLOCKS = (2**12, 2**16, 2**20)
 
 
 def choose_device(asked: str | None, inputs: Iterable[str | None] = ()) -> str:
-    """The device asked for, which must exist; else the inputs', if JAX reaches it; else the CPU."""
+    """Return the device asked for, or else the inputs' if JAX can use it, or else the CPU."""
     if asked is not None:
         find_device(str(asked), "the oracle")
         return str(asked).lower().replace("cpu:0", "cpu")
@@ -43,9 +43,9 @@ class CompiledPass:
         # Only dtypes and ranks matter from here on, and the caller's arrays must not be kept.
         case = problem.case.map_arrays(lambda array: np.zeros((1,) * array.ndim, array.dtype))
         self.problem, self.estimated = replace(problem, case=case), False
-        self.function = jax.jit(self._walk)
+        self.function = jax.jit(self._run)
 
-    def _walk(self, *values: Any) -> tuple[list[Reading], Any]:
+    def _run(self, *values: Array) -> tuple[list[Reading], Array]:
         with np.errstate(all="ignore"):
             found = passes.run(self.problem, jnp, values)
         self.estimated = found.estimated
@@ -53,15 +53,15 @@ class CompiledPass:
 
 
 def first_pass(problem: Problem, device: str) -> passes.Pass | None:
-    """The value and σ from a device. None if the host is to do the work.
+    """Compute the values and σ on a device, or return None if NumPy must do the work.
 
-    The rarer passes, for structural zeros and for kinks, always run on the host.
+    The passes for structural zeros and for kinks are rarely needed, and always run in NumPy.
     """
     if device == "cpu":
         return None
     arrays, elementwise = problem.arrays(), problem.derivatives.elementwise
     values, size = list(map(widen, arrays)), arrays[0].size
-    # XLA may flush the subnormals of float64. Those of narrower dtypes are normal in it.
+    # XLA may flush float64 subnormals to 0. Subnormals of narrower dtypes are normal in float64.
     if not size or any(is_floating(v.dtype) and v[abs(v) < FLOAT64.floor].any() for v in values):
         return None
     if elementwise:

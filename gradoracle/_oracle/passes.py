@@ -1,4 +1,4 @@
-"""The walks that a problem needs: always a plain one, and more where that leaves doubt."""
+"""Run a problem's program: once always, and again if a result is not finite or is on a kink."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from gradoracle._core.arrays import Index
 from gradoracle._core.case import Part
 from gradoracle._core.formats import FLOAT16
+from gradoracle._graph.types import Array, Namespace
 from gradoracle._oracle.problem import Problem, Reading
 from gradoracle._oracle.subgradients import sampling
 from gradoracle._rounding import ErrorInterpreter, ProductInterpreter
@@ -15,11 +17,11 @@ from gradoracle._rounding import ErrorInterpreter, ProductInterpreter
 
 @dataclass
 class Pass:
-    """What walking a problem found."""
+    """The results of running a problem's program."""
 
     readings: dict[Part, Reading]
     opened: Any
-    """Whether a branch is open: for each element of an elementwise problem, or for the whole."""
+    """Whether a branch could go either way: per element if the problem is elementwise."""
     estimated: bool = False
     track_zeros: bool = False
     rescued: dict[Part, np.ndarray] | None = None
@@ -32,21 +34,20 @@ class Pass:
 
 def run(
     problem: Problem,
-    xp: Any = np,
-    values: Sequence[Any] | None = None,
+    xp: Namespace = np,
+    values: Sequence[Array] | None = None,
     *,
     track_zeros: bool = False,
     zero_vectors: bool = False,
 ) -> Pass:
-    """Walk a problem, once for each format that its parts are in."""
+    """Run a problem's program, once for each format among its parts."""
     arithmetics = {part: problem.arithmetic(part) for part in problem.derivatives.parts}
     found, readings = Pass({}, np.False_, track_zeros=track_zeros), {}
     plain = problem.derivatives.elementwise and xp is np and not track_zeros
     for arithmetic in dict.fromkeys(arithmetics.values()):
-        # In float16 nearly every product has elements close to underflow.
-        kind = (
-            ProductInterpreter if plain and arithmetic.target is not FLOAT16 else ErrorInterpreter
-        )
+        # The shortcut for products rarely applies in float16, where most come near underflow.
+        fast = plain and arithmetic.target is not FLOAT16
+        kind = ProductInterpreter if fast else ErrorInterpreter
         interpreter = kind(arithmetic, xp, track_zeros=track_zeros)
         readings[arithmetic] = problem.read(interpreter, values, zero_vectors=zero_vectors)
         for near in interpreter.branches.values():
@@ -57,7 +58,7 @@ def run(
 
 
 def settle(problem: Problem, first: Pass | None = None) -> Pass:
-    """The first pass or, if anything in it is not finite, one with structural zeros."""
+    """Return the first pass if it is all finite, or else run again with structural zeros."""
     first = first or run(problem)
     if first.is_finite():
         return first
@@ -70,14 +71,14 @@ def settle(problem: Problem, first: Pass | None = None) -> Pass:
             for part, reading in found.readings.items()
         }
     for part, reading in found.readings.items():
-        if part.order == 0:  # Values follow IEEE arithmetic, in which no zero is structural.
+        if part.order == 0:  # The forward value follows IEEE arithmetic, where 0 × ∞ is NaN.
             lost = np.isnan(first.readings[part].value)
             found.readings[part] = reading._replace(value=np.where(lost, np.nan, reading.value))
     return found
 
 
-def survey_kinks(problem: Problem, found: Pass) -> tuple[Any, sampling.Survey] | None:
-    """The samples of a problem with open branches, and an index to the elements they are for."""
+def survey_kinks(problem: Problem, found: Pass) -> tuple[Index, sampling.Survey] | None:
+    """If some branch is open, return the index of the affected elements and their survey."""
     if not found.opened.any():
         return None
     if not problem.derivatives.elementwise:

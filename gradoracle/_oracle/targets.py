@@ -1,23 +1,21 @@
-"""Turn walks into targets: which elements are checked, exempt or excused."""
+"""Turn values and σ into targets: which elements can be checked, and which may be NaN."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from gradoracle._core.answers import ELEMENT_SIGMAS, Expected, Target
+from gradoracle._core.arrays import Mask, Shape
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT64, coarsest, widen
+from gradoracle._oracle import constants
 from gradoracle._oracle.passes import Pass, settle, survey_kinks
 from gradoracle._oracle.problem import Problem
 from gradoracle._oracle.subgradients.ranges import open_kinks
 
-_NEGLIGIBLE_ROUNDINGS = 48
-"""A bound below this many roundings of the cotangent's scale checks even a zero reference."""
-
 
 def expect(problem: Problem, first: Pass | None = None) -> Expected:
-    """The targets of a problem."""
+    """Compute the targets of a problem. `first` is its first pass, if a device has run that."""
     found = settle(problem, first)
     surveyed = survey_kinks(problem, found)
     targets = {
@@ -29,72 +27,69 @@ def expect(problem: Problem, first: Pass | None = None) -> Expected:
     return Expected(_classify(problem, targets, found), shared)
 
 
-def _some(mask: Any) -> bool:
-    return mask is not np.False_ and bool(mask.any())
-
-
-def _any(mask: Any, shape: tuple[int, ...]) -> np.ndarray | None:
-    return np.broadcast_to(mask, shape) if _some(mask) else None
+def _mask_or_none(mask: Mask, shape: Shape) -> np.ndarray | None:
+    return np.broadcast_to(mask, shape) if mask.any() else None
 
 
 def scale(problem: Problem, part: Part) -> float:
-    """The product of the largest cotangents, or tangents, in which a part is linear."""
+    """Multiply the largest magnitudes of the cotangents or tangents that a part depends on."""
     entries = problem.case.vectors_of(part)
     return float(np.prod([max(abs(widen(v)).max(initial=0.0) for v in e) for e in entries]))
 
 
 def _negligible(problem: Problem, part: Part) -> float:
-    """The bound below which an element is checked, however small its reference."""
+    """Return the bound below which an element counts as checked, even if its reference is 0."""
     arithmetic = problem.arithmetic(part)
     format = coarsest([arithmetic.target, arithmetic.claimed or arithmetic.target])
-    relative = _NEGLIGIBLE_ROUNDINGS * format.unit
-    # Terms that cancel multiply with each order. Allow for them while that is far below any fault.
-    relative = max(relative, min(relative * 3 ** max(part.order, 1), 1e-3))
-    return relative * scale(problem, part) + 4 * ELEMENT_SIGMAS * format.floor
+    relative = constants.NEGLIGIBLE_ROUNDINGS * format.unit
+    grown = relative * constants.GROWTH_PER_ORDER ** max(part.order, 1)
+    relative = max(relative, min(grown, constants.MAX_NEGLIGIBLE))
+    underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.floor
+    return relative * scale(problem, part) + underflow
 
 
-def _overflows(problem: Problem, part: Part, size: np.ndarray, bound: np.ndarray) -> Any:
-    """Where a part, or its derivative before a small cotangent scales it, cannot be stored."""
+def _overflows(problem: Problem, part: Part, size: np.ndarray, bound: np.ndarray) -> Mask:
+    """Find where a part overflows its dtype, either before or after the cotangent scales it."""
     largest = problem.case.format_of(part).largest
-    if size.max(initial=0.0) < largest * 2.0**-part.order / 2:
+    weight = constants.MIN_COTANGENT**part.order
+    if size.max(initial=0.0) < largest * weight / 2:
         return np.False_
-    weight: Any = 2.0**-part.order
     if problem.derivatives.elementwise:
         weight = 1.0
         for entry in problem.case.vectors_of(part):
-            weight = weight * np.clip(np.min([abs(widen(v)) for v in entry], 0), 0.5, 1.0)
+            smallest = np.min([abs(widen(v)) for v in entry], 0)
+            weight = weight * np.clip(smallest, constants.MIN_COTANGENT, 1.0)
     return np.isfinite(size) & (size + bound / 2 > largest * weight)
 
 
 def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dict[Part, Target]:
     elementwise, case, classified = problem.derivatives.elementwise, problem.case, {}
-    overflowed: dict[int, Any] = {}
+    overflowed: dict[int, Mask] = {}
     outside = np.False_  # Where the function itself has no value.
     for part, target in targets.items():
         value, size, bound = target.value, abs(target.value), ELEMENT_SIGMAS * target.sigma
         if target.low is not None and target.high is not None:
             size = np.maximum(abs(target.low), abs(target.high))
         overflow = _overflows(problem, part, size, bound)
-        may_be_nonfinite = (
-            overflow if target.may_be_nonfinite is None else overflow | target.may_be_nonfinite
-        )
+        nan_ok = overflow if target.may_be_nonfinite is None else overflow | target.may_be_nonfinite
         for order, lower in overflowed.items():
-            may_be_nonfinite = may_be_nonfinite | lower if order < part.order else may_be_nonfinite
+            nan_ok = nan_ok | lower if order < part.order else nan_ok
         overflowed[part.order] = overflowed.get(part.order, np.False_) | (
             overflow if elementwise else overflow.any()
         )
 
-        unchecked: Any = np.False_
+        unchecked: Mask = np.False_
         if not (resolved := bound <= size).all():
             enough = np.maximum(size, _negligible(problem, part))
-            if target.estimated:  # A normwise bound checks the zeros of a result against its norm.
-                enough = np.maximum(enough, 1e-3 * size.max(initial=0.0, where=resolved))
+            if target.estimated:  # A normwise bound is as wide at a zero as at the largest element.
+                largest = size.max(initial=0.0, where=resolved)
+                enough = np.maximum(enough, constants.NORMWISE_NEGLIGIBLE * largest)
             unchecked = ~(bound <= enough)
         no_reference = np.False_ if target.no_reference is None else target.no_reference
-        if _some(unchecked):
-            # Where even the stable formula is mostly noise, a sound kernel may land on a pole.
-            track_error = ~(ELEMENT_SIGMAS * found.readings[part].stable <= enough)
-            may_be_nonfinite = may_be_nonfinite | (track_error & np.isfinite(value))
+        if unchecked.any():
+            # Where even the stable formula is mostly noise, a correct kernel may divide by 0.
+            mostly_noise = ~(ELEMENT_SIGMAS * found.readings[part].stable <= enough)
+            nan_ok = nan_ok | (mostly_noise & np.isfinite(value))
         if found.track_zeros:
             if part.order == 0:
                 outside = outside | (np.isnan(value) if elementwise else np.isnan(value).any())
@@ -103,35 +98,35 @@ def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dic
             no_reference = no_reference | (~np.isfinite(value) & ~outside)
             unchecked = unchecked | ~np.isfinite(value)
         if found.rescued and not case.strict:
-            may_be_nonfinite = may_be_nonfinite | found.rescued[part]
-        if _some(overflow):
+            nan_ok = nan_ok | found.rescued[part]
+        if overflow.any():
             unchecked = unchecked | (size > case.format_of(part).largest)
         if target.unchecked is not None:
             unchecked = unchecked | target.unchecked | no_reference
         classified[part] = replace(
             target,
             value=value,
-            unchecked=_any(unchecked, value.shape),
-            no_reference=_any(no_reference, value.shape),
-            may_be_nonfinite=_any(may_be_nonfinite, value.shape),
+            unchecked=_mask_or_none(unchecked, value.shape),
+            no_reference=_mask_or_none(no_reference, value.shape),
+            may_be_nonfinite=_mask_or_none(nan_ok, value.shape),
         )
     return classified
 
 
 def rescaled(problem: Problem, main: Expected, probe: Case) -> Expected | None:
-    """An elementwise problem's gradients under the broadcast probe, if no new walk is needed.
+    """Derive the broadcast probe's targets from the main ones, or return None if that is unsafe.
 
-    Each first-order element is linear in its own cotangent, and so is its σ.
+    In an elementwise problem, each first-order gradient and its σ are linear in one cotangent.
     """
-    case, head = problem.case, widen(problem.case.cotangents[0][0])
+    case, cotangent = problem.case, widen(problem.case.cotangents[0][0])
     constant = probe.cotangents[0][0]
-    if case.outputs > 1 or probe.order > 1 or head.dtype != float or not head.size:
+    if case.outputs > 1 or probe.order > 1 or cotangent.dtype != float or not cotangent.size:
         return None
-    if constant.size > 1 and any(constant.strides):  # The probe varies a caller's constant.
+    if constant.size > 1 and any(constant.strides):  # This probe is random, not constant.
         return None
-    factor = float(constant.flat[0]) / head
+    factor = float(constant.flat[0]) / cotangent
     size = abs(factor)
-    if not 1 <= size.min() <= size.max() <= 4:
+    if not 1 <= size.min() <= size.max() <= constants.MAX_RESCALE:
         return None
     targets = {}
     for part in probe.parts():
@@ -140,9 +135,9 @@ def rescaled(problem: Problem, main: Expected, probe: Case) -> Expected | None:
             return None
         if part.order:
             value, sigma = target.value * factor, target.sigma * size
-            if not (magnitude := abs(value)).max() < format.largest / 4:
+            if not (magnitude := abs(value)).max() < format.largest / constants.MAX_RESCALE:
                 return None
-            if format is FLOAT64:  # The rescaling rounds twice more.
-                sigma += 2.0**-53 * magnitude
+            if format is FLOAT64:
+                sigma += constants.RESCALE_ERROR * magnitude
             targets[part] = Target(value, sigma)
     return Expected(targets)

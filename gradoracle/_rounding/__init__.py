@@ -1,4 +1,9 @@
-"""Run a derivative's program, and carry a rounding-error scale σ beside every value."""
+"""Run a derivative's program in float64, and compute σ for every value on the way.
+
+σ is the scale of the rounding error that a correct kernel may have. The way in is
+`ErrorInterpreter.run`. Each primitive (a basic JAX operation, like an ATen operator) has a rule
+that maps `Tracked` operands to `Tracked` results. The imports below register those rules.
+"""
 
 from gradoracle._rounding import branches, elementwise, estimate, moves, sums  # noqa: F401
 from gradoracle._rounding.interpreter import ELEMENTWISE, Arithmetic, ErrorInterpreter

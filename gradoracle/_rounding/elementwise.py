@@ -3,28 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from gradoracle._core.formats import FLOAT64, coarsest, format_of, is_floating
-from gradoracle._rounding.branches import REACH_SIGMAS, jump
+from gradoracle._graph.types import Array, Namespace
+from gradoracle._rounding import constants
+from gradoracle._rounding.branches import jump
 from gradoracle._rounding.interpreter import StepContext, rule
-from gradoracle._rounding.tracked import Tracked, is_inexact, quadrature, scaled, total
-
-LIBRARY: dict[str, tuple[float, float]] = {
-    **dict.fromkeys(("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh"), (2.0, 0.0)),
-    **dict.fromkeys(("cos", "cosh", "erf", "exp", "exp2", "expm1", "logistic"), (2.0, 0.0)),
-    **dict.fromkeys(("log", "log1p", "pow", "sin", "sinh", "tan", "tanh", "cbrt"), (2.0, 0.0)),
-    **dict.fromkeys(("bessel_i0e", "bessel_i1e", "erf_inv", "erfc"), (4.0, 0.0)),
-    **dict.fromkeys(("digamma", "lgamma", "polygamma", "zeta"), (8.0, 1.0)),
-    **dict.fromkeys(("igamma", "igammac", "igamma_grad_a"), (64.0, 0.0)),
-    "regularized_incomplete_beta": (64.0, 0.0),
-}
-"""For each library function, the `roundings` and `absolute` that `markers.Atom` describes."""
+from gradoracle._rounding.tracked import Tracked, is_inexact, magnitude, quadrature, scaled, total
 
 _PERIODIC = ("cos", "sin")
-_POLES: dict[str, Callable[[Any, Any], Any]] = {
+_POLES: dict[str, Callable[..., Array]] = {
     # The distance from the argument to the nearest pole, given the argument and the result.
     "atanh": lambda x, y: abs(1 - abs(x)),
     "log": lambda x, y: abs(x),
@@ -33,23 +23,23 @@ _POLES: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _shared_error(x: Tracked, result: Any) -> Any:
-    """An operand that is broadcast hands all of its error to many elements at once."""
+def _shared(x: Tracked, result: Array) -> Array | None:
+    """Return the error that `x` gives to many elements at once: all of it, if `x` is broadcast."""
     return x.sigma if x.value.shape != result.shape else x.shared_error
 
 
-def _either(a: Any, b: Any) -> Any:
+def _either(a: Array | None, b: Array | None) -> Array | None:
     return b if a is None else a if b is None else a | b
 
 
-def _near_pole(xp: Any, ratio: Any) -> Any:
-    """What a first-order error grows by, when σ is `ratio` times the distance to a pole."""
+def _near_pole(xp: Namespace, ratio: Array) -> Array | float:
+    """Return the factor on a first-order error, when σ is `ratio` times the distance to a pole."""
     if xp is np and ratio.max(initial=0.0) < 1e-3:
         return 1.0
     return xp.where(ratio >= 1, np.inf, 1 / xp.maximum(1 - 2 * ratio, 1 / 32))
 
 
-def _unit(ctx: StepContext, value: Any) -> float:
+def _unit(ctx: StepContext, value: Array) -> float:
     return ctx.format.unit * (2 if value.dtype.kind == "c" else 1)
 
 
@@ -58,12 +48,12 @@ def _add(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     sign = -1.0 if ctx.step.name == "sub" else 1.0
     y = a.value - b.value if sign < 0 else a.value + b.value
     zero = None if a.zero is None or b.zero is None else a.zero & b.zero
-    shared_error = total(_shared_error(a, y), scaled(sign, _shared_error(b, y)))
+    shared = total(_shared(a, y), scaled(sign, _shared(b, y)))
     errors = [a.sigma, b.sigma]
     if a.derivative and b.derivative and ctx.track_error and not ctx.strict:
         # A kernel may scale, and so round, each of two exact cotangents before it adds them.
         errors = [ctx.format.unit * x.value if x.sigma is None else x.sigma for x in (a, b)]
-    return ctx.rounded(y, *errors, shared_error=shared_error, zero=zero)
+    return ctx.rounded(y, *errors, shared_error=shared, zero=zero)
 
 
 @rule("mul", elementwise=True)
@@ -77,9 +67,7 @@ def _mul(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
         scaled(a.value, b.sigma),
         None if a.sigma is None else scaled(a.sigma, b.sigma),
         unit=0 if a.dyadic or b.dyadic else _unit(ctx, y),
-        shared_error=total(
-            scaled(b.value, _shared_error(a, y)), scaled(a.value, _shared_error(b, y))
-        ),
+        shared_error=total(scaled(b.value, _shared(a, y)), scaled(a.value, _shared(b, y))),
         zero=_either(a.zero, b.zero),
     )
     result.dyadic = a.dyadic and b.dyadic
@@ -94,12 +82,12 @@ def _div(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
         ratio = b.sigma / abs(b.value)
         size = quadrature(ctx.xp, abs(y), errors[0])
         errors.append(size * ratio * _near_pole(ctx.xp, ratio))
-    shared_error = total(_shared_error(a, y), scaled(-y, _shared_error(b, y)))
+    shared = total(_shared(a, y), scaled(-y, _shared(b, y)))
     return ctx.rounded(
         y,
         *errors,
         unit=0 if b.dyadic else _unit(ctx, y),
-        shared_error=None if shared_error is None else shared_error / b.value,
+        shared_error=None if shared is None else shared / b.value,
         zero=a.zero,
     )
 
@@ -110,28 +98,28 @@ def _fixed_power(ctx: StepContext, x: Tracked) -> Tracked:
     return _power(ctx, x, ctx.apply(x.value), exponent or ctx.step.params["y"])
 
 
-def _power(ctx: StepContext, x: Tracked, y: Any, p: float) -> Tracked:
-    xp, error, shared_error = ctx.xp, None, None
+def _power(ctx: StepContext, x: Tracked, y: Array, p: float) -> Tracked:
+    xp, error, shared = ctx.xp, None, None
     if p == 0 or p == 1:
         return replace(x) if p else Tracked(y)
     if x.sigma is not None and p > 1:
-        # Taken at a point one σ further out, the slope also covers the stationary point at 0.
+        # Take the slope one σ further from 0, since at 0 itself it would give no error.
         size = abs(x.value) + x.sigma
         error = p * x.sigma * (size if p == 2 else size ** (p - 1))
     elif x.sigma is not None and p > 0:
-        error = x.sigma / (2 * abs(y) + xp.sqrt(x.sigma) / 2 + 1e-300)
+        error = x.sigma / (2 * magnitude(y) + xp.sqrt(x.sigma) / 2 + 1e-300)
     elif x.sigma is not None:
         ratio = x.sigma / abs(x.value)
-        error = -p * abs(y) * ratio * _near_pole(xp, ratio) ** max(1, -p)
+        error = -p * magnitude(y) * ratio * _near_pole(xp, ratio) ** max(1, -p)
     if x.shared_error is not None:
-        shared_error = xp.where(x.value == 0, 0.0, p * y / x.value * x.shared_error)
-    # A whole power takes several multiplications, and a root may come from a fast approximation.
+        shared = xp.where(x.value == 0, 0.0, p * y / x.value * x.shared_error)
+    # An integer power takes several multiplications, and a root may come from a fast approximation.
     unit = _unit(ctx, y) * max(1, abs(p) - 1) ** 0.5
     unit = math.hypot(unit, ctx.accumulator.unit) if p == -0.5 else unit
-    return ctx.rounded(y, error, unit=unit, shared_error=shared_error)
+    return ctx.rounded(y, error, unit=unit, shared_error=shared)
 
 
-@rule(*LIBRARY, "atom", elementwise=True)
+@rule(*constants.LIBRARY, "atom", elementwise=True)
 def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
     xp, name = ctx.xp, ctx.step.name
     if name == "atom":
@@ -139,14 +127,14 @@ def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
         evaluate = atom.host if xp is np else atom.on_device
         roundings, absolute = atom.roundings, atom.absolute
     else:
-        evaluate, (roundings, absolute) = ctx.apply, LIBRARY[name]
+        evaluate, (roundings, absolute) = ctx.apply, constants.LIBRARY[name]
     values = [x.value for x in operands]
     y = evaluate(*values)
-    errors, shared_error = [], None
+    errors, shared = [], None
     for k, x in enumerate(operands):
         if x.sigma is None:
             continue
-        # Secants across ±2σ take in curvature, so they also serve at a stationary point.
+        # Differences over ±2σ include curvature, so they also work where the slope is 0.
         step = xp.maximum(2 * x.sigma, 2.0**-50 * abs(x.value))
         step = xp.minimum(step, 1.0) if name in _PERIODIC else step
         up = evaluate(*values[:k], x.value + step, *values[k + 1 :]) - y
@@ -155,31 +143,27 @@ def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
         if name in _POLES:
             error = error * _near_pole(xp, x.sigma / _POLES[name](x.value, y))
         errors.append(xp.where(x.sigma == 0, 0.0, error))
-        if (shared := _shared_error(x, y)) is not None:
-            moved = (up + down) * (shared / (2 * step))
-            shared_error = total(shared_error, xp.where(xp.isfinite(moved), moved, 0.0))
+        if (common := _shared(x, y)) is not None:
+            moved = (up + down) * (common / (2 * step))
+            shared = total(shared, xp.where(xp.isfinite(moved), moved, 0.0))
     inside = roundings * ctx.accumulator.unit
-    if xp is not np:  # The reference's own error: XLA's log1p is up to 120 roundings off near −0.4.
-        inside = math.hypot(inside, 32 * FLOAT64.unit)
+    if xp is not np:
+        inside = math.hypot(inside, constants.XLA_ROUNDINGS * FLOAT64.unit)
     if absolute and ctx.track_error:
         errors.append(inside * absolute)
-    return ctx.rounded(
-        y, *errors, unit=math.hypot(_unit(ctx, y), inside), shared_error=shared_error
-    )
+    return ctx.rounded(y, *errors, unit=math.hypot(_unit(ctx, y), inside), shared_error=shared)
 
 
 @rule("neg", "conj", "real", "imag", elementwise=True)
 def _exact_linear(ctx: StepContext, x: Tracked) -> Tracked:
-    shared_error = None if x.shared_error is None else ctx.apply(x.shared_error + 0 * x.value)
-    return replace(x, value=ctx.apply(x.value), shared_error=shared_error)
+    shared = None if x.shared_error is None else ctx.apply(x.shared_error + 0 * x.value)
+    return replace(x, value=ctx.apply(x.value), shared_error=shared)
 
 
 @rule("abs", elementwise=True)
 def _abs(ctx: StepContext, x: Tracked) -> Tracked:
-    shared_error = (
-        None if x.shared_error is None else (ctx.xp.sign(x.value).conj() * x.shared_error).real
-    )
-    return replace(x, value=abs(x.value), shared_error=shared_error)
+    shared = None if x.shared_error is None else (ctx.xp.sign(x.value).conj() * x.shared_error).real
+    return replace(x, value=abs(x.value), shared_error=shared)
 
 
 @rule("complex", elementwise=True)
@@ -192,15 +176,15 @@ def _complex(ctx: StepContext, real: Tracked, imag: Tracked) -> Tracked:
 @rule("max", "min", elementwise=True)
 def _extreme(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     xp, y = ctx.xp, ctx.apply(a.value, b.value)
-    sigma, shared_error = None, None
+    sigma, shared = None, None
     for x in (a, b):
         if x.sigma is not None:
-            reach = REACH_SIGMAS * quadrature(xp, a.sigma, b.sigma)
-            own = xp.where(abs(y - x.value) > reach, 0.0, x.sigma)
+            margin = constants.BRANCH_SIGMAS * quadrature(xp, a.sigma, b.sigma)
+            own = xp.where(abs(y - x.value) > margin, 0.0, x.sigma)
             sigma = own if sigma is None else xp.maximum(sigma, own)
-        if (shared := _shared_error(x, y)) is not None:
-            shared_error = total(shared_error, xp.where(y == x.value, shared, 0.0))
-    return ctx.settled(Tracked(y, sigma, shared_error))
+        if (common := _shared(x, y)) is not None:
+            shared = total(shared, xp.where(y == x.value, common, 0.0))
+    return ctx.settled(Tracked(y, sigma, shared))
 
 
 @rule("is_finite")
@@ -227,12 +211,12 @@ def _stored(ctx: StepContext, x: Tracked, offset: Tracked) -> Tracked:
     xp, output = ctx.xp, x.value + offset.value
     error = abs(output) * ctx.format.unit
     if ctx.format.unit > ctx.accumulator.unit:
-        # In half precision this one rounding can swamp the rest, but it is known and need not
-        # be estimated. A whole row shares it, so it has to stay under the limit of the RMS test.
-        reach, digits = REACH_SIGMAS * total(x.sigma, 0.0), -round(math.log2(ctx.format.unit))
-        ends = [xp.frexp(output + sign * reach) for sign in (-1, 1)]
+        # In half precision this one rounding can dominate, so compute it instead of estimating it.
+        margin = constants.BRANCH_SIGMAS * total(x.sigma, 0.0)
+        digits = -round(math.log2(ctx.format.unit))
+        ends = [xp.frexp(output + sign * margin) for sign in (-1, 1)]
         low, high = (xp.ldexp(xp.round(m * 2**digits), e - digits) for m, e in ends)
-        error = xp.maximum(abs(low - output), abs(high - output)) / 1.9
+        error = xp.maximum(abs(low - output), abs(high - output)) / constants.KNOWN_ROUNDING_SIGMAS
     sigma = quadrature(xp, x.sigma, error, ctx.accumulator.unit * output)
     return ctx.settled(Tracked(x.value, sigma, x.shared_error))
 
@@ -251,13 +235,9 @@ def _convert(ctx: StepContext, x: Tracked) -> Tracked:
         if x.value.dtype.kind == "b":
             return Tracked(value, zero=~x.value if ctx.track_zeros else None, dyadic=True)
         return ctx.interpreter.converted(value)
-    shared_error = (
-        x.shared_error if x.shared_error is None or dtype.kind == "c" else x.shared_error.real
-    )
+    shared = x.shared_error if x.shared_error is None or dtype.kind == "c" else x.shared_error.real
     format = coarsest([ctx.format, format_of(dtype)])
     if format is ctx.format:
-        return replace(x, value=value, shared_error=shared_error)
+        return replace(x, value=value, shared_error=shared)
     ctx.format = format
-    return replace(
-        ctx.rounded(value, x.sigma, shared_error=shared_error, zero=x.zero), format=format
-    )
+    return replace(ctx.rounded(value, x.sigma, shared_error=shared, zero=x.zero), format=format)

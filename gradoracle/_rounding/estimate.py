@@ -1,7 +1,7 @@
-"""σ for a primitive without a rule, estimated from its response to random noise."""
+"""Estimate σ for a primitive without a rule, by perturbing its operands with random noise."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -10,14 +10,10 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from gradoracle._graph.program import flatten
+from gradoracle._graph.program import Program, flatten
+from gradoracle._graph.types import Array, Jaxpr
 from gradoracle._rounding.interpreter import OTHER, StepContext, rule
-from gradoracle._rounding.linalg import (
-    fourier,  # noqa: F401
-    functions,  # noqa: F401
-    spectra,  # noqa: F401
-    systems,  # noqa: F401
-)
+from gradoracle._rounding.linalg import fourier, functions, spectra, systems  # noqa: F401
 from gradoracle._rounding.linalg.backward_error import noise, result, rms
 from gradoracle._rounding.tracked import Tracked, is_inexact
 
@@ -25,12 +21,13 @@ _PROBES = 16
 _ROUNDINGS = 8.0
 """Noise on the operands, and again on the results, in roundings of the accumulator."""
 _ON_MATRICES = {"eig", "eigh", "geqrf", "hessenberg", "householder_product", "lu", "qr", "schur"}
+"""Primitives that work on a batch of matrices, each of which has its own scale of error."""
 _ON_MATRICES |= {"svd", "tridiagonal"}
 """Primitives that treat the matrices of their first operand's batch apart, at any scales."""
 
 
-def _own(ctx: StepContext, value: Any, batch: int) -> Any:
-    """A routine's own error: normwise, and no less than a few roundings of each element."""
+def _own(ctx: StepContext, value: Array, batch: int) -> Array:
+    """Return a routine's own error: a few roundings of the array's RMS, or of a larger element."""
     xp, axes = ctx.xp, tuple(range(batch, value.ndim))
     magnitude = xp.where(xp.isfinite(value), abs(value), 0.0)
     growth = math.sqrt(math.log2(2 * max(math.prod(value.shape[batch:]), 1)))
@@ -39,11 +36,11 @@ def _own(ctx: StepContext, value: Any, batch: int) -> Any:
 
 
 def _prober(primitive: Primitive, params: tuple[tuple[str, Hashable], ...]) -> Callable[..., Any]:
-    """From operands, and a stack of tangents on some of them, to the floating results' tangents."""
+    """Compile a function that pushes a stack of perturbations through a primitive's JVP."""
     options = primitive.get_bind_params(dict(params))
 
-    def responses(values: list[Any], noises: dict[int, Any]) -> list[Any]:
-        def function(varied: dict[int, Any]) -> list[Any]:
+    def responses(values: list[Array], noises: dict[int, Array]) -> list[Array]:
+        def function(varied: dict[int, Array]) -> list[Array]:
             results = primitive.bind(*(varied.get(k, x) for k, x in enumerate(values)), **options)
             return [y for y in jax.tree.leaves(results) if is_inexact(y)]
 
@@ -79,10 +76,10 @@ def _estimate(ctx: StepContext, *operands: Tracked) -> list[Tracked]:
     try:
         responses = iter(prober(values, noises))
     except (NotImplementedError, TypeError, ValueError):
-        # Without a JVP, only finite noise tells how the primitive answers to rounding.
+        # The primitive has no JVP, so use finite differences.
         responses = _differences(ctx, values, noises, results)
 
-    def number(y: Any) -> Tracked:
+    def number(y: Array) -> Tracked:
         spread = rms(xp, xp.asarray(next(responses)), (0,))[0]
         return result(ctx, y, spread, _own(ctx, y, batch))
 
@@ -90,8 +87,8 @@ def _estimate(ctx: StepContext, *operands: Tracked) -> list[Tracked]:
 
 
 def _differences(
-    ctx: StepContext, values: list[Any], noises: dict[int, Any], results: list[Any]
-) -> Any:
+    ctx: StepContext, values: list[Array], noises: dict[int, Array], results: list[Array]
+) -> Iterator[Array]:
     moved = [
         ctx.apply_all(*(x + noises[k][probe] if k in noises else x for k, x in enumerate(values)))
         for probe in range(_PROBES)
@@ -100,33 +97,33 @@ def _differences(
 
 
 @lru_cache(maxsize=32)
-def _flattened(jaxpr: Any) -> Any:
+def _flattened(jaxpr: Jaxpr) -> Program:
     return flatten(jaxpr)
 
 
 @rule("while")
 def _while(ctx: StepContext, *operands: Tracked) -> list[Tracked]:
-    """On the host a loop is walked turn by turn, so that its own roundings count."""
+    """In NumPy, run a loop one iteration at a time, so that the roundings inside it count."""
     if ctx.xp is not np:
         return _estimate(ctx, *operands)
     interpreter, params, key = ctx.interpreter, ctx.step.params, (ctx.path, ctx.step.outputs[0])
     test, body = _flattened(params["cond_jaxpr"]), _flattened(params["body_jaxpr"])
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    state, turn = list(operands[second:]), 0
+    state, count = list(operands[second:]), 0
 
-    def goes_on() -> Any:
-        # Nudged walks repeat the turns of the walk with σ. A nudge could keep a loop from ending.
-        if interpreter.branch_choice and key in interpreter.reaches:
-            return turn < interpreter.reaches[key]
+    def continues() -> Array:
+        # A forced branch could keep the loop from ending, so reuse the first run's iteration count.
+        if interpreter.branch_choice and key in interpreter.margins:
+            return count < interpreter.margins[key]
         aside = replace(
-            interpreter, track_error=True, branch_choice=None, reaches={}, branches={}, tie_sizes=[]
+            interpreter, track_error=True, branch_choice=None, margins={}, branches={}, tie_sizes=[]
         )
         return aside.run(test, [*operands[:first], *state])[0].value
 
-    while np.ndim(more := goes_on()) == 0 and more:
-        state = interpreter.run(body, [*operands[first:second], *state], (key, turn))
-        turn += 1
+    while np.ndim(more := continues()) == 0 and more:
+        state = interpreter.run(body, [*operands[first:second], *state], (key, count))
+        count += 1
     if np.ndim(more):  # A batch of loops, each with its own end.
         return _estimate(ctx, *operands)
-    interpreter.reaches[key] = turn
+    interpreter.margins[key] = count
     return state

@@ -1,4 +1,4 @@
-"""The walk itself: one pass over a program, with a rule for each kind of primitive."""
+"""`ErrorInterpreter`: run a program one step at a time, with an error rule for each primitive."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,20 +12,22 @@ import numpy as np
 from gradoracle._core.formats import FLOAT16, FLOAT32, Format, coarsest, finest, widen
 from gradoracle._graph import host
 from gradoracle._graph.program import Program, Step, bind
-from gradoracle._rounding.tracked import Tracked, is_inexact, quadrature, total
+from gradoracle._graph.types import Array, Namespace
+from gradoracle._rounding.constants import UNDERFLOW_MARGIN
+from gradoracle._rounding.tracked import Error, Tracked, is_inexact, magnitude, quadrature, total
 
 Rule = Callable[..., Tracked | list[Tracked]]
 R = TypeVar("R", bound=Rule)
 
 RULES: dict[str, Rule] = {}
 ELEMENTWISE = {"and", "is_finite", "not", "or", "xor"}
-"""The primitives known to treat each element alone. No other is ever taken to."""
+"""The primitives known to be elementwise. A primitive that is not listed is assumed not to be."""
 OTHER = "*"
-"""The name of the rule for primitives that have none."""
+"""The key in `RULES` of the fallback, for primitives without a rule of their own."""
 
 
 def rule(*names: str, elementwise: bool = False) -> Callable[[R], R]:
-    """Register `rule(site, *operands)` for some primitives."""
+    """Register a function `(ctx, *operands)` as the error rule of the named primitives."""
 
     def register(function: R) -> R:
         RULES.update(dict.fromkeys(names, function))
@@ -37,10 +39,10 @@ def rule(*names: str, elementwise: bool = False) -> Callable[[R], R]:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """How a kernel is taken to compute."""
+    """The precision in which a kernel is assumed to compute."""
 
     target: Format
-    """The format of the result. No step need be finer."""
+    """The format of the result. No step is expected to be more precise than this."""
     claimed: Format | None = None
     """The format of every step, if the caller named one."""
     strict: bool = False
@@ -56,34 +58,34 @@ class Arithmetic:
 
 
 class BranchChoice(Protocol):
-    """One way to take every branch that rounding or a tie leaves open."""
+    """Decides every open branch, in one of the runs that sample the valid answers."""
 
     index: int
-    """Samples 0 and 1 are the two extremes, and later ones are random."""
-    crowd: int
+    """The number of the sample. 0 and 1 are the two extremes, and later ones are random."""
+    max_tie: int
     """The largest tie in which the random samples can be trusted to let every member win."""
 
-    def sign(self, key: Hashable, shape: tuple[int, ...]) -> Any:
-        """±1, the same whenever a key is asked for again."""
+    def sign(self, key: Hashable, shape: tuple[int, ...]) -> Array | float:
+        """Return ±1 for each element. The same key always gives the same signs."""
 
-    def uniform(self, key: Hashable, shape: tuple[int, ...]) -> Any:
-        """Draws from (−1, 1), likewise."""
+    def uniform(self, key: Hashable, shape: tuple[int, ...]) -> Array:
+        """Return draws from (−1, 1). The same key always gives the same draws."""
 
 
 @dataclass
 class ErrorInterpreter:
-    """One run of a program, and what it met on the way."""
+    """Runs a program once, and records the open branches that it meets (see `branches.py`)."""
 
     arithmetic: Arithmetic
-    xp: Any = np
-    """NumPy on the host, or jax.numpy to compile the walk for a device."""
+    xp: Namespace = np
+    """NumPy, or jax.numpy when the run is being compiled for a device."""
     track_error: bool = True
     """Whether σ is carried. Without it only values are computed."""
     track_zeros: bool = False
-    """Whether structural zeros are carried, and infinite values count as exact."""
+    """Whether `Tracked.zero` is computed, and infinite values count as exact."""
     branch_choice: BranchChoice | None = None
-    reaches: dict[Hashable, Any] = field(default_factory=dict)
-    """How far rounding can move each branch's operand. A walk without σ reuses these."""
+    margins: dict[Hashable, Any] = field(default_factory=dict)
+    """How far rounding can move each branch's operand. A run without σ reuses these."""
     branches: dict[Hashable, Any] = field(default_factory=dict)
     """For each branch, where a kernel may take it the other way."""
     tie_sizes: list[Any] = field(default_factory=list)
@@ -93,7 +95,7 @@ class ErrorInterpreter:
     def run(
         self, program: Program, inputs: Sequence[Tracked], path: Hashable = ()
     ) -> list[Tracked]:
-        """The program's outputs. `path` tells the turns of a loop apart."""
+        """Return the program's outputs. `path` tells the iterations of a loop apart."""
         numbers = {slot: self.constant(value) for slot, value in program.constants.items()}
         numbers.update(zip(program.inputs, inputs, strict=True))
         for step, dead in zip(program.steps, program.last_uses):
@@ -106,7 +108,7 @@ class ErrorInterpreter:
     def step(
         self, step: Step, operands: list[Tracked], program: Program, path: Hashable
     ) -> list[Tracked]:
-        """One step's results."""
+        """Apply the rule of one step to its operands."""
         formats = [x.format for x in operands if x.format]
         ctx = StepContext(self, step, self.arithmetic.working(formats), program, path)
         if step.name == "scan":
@@ -124,8 +126,8 @@ class ErrorInterpreter:
                 result.format = ctx.format
         return results
 
-    def constant(self, value: Any) -> Tracked:
-        """A number that the definition supplies. A kernel has to round it."""
+    def constant(self, value: Array) -> Tracked:
+        """Wrap a constant of the definition, with the error of rounding it to a kernel's format."""
         if not isinstance(value, np.ndarray | np.generic):
             return self.converted(value) if is_inexact(value) else Tracked(value)
         value = widen(np.asarray(value))
@@ -147,37 +149,31 @@ class ErrorInterpreter:
             number.sigma = np.where(fits, 0.0, error)
         return number
 
-    def fits(self, value: np.ndarray) -> Any:
-        """Where a constant is so simple that every kernel holds it exactly."""
+    def fits(self, value: np.ndarray) -> Array:
+        """Find where a constant is exact in a kernel's format, as 0.5 is and 0.1 is not."""
         format = self.arithmetic.working(())
         narrow = np.float32 if format.unit <= FLOAT32.unit else ml_dtypes.bfloat16
         narrow = np.float16 if format is FLOAT16 else narrow
         return (value.real.astype(narrow) == value.real) & (value.imag.astype(narrow) == value.imag)
 
-    def converted(self, value: Any) -> Tracked:
-        """Whole numbers that have become floating point."""
-        unit = self.arithmetic.working(()).unit
-        sigma = (
-            self.xp.where(abs(value) * unit > 1, abs(value) * unit, 0.0)
-            if self.track_error
-            else None
-        )
+    def converted(self, value: Array) -> Tracked:
+        """Wrap integers that were cast to floating point. Only large ones are rounded."""
+        error = magnitude(value) * self.arithmetic.working(()).unit
+        sigma = self.xp.where(error > 1, error, 0.0) if self.track_error else None
         return Tracked(value, sigma, zero=value == 0 if self.track_zeros else None)
 
 
 @lru_cache(maxsize=1024)
 def _scalar(
-    bits: bytes, dtype: Any, arithmetic: Arithmetic, track_error: bool, track_zeros: bool
+    bits: bytes, dtype: np.dtype, arithmetic: Arithmetic, track_error: bool, track_zeros: bool
 ) -> Tracked:
     value = np.frombuffer(bits, dtype).reshape(())
-    return ErrorInterpreter(
-        arithmetic, track_error=track_error, track_zeros=track_zeros
-    )._inexact_constant(value)
+    return ErrorInterpreter(arithmetic, np, track_error, track_zeros)._inexact_constant(value)
 
 
 @dataclass(slots=True)
 class StepContext:
-    """One step of a walk, with what its rule needs."""
+    """What a rule gets besides its operands: the step, its format, and the interpreter."""
 
     interpreter: ErrorInterpreter
     step: Step
@@ -186,8 +182,7 @@ class StepContext:
     path: Hashable
 
     @property
-    def xp(self) -> Any:
-        """The array library of the walk."""
+    def xp(self) -> Namespace:
         return self.interpreter.xp
 
     @property
@@ -208,18 +203,18 @@ class StepContext:
 
     @property
     def accumulator(self) -> Format:
-        """The format of running sums and of the inside of library functions."""
+        """The format of running sums and of the arithmetic inside library functions."""
         return finest([self.format, FLOAT32])
 
-    def apply_all(self, *values: Any) -> list[Any]:
-        """The step's primitive on plain arrays, in float64 whatever it was traced in."""
+    def apply_all(self, *values: Array) -> list[Array]:
+        """Evaluate the step on plain arrays, in float64 whatever dtype it was traced in."""
         step = self.step
         if self.xp is np and step.name in host.PRIMITIVES:
             result = host.PRIMITIVES[step.name](*values, **step.params)
             return result if isinstance(result, list) else [result]
         if step.params.get("preferred_element_type") is not None and is_inexact(values[0]):
             step = step._replace(params={**step.params, "preferred_element_type": None})
-        if step.name in ELEMENTWISE:  # A flat program has dropped its broadcasts.
+        if step.name in ELEMENTWISE:  # An elementwise program has no broadcast steps.
             values = tuple(self.xp.broadcast_arrays(*values))
         results = bind(step, *values)
         if self.xp is not np:
@@ -227,32 +222,33 @@ class StepContext:
         keys = jax.dtypes.extended
         return [y if jax.dtypes.issubdtype(y.dtype, keys) else np.asarray(y) for y in results]
 
-    def apply(self, *values: Any) -> Any:
+    def apply(self, *values: Array) -> Array:
         """`apply_all`, for a primitive with one result."""
         return self.apply_all(*values)[0]
 
     def rounded(
         self,
-        value: Any,
-        *errors: Any,
+        value: Array,
+        *errors: Error,
         unit: float | None = None,
-        shared_error: Any = None,
-        zero: Any = None,
+        shared_error: Array | None = None,
+        zero: Array | None = None,
     ) -> Tracked:
-        """A result that inherits `errors` and is then rounded, by default to the step's format."""
+        """Make a result whose σ combines `errors` with one rounding, of relative size `unit`."""
         xp, sigma = self.xp, None
         if self.interpreter.track_error:
-            size = abs(value)
+            size = magnitude(value)
             own = None if unit == 0 else size * (unit or self.format.unit)
             floor = self.format.floor
-            if xp is not np or not size.min(initial=np.inf) * self.format.unit > 16 * floor:
+            limit = UNDERFLOW_MARGIN * floor
+            if xp is not np or not size.min(initial=np.inf) * self.format.unit > limit:
                 own = total(own, xp.minimum(size, floor))
             exact = all(error is None for error in errors)
             sigma = own if exact else quadrature(xp, own, *errors)
         return self.settled(Tracked(value, sigma, shared_error, zero))
 
     def settled(self, number: Tracked) -> Tracked:
-        """In a careful walk: a structural zero is 0, and it and infinities have no error."""
+        """If zeros are tracked, set structural zeros to 0, and clear their error and that of ±∞."""
         if not self.interpreter.track_zeros:
             return number
         xp, exact = self.xp, self.xp.isinf(number.value)
@@ -260,45 +256,38 @@ class StepContext:
             number.value, exact = xp.where(number.zero, 0.0, number.value), exact | number.zero
         if number.sigma is not None:
             number.sigma = xp.where(exact, 0.0, number.sigma)
-        if number.shared_error is not None:
-            number.shared_error = xp.where(
-                exact | ~xp.isfinite(number.shared_error), 0.0, number.shared_error
-            )
+        if (shared := number.shared_error) is not None:
+            number.shared_error = xp.where(exact | ~xp.isfinite(shared), 0.0, shared)
         return number
 
     def scan(
         self, operands: list[Tracked], body: Program, consts: int, carry: int, **options: Any
     ) -> list[Tracked]:
-        """A loop, one turn at a time."""
+        """Run a `lax.scan` loop, one iteration at a time."""
         xp, length = self.xp, options["length"]
         state, rows = operands[consts : consts + carry], operands[consts + carry :]
-        turns: list[list[Tracked]] = [[] for _ in range(length)]
-        for turn in reversed(range(length)) if options["reverse"] else range(length):
-            row = [_row(xp, x, turn) for x in rows]
-            path = (self.path, self.step.outputs[0], turn)
+        results_at: list[list[Tracked]] = [[] for _ in range(length)]
+        for i in reversed(range(length)) if options["reverse"] else range(length):
+            row = [_row(xp, x, i) for x in rows]
+            path = (self.path, self.step.outputs[0], i)
             results = self.interpreter.run(body, [*operands[:consts], *state, *row], path)
-            state, turns[turn] = results[:carry], results[carry:]
+            state, results_at[i] = results[:carry], results[carry:]
         if not length:
             types = self.step.types[carry:]
             return [*state, *(Tracked(widen(np.zeros(t.shape, t.dtype))) for t in types)]
-        return [*state, *(_stack(xp, column) for column in zip(*turns))]
+        return [*state, *(_stack(xp, column) for column in zip(*results_at))]
 
 
-def _row(xp: Any, x: Tracked, turn: int) -> Tracked:
-    def take(array: Any) -> Any:
-        return None if array is None else xp.broadcast_to(array, x.value.shape)[turn]
+def _row(xp: Namespace, x: Tracked, i: int) -> Tracked:
+    def take(array: Array | None) -> Array | None:
+        return None if array is None else xp.broadcast_to(array, x.value.shape)[i]
 
-    return replace(
-        x,
-        value=x.value[turn],
-        sigma=take(x.sigma),
-        shared_error=take(x.shared_error),
-        zero=take(x.zero),
-    )
+    sigma, shared, zero = take(x.sigma), take(x.shared_error), take(x.zero)
+    return replace(x, value=x.value[i], sigma=sigma, shared_error=shared, zero=zero)
 
 
-def _stack(xp: Any, rows: Sequence[Tracked]) -> Tracked:
-    def join(name: str, absent: Any) -> Any:
+def _stack(xp: Namespace, rows: Sequence[Tracked]) -> Tracked:
+    def join(name: str, absent: float | None) -> Array | None:
         arrays = [getattr(x, name) for x in rows]
         if all(array is None for array in arrays):
             return None

@@ -1,26 +1,29 @@
-"""Primitives that only move elements. Errors and structural zeros move with them."""
+"""Rules for primitives that only rearrange elements. Errors and zeros move with the values."""
 
 from collections.abc import Callable
 from typing import Any
 
-from gradoracle._rounding.branches import REACH_SIGMAS
+from gradoracle._graph.types import Array
+from gradoracle._rounding.constants import BRANCH_SIGMAS
 from gradoracle._rounding.interpreter import StepContext, rule
 from gradoracle._rounding.tracked import Tracked, is_inexact
 
 
 def move(
-    ctx: StepContext, operands: tuple[Tracked, ...], apply: Callable[..., list[Any]]
+    ctx: StepContext, operands: tuple[Tracked, ...], apply: Callable[..., list[Array]]
 ) -> list[Tracked]:
-    """The results of `apply`, a function that rearranges the floating operands."""
+    """Call `apply`, which rearranges its operands, on their values, errors and zeros alike."""
     xp = ctx.xp
     data = [x for x in operands if is_inexact(x.value)]
     values = apply(*(x.value for x in operands))
 
-    def carry(pick: Callable[[Tracked], Any], absent: float, dtype: Any = float) -> list[Any]:
+    def carry(
+        pick: Callable[[Tracked], Array | None], absent: float, dtype: Any = float
+    ) -> list[Any]:
         if all(pick(x) is None for x in data):
             return [None] * len(values)
 
-        def filled(x: Tracked) -> Any:
+        def filled(x: Tracked) -> Array:
             array = xp.asarray(absent if pick(x) is None else pick(x), dtype)
             return xp.broadcast_to(array, xp.broadcast_shapes(array.shape, x.value.shape))
 
@@ -28,13 +31,13 @@ def move(
 
     sigmas = carry(lambda x: x.sigma, 0.0)
     shared_errors = carry(lambda x: x.shared_error, 0.0, data[0].value.dtype)
-    lives = carry(lambda x: None if x.zero is None else ~x.zero, 1.0)
+    nonzeros = carry(lambda x: None if x.zero is None else ~x.zero, 1.0)
     dyadic = all(x.dyadic for x in data)
     return [
-        Tracked(value, sigma, shared_error, None if live is None else live == 0, dyadic)
+        Tracked(value, sigma, shared, None if nonzero is None else nonzero == 0, dyadic)
         if is_inexact(value)
         else Tracked(value)
-        for value, sigma, shared_error, live in zip(values, sigmas, shared_errors, lives)
+        for value, sigma, shared, nonzero in zip(values, sigmas, shared_errors, nonzeros)
     ]
 
 
@@ -62,7 +65,7 @@ def _cond(ctx: StepContext, index: Tracked, *operands: Tracked) -> list[Tracked]
         for k, branch in enumerate(branches)
     ]
 
-    def choose(*cases: Any) -> list[Any]:
+    def choose(*cases: Array) -> list[Array]:
         return [xp.stack(cases)[index.value]]
 
     return [
@@ -78,5 +81,5 @@ def _extreme(ctx: StepContext, x: Tracked) -> Tracked:
     xp, axes, y = ctx.xp, tuple(ctx.step.params["axes"]), ctx.apply(x.value)
     if x.sigma is None:
         return Tracked(y)
-    beaten = abs(xp.expand_dims(y, axes) - x.value) > 2 * REACH_SIGMAS * x.sigma
+    beaten = abs(xp.expand_dims(y, axes) - x.value) > 2 * BRANCH_SIGMAS * x.sigma
     return ctx.settled(Tracked(y, xp.max(xp.where(beaten, 0.0, x.sigma), axes, initial=0.0)))

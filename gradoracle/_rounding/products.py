@@ -1,9 +1,9 @@
-"""A faster walk of an elementwise program, with the same values, and σ to within 1%.
+"""A faster interpreter for elementwise programs. Its values are the same, and σ is within 1%.
 
-Most steps of a derivative are products, quotients and powers, and through those a *relative* error
-passes whatever the values are. So their rules are applied once, to ones, and σ is spelled out for
-each element only where another kind of step needs it. Any step that meets a zero, an extreme
-value or a large error takes the ordinary rule.
+Most steps of a derivative are products, quotients and powers, whose *relative* error does not
+depend on the values. So their rules are applied once, to the number 1, and σ is computed per
+element only where another kind of step needs it. A step that meets a zero, an extreme value or a
+large error falls back on the ordinary rule.
 """
 
 from collections.abc import Hashable, Sequence
@@ -16,6 +16,8 @@ import numpy as np
 from gradoracle._core.formats import Format
 from gradoracle._graph import host
 from gradoracle._graph.program import Program, Step
+from gradoracle._graph.types import Array
+from gradoracle._rounding.constants import UNDERFLOW_MARGIN
 from gradoracle._rounding.interpreter import Arithmetic, ErrorInterpreter
 from gradoracle._rounding.tracked import Tracked
 
@@ -37,7 +39,7 @@ _COMMON = 0.03
 
 
 class _One(NamedTuple):
-    """A `Number` whose value is 1."""
+    """The fields of a `Tracked` whose value is 1, so that its σ is a relative error."""
 
     sigma: float | None
     dyadic: bool
@@ -46,11 +48,11 @@ class _One(NamedTuple):
     derivative: bool
 
     @classmethod
-    def like(cls, x: Tracked, sigma: Any = None) -> "_One":
+    def like(cls, x: Tracked, sigma: float | None = None) -> "_One":
         sigma = None if sigma is None else float(sigma)
         return cls(sigma, x.dyadic, x.format, x.active, x.derivative)
 
-    def times(self, value: Any, sigma: Any) -> Tracked:
+    def times(self, value: Array, sigma: Array | None) -> Tracked:
         return Tracked(value, sigma, None, None, *self[1:])
 
 
@@ -98,17 +100,17 @@ class _Factor:
 def _on_ones(
     arithmetic: Arithmetic, name: str, primitive: Any, power: int | None, *ones: _One
 ) -> tuple[_One, float]:
-    """What the ordinary rule makes of ones, and the least result that underflow leaves alone."""
+    """Apply the ordinary rule to ones. Also return the smallest result safe from underflow."""
     step = Step(name, primitive, {} if power is None else {"y": power}, (), (), ())
     operands = [x.times(np.ones(()), None if x.sigma is None else np.array(x.sigma)) for x in ones]
     (y,) = ErrorInterpreter(arithmetic).step(step, operands, Program((step,), {}, (), ()), ())
     format = y.format or arithmetic.working(())
     relative = None if y.sigma is None else y.sigma / abs(y.value)
-    return _One.like(y, relative), max(16 * format.floor / format.unit, 1 / _RANGE)
+    return _One.like(y, relative), max(UNDERFLOW_MARGIN * format.floor / format.unit, 1 / _RANGE)
 
 
 def _product(arithmetic: Arithmetic, step: Step, factors: list[_Factor]) -> _Factor | None:
-    """A step's result, or None if it needs the ordinary rule."""
+    """Compute a product, quotient or power, or return None if it needs the ordinary rule."""
     name, power = step.name, step.params.get("y")
     if name == "mul" and factors[0] is factors[1]:
         name, factors = "square", factors[:1]
@@ -119,7 +121,7 @@ def _product(arithmetic: Arithmetic, step: Step, factors: list[_Factor]) -> _Fac
         y.least *= (x.least if p > 0 else x.most) ** p
         y.most *= (x.most if p > 0 else x.least) ** p
         y.worst += p * p * x.worst
-        # One plain factor may have any error: it just passes through.
+        # One factor of exponent 1 may have a large error, since the result is linear in it.
         nonlinear += (p * p * x.worst > _LINEAR) * (1 if p == 1 else 2)
     if nonlinear > 1 or (one.sigma or 0.0) > _COMMON or not smallest < y.least <= y.most < _RANGE:
         return None
@@ -134,7 +136,7 @@ def _product(arithmetic: Arithmetic, step: Step, factors: list[_Factor]) -> _Fac
 
 
 def _sum(arithmetic: Arithmetic, step: Step, a: Tracked, b: Tracked) -> _Factor | None:
-    """A sum of exact numbers, whose one error is its own rounding."""
+    """Compute a sum of exact numbers, whose only error is its own rounding, or return None."""
     if a.sigma is not None or b.sigma is not None or (a.derivative and b.derivative):
         return None
     y = _Factor.of(Tracked(host.PRIMITIVES[step.name](a.value, b.value)))
@@ -145,7 +147,7 @@ def _sum(arithmetic: Arithmetic, step: Step, a: Tracked, b: Tracked) -> _Factor 
 
 
 class ProductInterpreter(ErrorInterpreter):
-    """For the plain walk of a flat program on the host. It has no sums, and so needs no drift."""
+    """Runs an elementwise program in NumPy. That has no reductions, so shared error is dropped."""
 
     def run(
         self, program: Program, inputs: Sequence[Tracked], path: Hashable = ()
@@ -159,7 +161,7 @@ class ProductInterpreter(ErrorInterpreter):
                 numbers[slot] = factors[slot].number()
             return numbers[slot]
 
-        def factor(slot: int) -> Any:
+        def factor(slot: int) -> Array:
             if slot not in factors:
                 factors[slot] = _Factor.of(numbers[slot])
             return factors[slot]

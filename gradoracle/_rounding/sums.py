@@ -6,20 +6,28 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding.interpreter import StepContext, rule
-from gradoracle._rounding.tracked import Tracked, quadrature, root_sum_square, scaled, total
+from gradoracle._rounding.tracked import (
+    Tracked,
+    magnitude,
+    quadrature,
+    root_sum_square,
+    scaled,
+    total,
+)
 
 _COHERENCE = 0.7
-"""The weight of an error that all terms share. One draw of it stands for the whole sum."""
+"""The weight of an error that all terms share, and that so cannot average out. Fitted."""
 
 
-def _accumulation(ctx: StepContext, y: Any, spread: Any, count: Any) -> Any:
-    """The error of adding `count` terms one by one, whose root sum square is `spread`.
+def _accumulation(ctx: StepContext, y: Array, spread: Array, count: Array) -> Array:
+    """Return the error of adding `count` terms in turn, whose root sum of squares is `spread`.
 
-    Partial sums of mixed signs walk at random. Those of one sign grow to the total, and the
-    more alike the terms are, the more each addition repeats the last one's rounding.
+    With mixed signs the partial sums are a random walk, and with one sign they grow to the total.
+    The more alike the terms are, the more each addition repeats the rounding of the one before.
     """
-    xp, size = ctx.xp, abs(y)
+    xp, size = ctx.xp, magnitude(y)
     additions = xp.maximum(count - 1, 0)
     likeness = xp.where(spread > 0, xp.minimum((size / spread) ** 2 / xp.maximum(count, 1), 1), 0)
     growth = 0.5 * xp.sqrt(additions)
@@ -27,20 +35,20 @@ def _accumulation(ctx: StepContext, y: Any, spread: Any, count: Any) -> Any:
     return ctx.accumulator.unit * error
 
 
-def _inherited(xp: Any, independent: Any, *coherent: Any) -> Any:
-    """Errors cancel in a sum only if they are independent, and like terms err alike."""
+def _inherited(xp: Namespace, independent: Array, *coherent: Array | None) -> Array:
+    """Return the larger of the terms' independent error and their common errors, which add up."""
     for error in coherent:
         if error is not None:
-            independent = xp.maximum(independent, xp.fmax(_COHERENCE * abs(error), 0.0))
+            independent = xp.maximum(independent, xp.fmax(_COHERENCE * magnitude(error), 0.0))
     return independent
 
 
-def _full(xp: Any, array: Any, x: Tracked, absent: Any = 0.0) -> Any:
+def _full(xp: Namespace, array: Array | None, x: Tracked, absent: float = 0.0) -> Array:
     return xp.broadcast_to(absent if array is None else array, x.value.shape)
 
 
 def _summed(
-    ctx: StepContext, add: Callable[..., Any], *terms: Tracked, floor: Any = None
+    ctx: StepContext, add: Callable[..., Any], *terms: Tracked, floor: Array | None = None
 ) -> Tracked:
     """The result of `add`, a linear function whose coefficients are all 0 or 1."""
     xp = ctx.xp
@@ -78,8 +86,8 @@ def _sum(ctx: StepContext, x: Tracked) -> Tracked:
 def _cumsum(ctx: StepContext, x: Tracked) -> Tracked:
     xp, floor, params = ctx.xp, None, ctx.step.params
     if x.derivative and ctx.track_error and not ctx.strict:
-        # A kernel may take the total less a prefix, which puts the total's error everywhere.
-        def whole(terms: Any) -> Any:
+        # A kernel may subtract a prefix sum from the total, so every element has the total's error.
+        def whole(terms: Array) -> Array:
             return xp.sum(terms, params["axis"], keepdims=True)
 
         spread = root_sum_square(xp, whole, abs(x.value))
@@ -91,7 +99,7 @@ def _cumsum(ctx: StepContext, x: Tracked) -> Tracked:
 
 @rule("scatter-add", "scatter_add")
 def _scatter_add(ctx: StepContext, base: Tracked, indices: Tracked, updates: Tracked) -> Tracked:
-    def add(a: Any, b: Any) -> Any:
+    def add(a: Array, b: Array) -> Array:
         layout, mode = ctx.step.params["dimension_numbers"], ctx.step.params["mode"]
         return ctx.xp.asarray(lax.scatter_add(a, indices.value, b, layout, mode=mode))
 
@@ -102,14 +110,14 @@ def _scatter_add(ctx: StepContext, base: Tracked, indices: Tracked, updates: Tra
 def _bilinear(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     xp, dtype = ctx.xp, np.result_type(a.value.dtype, b.value.dtype)
 
-    def product(left: Any, right: Any) -> Any:
+    def product(left: Array, right: Array) -> Array:
         common = np.result_type(left.dtype, right.dtype, float)
         return ctx.apply(_full(xp, left, a).astype(common), _full(xp, right, b).astype(common))
 
     left, right = a.value.astype(dtype), b.value.astype(dtype)
     y, zero, poisoned = product(left, right), None, None
     if ctx.track_zeros:
-        # Only infinities that meet no structural zero may reach the result.
+        # An infinity or NaN affects the result only if it is not multiplied by a structural zero.
         live_a, live_b = (~_full(xp, x.zero, x, False) for x in (a, b))
         bad_a, bad_b = ~xp.isfinite(left), ~xp.isfinite(right)
         poisoned = product(bad_a, live_b) + product(live_a, bad_b) > 0

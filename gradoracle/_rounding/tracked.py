@@ -1,4 +1,4 @@
-"""A value with its rounding error, and how errors add up without leaving float64's range."""
+"""`Tracked`, a value with its rounding error, and ways to add errors without overflow."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,44 +8,48 @@ from typing import Any
 import numpy as np
 
 from gradoracle._core.formats import Format
+from gradoracle._graph.types import Array, Namespace
 
+Error = Array | float | None
+"""An error of each element, or of all. None means that there is no error."""
+magnitude: Callable[[Any], Array] = abs  # mypy cannot infer `abs` of a union.
 # Outside this range a square overflows or underflows.
 _SMALL, _LARGE = 1e-140, 1e140
 
 
 @dataclass(slots=True)
 class Tracked:
-    """An array in float64, and what a kernel's version of it may differ by."""
+    """An array in float64, with the error that a kernel's version of it may have."""
 
     value: Any
     sigma: Any = None
     """The scale of each element's error. None if it is exact."""
     shared_error: Any = None
-    """The signed part of the error that elements share, because they read one broadcast value."""
+    """The signed error that elements have in common, because they read one broadcast value."""
     zero: Any = None
-    """Where the value is a structural zero, which annihilates infinity and NaN."""
+    """Where it is a structural zero: a mask, literal or cotangent, for which 0 × ∞ counts as 0."""
     dyadic: bool = False
     """Whether all elements are 0 or powers of two, so that multiplying by them is exact."""
     format: Format | None = None
-    """The format a kernel holds it in. None for a constant, which takes that of its company."""
+    """The format a kernel holds it in. None for a constant, which takes the other operand's."""
     active: bool = False
     """Whether it depends on an input that is being differentiated."""
     derivative: bool = False
     """Whether it depends on a cotangent or a tangent."""
 
 
-def is_inexact(value: Any) -> bool:
+def is_inexact(value: Array) -> bool:
     """Whether an array is floating point. Random keys have a dtype without a kind."""
     return getattr(value.dtype, "kind", "") in ("f", "c")
 
 
-def _in_range(xp: Any, sigma: Any) -> bool:
-    return xp is np and (sigma.size == 0 or (sigma.min() > _SMALL and sigma.max() < _LARGE))
+def _in_range(xp: Namespace, sigma: Array) -> bool:
+    return xp is np and (sigma.size == 0 or bool(sigma.min() > _SMALL and sigma.max() < _LARGE))
 
 
-def quadrature(xp: Any, *terms: Any) -> Any:
-    """√Σ term², skipping the terms that are None. None if all are."""
-    present = [term for term in terms if term is not None]
+def quadrature(xp: Namespace, *terms: Error) -> Any:
+    """Add independent errors as √Σ term², skipping any that are None. Return None if all are."""
+    present: list[Any] = [term for term in terms if term is not None]
     if len(present) < 2:
         return abs(present[0]) if present else None
     present = [abs(t) if np.iscomplexobj(t) else t for t in present]
@@ -56,20 +60,20 @@ def quadrature(xp: Any, *terms: Any) -> Any:
     return xp.where((total > _SMALL) & (total < _LARGE), total, linear)
 
 
-def root_sum_square(xp: Any, add: Callable[..., Any], *factors: Any) -> Any:
-    """√Σ term² over the terms that `add` sums. Their plain sum where squares leave the range."""
+def root_sum_square(xp: Namespace, add: Callable[..., Any], *factors: Array) -> Array:
+    """Return √Σ term² over the terms that `add` sums, or their plain sum if squares overflow."""
     total = xp.sqrt(abs(add(*(factor * factor for factor in factors))))
     if _in_range(xp, total):
         return total
     return xp.where((total > _SMALL) & (total < _LARGE), total, abs(add(*factors)))
 
 
-def scaled(factor: Any, error: Any) -> Any:
+def scaled(factor: Array | float, error: Error) -> Any:
     """factor · error, or None without an error."""
     return None if error is None else factor * error
 
 
-def total(*terms: Any) -> Any:
+def total(*terms: Error) -> Any:
     """The sum of the terms that are not None, or None."""
-    present = [term for term in terms if term is not None]
+    present: list[Any] = [term for term in terms if term is not None]
     return sum(present[1:], present[0]) if present else None

@@ -1,4 +1,4 @@
-"""The compiled walk: on a second CPU device, lowered for CUDA, and on a GPU if there is one."""
+"""The compiled oracle: on a second CPU device, lowered for CUDA, and on a GPU if there is one."""
 
 import math
 import os
@@ -97,7 +97,7 @@ def test_a_new_shape_compiles_nothing():
 
 
 @pytest.mark.parametrize("op", ["arcsin", "mod", "softmax", "layer_norm", attention_like])
-def test_the_walk_lowers_for_cuda_in_float64(op):
+def test_the_oracle_lowers_for_cuda_in_float64(op):
     case, definition, _ = prepare(resolve(op), [X, X + 2] if op == "mod" else [X], order=2)
     problem = Problem.of(definition.derivatives(case), case)
     with jax.enable_x64(True):
@@ -115,7 +115,7 @@ def test_a_missing_device_is_an_error(call, device):
         call("sin", [X], device=device)
 
 
-def test_inputs_on_a_device_that_jax_cannot_reach_are_judged_on_the_cpu():
+def test_inputs_on_a_device_that_jax_cannot_use_are_judged_on_the_cpu():
     assert devices.choose_device(None, ["mps:0"]) == "cpu"
 
 

@@ -177,9 +177,9 @@ def test_a_while_loop_counts_its_roundings_and_is_not_elementwise():
     assert compare(loop, [x], mode="forward", candidate=lambda x: 31 * x).verdict == "wrong"
 
 
-def _walker(function):
-    """The gradient and its σ, as a function of an array library and of the values; and these."""
-    case, definition, _ = prepare(Op("walked", function), [normal(3, 3).astype(np.float32)])
+def _gradient_reader(function):
+    """Return a function `(xp, values)` that computes the gradient and its σ, and the values."""
+    case, definition, _ = prepare(Op("function", function), [normal(3, 3).astype(np.float32)])
     problem, part = Problem.of(definition.derivatives(case), case), case.parts()[-1]
 
     def read(xp, values):
@@ -196,14 +196,14 @@ def test_every_matrix_rule_can_be_traced():
         found += [jnp.linalg.cholesky(spd), jnp.linalg.eigvalsh(spd), jnp.linalg.svdvals(a)]
         return sum(map(jnp.sum, [*found, jnp.linalg.qr(a)[1] ** 2, jnp.fft.rfft(a).imag]))
 
-    read, values = _walker(everything)
+    read, values = _gradient_reader(everything)
     with jax.enable_x64(True):
         traced = jax.eval_shape(lambda values: read(jnp, values), values)
     assert [(x.shape, x.dtype) for x in traced] == [((3, 3), np.float64)] * 2
 
 
-def test_the_walk_gives_the_same_under_jit():
-    read, values = _walker(jnp.linalg.inv)
+def test_the_error_interpreter_gives_the_same_under_jit():
+    read, values = _gradient_reader(jnp.linalg.inv)
     with jax.enable_x64(True), np.errstate(all="ignore"):
         host, compiled = read(np, values), jax.jit(lambda values: read(jnp, values))(values)
     assert_allclose(compiled[0], host[0], rtol=1e-10)

@@ -1,4 +1,4 @@
-"""The walk that takes products in one stride agrees with the one that takes every step."""
+"""`ProductInterpreter` gives the same values as `ErrorInterpreter`, and nearly the same σ."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,10 +21,10 @@ CHAINS = {
 }
 
 
-def assert_walks_agree(op, inputs, **options):
+def assert_interpreters_agree(op, inputs, **options):
     case, definition, _ = prepare(resolve(op), inputs, order=2, **options)
     problem = Problem.of(definition.derivatives(case), case)
-    if not problem.derivatives.flat:
+    if not problem.derivatives.elementwise:
         return 0
     with np.errstate(all="ignore"):
         arithmetic = problem.arithmetic(case.parts()[0])
@@ -45,7 +45,7 @@ def test_catalogue(name):
         # Few elements at a time, so that most runs meet no special point.
         for start in range(0, 12, 4):
             inputs = [x[0, start : start + 4] for x in drawn.inputs]
-            compared += assert_walks_agree(name, inputs, params=drawn.params)
+            compared += assert_interpreters_agree(name, inputs, params=drawn.params)
     assert compared
 
 
@@ -60,4 +60,4 @@ def test_chains_at_every_scale(name, dtype):
             with np.errstate(over="ignore"):
                 inputs = [(x * scale).astype(dtype), y.astype(dtype)]
             precision = "tf32" if closeness == 1e-2 and dtype == "float32" else None
-            assert assert_walks_agree(op, inputs, precision=precision)
+            assert assert_interpreters_agree(op, inputs, precision=precision)

@@ -1,39 +1,41 @@
-"""Widen the targets of elements on kinks, ties and jumps into their sets of valid answers."""
+"""Give the targets on kinks, ties and jumps a range of valid answers, in place of one value."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from gradoracle._core.answers import ELEMENT_SIGMAS, Target, Ties
+from gradoracle._core.arrays import Index, Mask, Shape
 from gradoracle._core.case import Part
 from gradoracle._core.formats import widen
+from gradoracle._oracle.constants import MIN_RANGE
 from gradoracle._oracle.problem import Problem
 from gradoracle._oracle.subgradients import sampling, ties
 
+_RANKING = {"argmax", "argmin", "sort", "top_k"}
 
-def _spread_out(index: Any, values: np.ndarray, rest: Any, shape: tuple[int, ...]) -> np.ndarray:
+
+def _scatter(index: Index, values: np.ndarray, rest: np.ndarray | bool, shape: Shape) -> np.ndarray:
     whole = np.array(np.broadcast_to(rest, shape), values.dtype)
     whole[index] = values
     return whole
 
 
 def open_kinks(
-    problem: Problem, targets: dict[Part, Target], index: Any, survey: sampling.Survey
+    problem: Problem, targets: dict[Part, Target], index: Index, survey: sampling.Survey
 ) -> tuple[dict[Part, Target], Ties | None]:
-    """The targets with their ranges, and the ties among them. `survey` is for `index` alone."""
+    """Return the targets with ranges, and their ties. `survey` covers the elements at `index`."""
     elementwise, opened = problem.derivatives.elementwise, {}
-    first_order: dict[int | None, Any] = {}
-    jumps = kinked = np.False_
+    first_order: dict[int | None, Mask] = {}
+    jumps = on_kink = np.False_
     for part, target in targets.items():
         spread, value, shape = survey.spreads[part], target.value[index], target.value.shape
         low, high = np.minimum(spread.low, value.real), np.maximum(spread.high, value.real)
         size = np.maximum(abs(low), abs(high))
-        varies = high - low > 1e-14 * size
+        varies = high - low > MIN_RANGE * size
         sigma = np.maximum(target.sigma[index], spread.sigma)
-        sigma = np.where(
-            varies, np.maximum(sigma, 2 * problem.case.format_of(part).unit * size), sigma
-        )
+        unit = problem.case.format_of(part).unit
+        sigma = np.where(varies, np.maximum(sigma, 2 * unit * size), sigma)
         inside = (value.real > low) & (value.real < high)
         two_valued = varies & ~spread.several & ~inside
         if part.order == 0:
@@ -46,35 +48,31 @@ def open_kinks(
             low, high = low - margin, high + margin
         # A wide range proves little, unless it is the whole set of subgradients.
         wide = varies & (high - low + ELEMENT_SIGMAS * sigma > abs(value))
-        complete = survey.exhaustive | (~spread.several & (not survey.contested))
+        complete = survey.exhaustive | (~spread.several & (not survey.has_tie))
         if part.mode == "forward" and len(problem.case.wrt) > 1:
-            complete = complete & False  # Each input's share of a tie is in a part of its own.
+            complete = complete & False  # Each input runs alone, so the shares' sum is untested.
         unchecked = wide & ~(endpoints_only if part.order == 0 else complete & (part.order == 1))
         no_reference = spread.broken & (part.order > 0)
         if part.order == 1 and elementwise:
-            kinked = kinked | (high - low > ELEMENT_SIGMAS * sigma)
+            on_kink = on_kink | (high - low > ELEMENT_SIGMAS * sigma)
         if part.order > 1:
-            kinked = kinked | varies if elementwise else kinked
-            no_reference = no_reference | (kinked if elementwise else False)
+            on_kink = on_kink | varies if elementwise else on_kink
+            no_reference = no_reference | (on_kink if elementwise else False)
         if part.order == 1 and part.mode == "reverse":
             first_order[part.wrt] = varies
-        # In a coupled function a range stands for a higher order on a kink, but a NaN has none.
-        may_be_nonfinite: Any = np.False_
+        # On a kink, a derivative of order 2 or more does not exist, so a kernel may return NaN.
+        nan_ok = np.zeros(varies.shape, bool)
         if part.order > 1:
-            may_be_nonfinite = varies | first_order.get(
-                part.wrt if part.mode == "reverse" else None, False
-            )
+            nan_ok = varies | first_order.get(part.wrt if part.mode == "reverse" else None, False)
         opened[part] = replace(
             target,
-            may_be_nonfinite=_spread_out(
-                index, np.broadcast_to(may_be_nonfinite, varies.shape), False, shape
-            ),
-            sigma=_spread_out(index, sigma, target.sigma, shape),
-            low=_spread_out(index, np.where(varies, low, value.real), target.value.real, shape),
-            high=_spread_out(index, np.where(varies, high, value.real), target.value.real, shape),
-            endpoints_only=_spread_out(index, endpoints_only, False, shape),
-            unchecked=_spread_out(index, unchecked, False, shape),
-            no_reference=_spread_out(index, no_reference, False, shape),
+            may_be_nonfinite=_scatter(index, nan_ok, False, shape),
+            sigma=_scatter(index, sigma, target.sigma, shape),
+            low=_scatter(index, np.where(varies, low, value.real), target.value.real, shape),
+            high=_scatter(index, np.where(varies, high, value.real), target.value.real, shape),
+            endpoints_only=_scatter(index, endpoints_only, False, shape),
+            unchecked=_scatter(index, unchecked, False, shape),
+            no_reference=_scatter(index, no_reference, False, shape),
         )
         if value.dtype.kind == "c":
             opened[part] = replace(opened[part], low=None, high=None, endpoints_only=None)
@@ -85,12 +83,12 @@ def open_kinks(
 
 def _tie(
     problem: Problem,
-    plain: dict[Part, Target],
+    original: dict[Part, Target],
     targets: dict[Part, Target],
-    index: Any,
+    index: Index,
     survey: sampling.Survey,
 ) -> Ties:
-    """The ties among the first-order gradients. Their targets are updated in place."""
+    """Find the ties among the first-order gradients, and update their targets in place."""
     case = problem.case
     parts = [Part(1, "reverse", "input", i) for i in case.wrt]
 
@@ -101,35 +99,32 @@ def _tie(
     deviations = np.where(np.isfinite(deviations), deviations, 0.0)
     if problem.derivatives.elementwise:
         found, members = ties.per_element(deviations, joined("sigma"), len(parts))
+        assert isinstance(index, np.ndarray)
         place, element = np.divmod(members, len(index))
         return replace(found, span_index=place * case.inputs[0].size + index[element])
 
     labels = np.concatenate([widen(case.inputs[i]).ravel() for i in case.wrt])
     low, high, unchecked = joined("low"), joined("high"), joined("unchecked")
     varies = high > low
-    if survey.crowded and problem.derivatives.program.names() & {
-        "argmax",
-        "argmin",
-        "sort",
-        "top_k",
-    }:
-        # A member of a crowd may have won in no sample. It may have what its equals may.
+    if survey.has_large_tie and problem.derivatives.program.names() & _RANKING:
+        # Sampling can miss members of a large tie, so equal inputs share one range.
         label = np.unique(labels, return_inverse=True)[1]
         least, most = np.full(len(labels), np.inf), np.full(len(labels), -np.inf)
         np.minimum.at(least, label[varies], low[varies])
         np.maximum.at(most, label[varies], high[varies])
         low, high = np.minimum(low, least[label]), np.maximum(high, most[label])
         unchecked, varies = unchecked | (~varies & (high > low)), high > low
-    found, held = ties.coupled(
+    found, constrained = ties.coupled(
         survey,
         deviations,
         joined("sigma"),
-        joined("sigma", plain),
+        joined("sigma", original),
         labels,
         varies & ~joined("no_reference"),
     )
     cuts = np.cumsum([targets[p].value.size for p in parts])[:-1]
-    for part, *pieces in zip(parts, *(np.split(a, cuts) for a in (low, high, unchecked & ~held))):
+    unchecked = unchecked & ~constrained
+    for part, *pieces in zip(parts, *(np.split(a, cuts) for a in (low, high, unchecked))):
         low, high, unchecked = (piece.reshape(targets[part].value.shape) for piece in pieces)
         targets[part] = replace(targets[part], low=low, high=high, unchecked=unchecked)
     return found

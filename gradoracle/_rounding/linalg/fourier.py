@@ -1,7 +1,6 @@
 """How error passes through a Fourier transform, which spreads it evenly over all terms."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from gradoracle._rounding.linalg.backward_error import all_zero, noise, norm, re
 from gradoracle._rounding.tracked import Tracked
 
 _ROUNDINGS = 1.5
-"""For each stage of butterflies, with room for the longer transforms that a prime length takes."""
+"""Roundings per butterfly stage, with room for the longer transforms used at a prime length."""
 
 
 @rule("fft")
@@ -18,7 +17,7 @@ def _fft(ctx: StepContext, x: Tracked) -> Tracked:
     xp, kind = ctx.xp, ctx.step.params["fft_type"].name.lower()
     lengths = tuple(ctx.step.params["fft_lengths"])
     axes, count = tuple(range(-len(lengths), 0)), math.prod(lengths)
-    y: Any = getattr(xp.fft, f"{kind}n")(x.value, lengths, axes)
+    y = getattr(xp.fft, f"{kind}n")(x.value, lengths, axes)
     zero = all_zero(xp, x, axes)
     if not ctx.track_error:
         return result(ctx, y, zero=zero)
@@ -26,19 +25,12 @@ def _fft(ctx: StepContext, x: Tracked) -> Tracked:
     own = math.sqrt(math.log2(2 * count)) * _ROUNDINGS * ctx.accumulator.unit
     own = max(own, ctx.format.unit)
     spread = gain * norm(xp, noise(xp, x, own * abs(x.value)), axes)
-    # Errors that follow a pattern, as those of a tone or of equal terms do, gather in a few terms.
+    # Periodic errors, as in a pure tone or a constant input, concentrate in a few frequencies.
     common = own + shared(xp, x, axes)
     peak = xp.max(abs(y), axes, keepdims=True, initial=0.0)
     aliased = ctx.accumulator.unit * peak / 2
-    transformed = (
-        None
-        if x.shared_error is None
-        else abs(
-            getattr(xp.fft, f"{kind}n")(
-                xp.broadcast_to(x.shared_error, x.value.shape).astype(np.result_type(x.value)),
-                lengths,
-                axes,
-            )
-        )
-    )
+    transformed = None
+    if x.shared_error is not None:
+        error = xp.broadcast_to(x.shared_error, x.value.shape).astype(np.result_type(x.value))
+        transformed = abs(getattr(xp.fft, f"{kind}n")(error, lengths, axes))
     return result(ctx, y, spread, common * abs(y), aliased, transformed, zero=zero)

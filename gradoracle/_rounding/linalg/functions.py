@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
 from gradoracle._graph import matrices
 from gradoracle._graph.matrices import largest, transpose
+from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding.elementwise import _near_pole
 from gradoracle._rounding.interpreter import StepContext, rule
 from gradoracle._rounding.linalg.backward_error import (
@@ -24,18 +24,18 @@ from gradoracle._rounding.tracked import Tracked, quadrature
 
 _PROBES = 4
 _STEP = 1e-6
-"""The size to which a probe's noise is scaled: far above float64's rounding, and still linear."""
+"""The size of a random perturbation: far above float64's rounding, yet in the linear range."""
 
 
-def _any_zero(xp: Any, directions: Sequence[Tracked]) -> Any:
+def _any_zero(xp: Namespace, directions: Sequence[Tracked]) -> Array | None:
     zeros = [zero for t in directions if (zero := all_zero(xp, t)) is not None]
     return reduce(xp.logical_or, zeros) if zeros else None
 
 
-def _minors(xp: Any, u: Any, s: Any, v: Any, order: int) -> Any:
+def _minors(xp: Namespace, u: Array, s: Array, v: Array, order: int) -> Array:
     """The size of a derivative of the cofactors along `order − 1` random directions of size 1.
 
-    It is a sum of products of all singular values but `order`, led by that of the largest.
+    Each of its terms multiplies all but `order` singular values. The largest ones dominate.
     """
     n = s.shape[-1]
     if order > n:
@@ -48,8 +48,8 @@ def _minors(xp: Any, u: Any, s: Any, v: Any, order: int) -> Any:
 
 
 def _normwise(
-    ctx: StepContext, a: Tracked, y: Any, directions: Sequence[Tracked], order: int
-) -> Any:
+    ctx: StepContext, a: Tracked, y: Array, directions: Sequence[Tracked], order: int
+) -> Array:
     """σ of y, the derivative of det(a) of some order, from a normwise backward error."""
     xp, n, own = ctx.xp, a.value.shape[-1], unit(ctx, a.value, 2.0)
     u, s, v = matrices.decompose(xp, a.value, hermitian=False)
@@ -66,7 +66,7 @@ def _normwise(
     sigma = quadrature(xp, moved, (own + relative) * _minors(xp, u, s + error, v, order))
     if order > 1 and not ctx.strict:
         # Derivatives of det(a) · a⁻¹ cancel among powers of the least singular value. Where that
-        # value is itself rounding noise, the formula has no answer, and earns nothing.
+        # value is itself rounding noise, that formula fails, and does not widen the bound.
         least = s[..., -1:]
         weights = least / s
         spread = norm(xp, u * weights, -1) * transpose(norm(xp, v * weights, -1))
@@ -79,8 +79,8 @@ def _normwise(
     return quadrature(xp, sigma * math.prod(sizes), size * (kept + relative + n * shared(xp, a)))
 
 
-def _determinant_error(ctx: StepContext, a: Tracked, y: Any, order: int) -> Any:
-    """σ of the determinant or its gradient, which a careful kernel gets however a is scaled."""
+def _determinant_error(ctx: StepContext, a: Tracked, y: Array, order: int) -> Array:
+    """Return σ of det(a) or its gradient, for a kernel that copes with badly scaled rows."""
     xp = ctx.xp
     balanced, whole, each = matrices.balance(xp, a.value)
     scale = each if order else whole
@@ -134,7 +134,7 @@ def _exponential(ctx: StepContext, a: Tracked, *directions: Tracked) -> Tracked:
     signs = signs.reshape(*signs.shape[:2], *[1] * (y.ndim - 2), *y.shape[-2:])
     moved = [x.value + sign * error * step for x, sign, error in zip(operands, signs, errors)]
     response = rms(xp, matrices.exponential(xp, *moved) - y, (0,))[0] / step
-    # A few probes tell the error of a row or a matrix, but not that of one element.
+    # A few perturbations estimate the error of a row or a matrix, but not that of one element.
     lines = xp.minimum(rms(xp, response, (-1,)), rms(xp, response, (-2,)))
     response = xp.maximum(response, lines if strict else rms(xp, response))
     # Each squaring doubles the relative error, and their number grows with the norm.

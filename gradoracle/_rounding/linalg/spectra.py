@@ -7,6 +7,7 @@ import numpy as np
 
 from gradoracle._graph import matrices
 from gradoracle._graph.matrices import adjoint, largest, transpose
+from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding.interpreter import OTHER, RULES, StepContext, rule
 from gradoracle._rounding.linalg.backward_error import (
     all_zero,
@@ -35,14 +36,14 @@ class _Spectrum(NamedTuple):
     own: float
     """How far the vectors are from orthonormal."""
     together: Any
-    """For each pair of close values: U and V turn alike."""
+    """For each pair of close values, the angle by which U and V rotate together."""
     against: Any
-    """For each pair of small singular values: U and V turn opposite ways."""
+    """For each pair of small singular values, the angle by which U and V rotate oppositely."""
     outside: Any
-    """For each small singular value, as a row: the longer vector leaves the range of a."""
+    """For each singular value, the angle by which its longer vector leaves the range of a."""
 
 
-def _angle(xp: Any, error: Any, gap: Any) -> Any:
+def _angle(xp: Namespace, error: Array, gap: Array) -> Array:
     """error / gap, which grows quickly to a full turn as the gap closes."""
     return xp.where(gap > 4 * error, error / (gap - 3 * error), 1.0)
 
@@ -59,7 +60,7 @@ def _spectrum(ctx: StepContext, a: Tracked, hermitian: bool) -> _Spectrum:
         error = quadrature(xp, error, _SVD_DEFLATION * own * xp.maximum(row, column))
     gap = abs(row - column)
     together = xp.where(eye, 0.0, _angle(xp, error, gap))
-    # A value that has a neighbour within reach takes on that one's error too.
+    # A value within rounding error of its neighbour takes on the neighbour's error too.
     sigma = xp.maximum(sigma, xp.max(together * error, -2, keepdims=True))
     against, outside = xp.zeros_like(together), xp.zeros_like(row)
     if not hermitian:
@@ -71,7 +72,7 @@ def _spectrum(ctx: StepContext, a: Tracked, hermitian: bool) -> _Spectrum:
     return _Spectrum(u, s, v, sigma, own, together, against, outside)
 
 
-def vectors(ctx: StepContext, found: _Spectrum, vectors: Any) -> Tracked:
+def _vectors(ctx: StepContext, found: _Spectrum, vectors: Array) -> Tracked:
     xp, length = ctx.xp, vectors.shape[-2]
     turned = through(xp, vectors, quadrature(xp, found.together, found.against))
     # A turn by θ also shortens a vector's own component, by θ² / 2.
@@ -85,18 +86,18 @@ def _adjoint(x: Tracked) -> Tracked:
 
 
 @rule("eigh")
-def _eigh(ctx: StepContext, a: Tracked) -> Any:
+def _eigh(ctx: StepContext, a: Tracked) -> Tracked | list[Tracked]:
     params = ctx.step.params
     if not a.value.size or not params["lower"] or ctx.step.types[0].shape != a.value.shape:
         return RULES[OTHER](ctx, a)
     if not ctx.track_error:
         return [result(ctx, y) for y in matrices.decompose(ctx.xp, a.value, True)[:2]]
     found = _spectrum(ctx, a, hermitian=True)
-    return [vectors(ctx, found, found.v), result(ctx, found.s, found.sigma[..., 0, :])]
+    return [_vectors(ctx, found, found.v), result(ctx, found.s, found.sigma[..., 0, :])]
 
 
 @rule("svd")
-def _svd(ctx: StepContext, a: Tracked) -> Any:
+def _svd(ctx: StepContext, a: Tracked) -> Tracked | list[Tracked]:
     (m, n), shapes = a.value.shape[-2:], [t.shape for t in ctx.step.types]
     reduced = [(m, min(m, n)), (min(m, n), n)] * ctx.step.params["compute_uv"]
     if not a.value.size or shapes[0][-1] != min(m, n) or [x[-2:] for x in shapes[1:]] != reduced:
@@ -104,7 +105,7 @@ def _svd(ctx: StepContext, a: Tracked) -> Any:
     if ctx.track_error:
         found = _spectrum(ctx, a, hermitian=False)
         s = result(ctx, found.s, found.sigma[..., 0, :])
-        u, v = vectors(ctx, found, found.u), vectors(ctx, found, found.v)
+        u, v = _vectors(ctx, found, found.u), _vectors(ctx, found, found.v)
     else:
         u, s, v = (result(ctx, y) for y in matrices.decompose(ctx.xp, a.value, False))
     return [s, u, _adjoint(v)][: len(shapes)]
@@ -150,7 +151,7 @@ def _recompose(ctx: StepContext, a: Tracked, g: Tracked) -> Tracked:
     own = quadrature(xp, spread, 2 * found.own * row, norm(xp, found.together * mixed, -2))
     inner = quadrature(xp, mixed, against, own * np.eye(row.shape[-1]))
     inside = through(xp, found.u, inner, adjoint(found.v))
-    # Vectors that are not quite orthonormal, or that leave the range, reach every element.
+    # Vectors that are not quite orthonormal, or that leave the range, affect every element.
     stray = (found.outside + found.own / 2) * row
     rows, columns = norm(xp, found.u * stray, -1), norm(xp, found.v * stray, -1)
     scaled = shared(xp, g, -1)[..., None] * abs(y)

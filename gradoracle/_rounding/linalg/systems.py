@@ -1,13 +1,13 @@
 """How error passes through linear systems, and through the Cholesky and QR factorisations."""
 
 import math
-from typing import Any
 
 import jax.scipy.linalg
 import numpy as np
 import scipy.linalg
 
 from gradoracle._graph.matrices import adjoint, lapack, transpose
+from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding.elementwise import _near_pole
 from gradoracle._rounding.interpreter import OTHER, RULES, StepContext, rule
 from gradoracle._rounding.linalg.backward_error import (
@@ -23,15 +23,15 @@ from gradoracle._rounding.linalg.backward_error import (
 from gradoracle._rounding.tracked import Tracked, quadrature
 
 
-def _eliminated(ctx: StepContext, a: Tracked) -> Any:
+def _eliminated(ctx: StepContext, a: Tracked) -> Array:
     """The backward error of elimination, on a or on its transpose.
 
-    Unless strict, it is also normwise, as that of a solver built on QR or the SVD is.
+    Unless `strict` is set, it also covers the normwise error of a solver built on QR or the SVD.
     """
     xp, value = ctx.xp, a.value
     finite = xp.where(xp.isfinite(value), value, 0.0)
 
-    def envelope(x: Any) -> Any:
+    def envelope(x: Array) -> Array:
         lu = (
             scipy.linalg.lu
             if xp is np
@@ -46,7 +46,7 @@ def _eliminated(ctx: StepContext, a: Tracked) -> Any:
     return noise(xp, a, unit(ctx, value, 1.5) * size)
 
 
-def _solved(ctx: StepContext, x: Any, inverse: Any, error: Any, b: Tracked) -> Any:
+def _solved(ctx: StepContext, x: Array, inverse: Array, error: Array, b: Tracked) -> Array:
     """σ of x = inverse · b, where `error` is that of the matrix."""
     xp = ctx.xp
     # A kernel that multiplies by the inverse gains nothing from terms that cancel in x.
@@ -55,7 +55,7 @@ def _solved(ctx: StepContext, x: Any, inverse: Any, error: Any, b: Tracked) -> A
     return through(xp, inverse, residual) * _near_singular(xp, inverse, error)
 
 
-def _near_singular(xp: Any, inverse: Any, error: Any) -> Any:
+def _near_singular(xp: Namespace, inverse: Array, error: Array) -> Array | float:
     return _near_pole(xp, norm(xp, transpose(inverse) * error))
 
 
@@ -88,14 +88,14 @@ def _slogdet(ctx: StepContext, a: Tracked) -> Tracked:
     return result(ctx, y, xp.stack([turned, quadrature(xp, error, own * terms)], -1))
 
 
-def _substitute(xp: Any, a: Any, b: Any, lower: bool) -> Any:
+def _substitute(xp: Namespace, a: Array, b: Array, lower: bool) -> Array:
     """a⁻¹ b for a triangular a. Elimination swaps no rows of an upper triangle."""
     if lower:
         return _substitute(xp, a[..., ::-1, ::-1], b[..., ::-1, :], False)[..., ::-1, :]
     return lapack(xp, "solve", a, b)
 
 
-def _invert(xp: Any, a: Any, lower: bool) -> Any:
+def _invert(xp: Namespace, a: Array, lower: bool) -> Array:
     return _substitute(xp, a, xp.broadcast_to(xp.eye(a.shape[-1], dtype=a.dtype), a.shape), lower)
 
 
@@ -106,11 +106,11 @@ def _triangular_solve(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     read = read if params["lower"] else read.T
     flips = params["transpose_a"] == params["left_side"]
 
-    def as_used(x: Any, diagonal: float) -> Any:
+    def as_used(x: Array, diagonal: float) -> Array:
         x = xp.where(read, x, diagonal * np.eye(len(read)))
         return transpose(x) if flips else x
 
-    def on_the_left(x: Any) -> Any:
+    def on_the_left(x: Array) -> Array:
         return x if params["left_side"] else transpose(x)
 
     matrix = as_used(a.value.conj() if params["conjugate_a"] else a.value, 1.0)
@@ -138,7 +138,7 @@ def _cholesky(ctx: StepContext, a: Tracked) -> Tracked:
 
 
 @rule("qr")
-def _qr(ctx: StepContext, a: Tracked, *rest: Tracked) -> Any:
+def _qr(ctx: StepContext, a: Tracked, *rest: Tracked) -> Tracked | list[Tracked]:
     xp, (m, n), params = ctx.xp, a.value.shape[-2:], ctx.step.params
     if params["pivoting"] or (params["full_matrices"] and m > n) or not a.value.size:
         return RULES[OTHER](ctx, a, *rest)

@@ -1,0 +1,21 @@
+"""The numbers that set σ. Those of sums, linear algebra and `estimate` are beside their rules.
+
+A "rounding" is a relative error of one unit roundoff. "Fitted" is defined in `_judge/limits.py`.
+"""
+
+LIBRARY: dict[str, tuple[float, float]] = {
+    **dict.fromkeys(("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh"), (2.0, 0.0)),
+    **dict.fromkeys(("cos", "cosh", "erf", "exp", "exp2", "expm1", "logistic"), (2.0, 0.0)),
+    **dict.fromkeys(("log", "log1p", "pow", "sin", "sinh", "tan", "tanh", "cbrt"), (2.0, 0.0)),
+    **dict.fromkeys(("bessel_i0e", "bessel_i1e", "erf_inv", "erfc"), (4.0, 0.0)),
+    **dict.fromkeys(("digamma", "lgamma", "polygamma", "zeta"), (8.0, 1.0)),
+    **dict.fromkeys(("igamma", "igammac", "igamma_grad_a"), (64.0, 0.0)),
+    "regularized_incomplete_beta": (64.0, 0.0),
+}
+"""A function's own σ in roundings, and the size below which that is absolute. Set by judgement."""
+
+BRANCH_SIGMAS = 3.0  # How far rounding can move a branch's operand. Fitted.
+MAX_COUNTED_TIE = 8  # A sort counts ties up to this size, which exceeds any that a survey samples.
+XLA_ROUNDINGS = 32  # The reference's own σ on a device. XLA's log1p measured 120 off near −0.4.
+KNOWN_ROUNDING_SIGMAS = 1.9  # A whole row shares this error, so it is kept under the RMS limit, 2.
+UNDERFLOW_MARGIN = 16  # Underflow is ignored under 1/16 of a rounding: it would add about 6%.
