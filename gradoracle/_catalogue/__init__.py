@@ -1,4 +1,7 @@
-"""The catalogue. Every `Op` at the top level of a module in this package belongs to it."""
+"""The built-in operators, written in jax.numpy. The way in is `resolve`, or `catalogue` for all.
+
+Every `Op` at the top level of a module in this package belongs to the catalogue.
+"""
 
 import difflib
 import pkgutil
@@ -11,7 +14,7 @@ from gradoracle._core.op import Op
 
 @cache
 def catalogue() -> dict[str, Op]:
-    """The operators by name, in the order of their families."""
+    """The operators by name, in the order of their modules."""
     modules = [import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)]
     found = [op for module in modules for op in vars(module).values() if isinstance(op, Op)]
     return {op.name: op for op in found}

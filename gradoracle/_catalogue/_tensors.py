@@ -1,4 +1,4 @@
-"""What the tensor families share: reading parameters, and inputs with ties, zeros and masks."""
+"""Shared by the operators on tensors: parameter checks, and `prepare` functions for samples."""
 
 from collections.abc import Sequence
 from typing import Any

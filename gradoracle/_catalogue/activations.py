@@ -17,7 +17,7 @@ def _kinks(*points: float) -> Reals:
     return Reals(-reach, reach, special=points)
 
 
-def _also(**params: Any) -> list[Sample]:
+def _default_and(**params: Any) -> list[Sample]:
     """Samples with the default parameters, and with these."""
     return [Sample((41,)), Sample((41,), **params)]
 
@@ -39,7 +39,7 @@ sparse_plus = unary("sparse_plus", nn.sparse_plus, _kinks(-1.0, 0.0, 1.0))
 sparse_sigmoid = unary("sparse_sigmoid", nn.sparse_sigmoid, _kinks(-1.0, 0.0, 1.0))
 
 
-@define(samples=_also(negative_slope=0.25), aliases=["leakyrelu"], elementwise=True)
+@define(samples=_default_and(negative_slope=0.25), aliases=["leakyrelu"], elementwise=True)
 def leaky_relu(x: Array, *, negative_slope: float = 0.01) -> Array:
     """x where it is positive, and negative_slope · x elsewhere."""
     return jnp.where(x > 0, x, negative_slope * x)
@@ -55,19 +55,19 @@ def prelu(x: Array, weight: Array) -> Array:
     return jnp.where(x > 0, x, slope * x)
 
 
-@define(domain=_WITH_TAILS, samples=_also(alpha=0.5), elementwise=True)
+@define(domain=_WITH_TAILS, samples=_default_and(alpha=0.5), elementwise=True)
 def elu(x: Array, *, alpha: float = 1.0) -> Array:
     """x where it is positive, and α · (exp(x) − 1) elsewhere."""
     return nn.elu(x, alpha)
 
 
-@define(domain=_WITH_TAILS, samples=_also(alpha=1.5), elementwise=True)
+@define(domain=_WITH_TAILS, samples=_default_and(alpha=1.5), elementwise=True)
 def celu(x: Array, *, alpha: float = 1.0) -> Array:
     """x where it is positive, and α · (exp(x / α) − 1) elsewhere."""
     return alpha * nn.elu(x / alpha)
 
 
-@define(domain=_WITH_TAILS, samples=_also(approximate="tanh"), elementwise=True)
+@define(domain=_WITH_TAILS, samples=_default_and(approximate="tanh"), elementwise=True)
 def gelu(x: Array, *, approximate: str = "none") -> Array:
     """x · Φ(x), or with approximate="tanh", x · (1 + tanh(√(2/π) · (x + 0.044715 x³))) / 2."""
     if approximate not in ("none", "tanh"):
@@ -75,13 +75,13 @@ def gelu(x: Array, *, approximate: str = "none") -> Array:
     return nn.gelu(x, approximate == "tanh")
 
 
-@define(domain=_WITH_TAILS, samples=_also(beta=0.5), aliases=["softrelu"], elementwise=True)
+@define(domain=_WITH_TAILS, samples=_default_and(beta=0.5), aliases=["softrelu"], elementwise=True)
 def softplus(x: Array, *, beta: float = 1.0) -> Array:
     """log(1 + exp(βx)) / β."""
     return nn.softplus(x) if beta == 1 else nn.softplus(beta * x) / beta
 
 
-@define(domain=_WITH_TAILS, samples=_also(b=1.0), elementwise=True)
+@define(domain=_WITH_TAILS, samples=_default_and(b=1.0), elementwise=True)
 def squareplus(x: Array, *, b: float = 4.0) -> Array:
     """(x + √(x² + b)) / 2."""
     return nn.squareplus(x, b)
@@ -89,7 +89,7 @@ def squareplus(x: Array, *, b: float = 4.0) -> Array:
 
 @define(
     domain=_kinks(-1.0, 0.0, 1.0),
-    samples=_also(min_val=-0.5, max_val=2.0),
+    samples=_default_and(min_val=-0.5, max_val=2.0),
     aliases=["hard_tanh"],
     elementwise=True,
 )
@@ -98,19 +98,19 @@ def hardtanh(x: Array, *, min_val: float = -1.0, max_val: float = 1.0) -> Array:
     return jnp.clip(x, min_val, max_val)
 
 
-@define(domain=_kinks(-0.5, 0.0, 0.5), samples=_also(lambd=1.25), elementwise=True)
+@define(domain=_kinks(-0.5, 0.0, 0.5), samples=_default_and(lambd=1.25), elementwise=True)
 def hardshrink(x: Array, *, lambd: float = 0.5) -> Array:
     """0 where |x| ≤ λ, and x elsewhere."""
     return jnp.where((x >= -lambd) & (x <= lambd), 0.0, x)
 
 
-@define(domain=_kinks(-0.5, 0.0, 0.5), samples=_also(lambd=1.25), elementwise=True)
+@define(domain=_kinks(-0.5, 0.0, 0.5), samples=_default_and(lambd=1.25), elementwise=True)
 def softshrink(x: Array, *, lambd: float = 0.5) -> Array:
     """x, moved towards 0 by λ, and no further."""
     return jnp.where(x > lambd, x - lambd, jnp.where(x >= -lambd, 0.0, x + lambd))
 
 
-@define(domain=_kinks(0.0, 1.0), samples=_also(threshold=-0.5, value=2.0), elementwise=True)
+@define(domain=_kinks(0.0, 1.0), samples=_default_and(threshold=-0.5, value=2.0), elementwise=True)
 def threshold(x: Array, *, threshold: float = 1.0, value: float = 0.0) -> Array:
     """value where x ≤ threshold, and x elsewhere."""
     return jnp.where(x <= threshold, value, x)

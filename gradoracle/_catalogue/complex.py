@@ -13,7 +13,7 @@ def _off_the_axis(x: np.ndarray) -> list[np.ndarray]:
     return [x if x.dtype.kind == "c" else x * np.exp(1j * np.cos(5 * x))]
 
 
-# These are complex in a real dtype too, at that dtype's precision.
+# If a real dtype is asked for, these samples are still complex, at that dtype's precision.
 _SAMPLES = [Sample(shape, prepare=_off_the_axis) for shape in ((5, 7), ())]
 _PAIRS = [Sample((5, 7), (5, 7)), Sample((3, 1), (4,))]
 _NONZERO = Reals(0.25, 4.0, special=(), log=True, signed=True)

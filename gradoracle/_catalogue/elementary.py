@@ -1,6 +1,7 @@
 """Elementary functions of one argument."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -29,9 +30,7 @@ def _by_direction(x: Array) -> Array:
     return jnp.real(x * (jnp.conj(x) / jnp.abs(x)))
 
 
-def _holomorphic(name: str, function: Callable[[Array], Any], domain: Reals, *aliases: str) -> Op:
-    return unary(name, function, domain, *aliases, complex=True)
-
+_holomorphic = partial(unary, complex=True)
 
 sin = _holomorphic("sin", jnp.sin, _LINE)
 cos = _holomorphic("cos", jnp.cos, _LINE)

@@ -1,7 +1,5 @@
 """What kernel authors fuse: attention, rotary embeddings, gated units, a head with its loss."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, nn
@@ -14,11 +12,13 @@ from gradoracle._core.op import define
 _HEADS = [(1, 2, 3, 4), (1, 2, 5, 4), (1, 2, 5, 4)]
 
 
-def _one_key_each(q: Any, k: Any, v: Any, mask: np.ndarray) -> list[np.ndarray]:
+def _one_key_each(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray
+) -> list[np.ndarray]:
     return [q, k, v, mask | (np.eye(len(mask), mask.shape[1]) > 0)]
 
 
-def _additive(q: Any, k: Any, v: Any, mask: np.ndarray) -> list[np.ndarray]:
+def _additive(q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray) -> list[np.ndarray]:
     return [q, k, v, *masked(mask - 0.5)]
 
 
@@ -65,8 +65,8 @@ def attention(
     if jnp.issubdtype(mask.dtype, jnp.floating):
         scores, mask = scores + mask, ~jnp.isneginf(mask)
     allowed = jnp.broadcast_to(mask.astype(bool) & visible, scores.shape)
-    sighted = jnp.any(allowed, -1, keepdims=True)
-    weights = nn.softmax(jnp.where(allowed, scores, jnp.where(sighted, -np.inf, 0.0)))
+    sees_a_key = jnp.any(allowed, -1, keepdims=True)
+    weights = nn.softmax(jnp.where(allowed, scores, jnp.where(sees_a_key, -np.inf, 0.0)))
     return jnp.where(allowed, weights, 0.0) @ v
 
 

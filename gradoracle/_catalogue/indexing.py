@@ -1,4 +1,4 @@
-"""Selecting, gathering and scattering. An index out of range makes the reference undetermined."""
+"""Selecting, gathering and scattering. An index out of range makes the reference NaN."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,7 @@ _SCATTER = [Reals(), Integers(0, 4), Reals()]
 _TABLE = [Integers(0, 4), Reals()]
 
 
-def _whole(indices: Array) -> Array:
+def _as_int64(indices: Array) -> Array:
     """The indices in 64 bits. In a narrow dtype, JAX's test of their range overflows."""
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise TypeError(f"indices must be integers, not {indices.dtype}")
@@ -22,19 +22,19 @@ def _whole(indices: Array) -> Array:
 
 def _checked(x: Array, indices: Array, size: int, *, negative: bool = True) -> Array:
     """x, or NaN in value and derivative if an index is out of range. JAX would clip or drop it."""
-    indices = _whole(indices)
+    indices = _as_int64(indices)
     valid = jnp.all((indices >= (-size if negative else 0)) & (indices < size))
     return undetermined_where(~valid, x)
 
 
-def _places(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+def _full_index(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
     """A full index for each entry of `indices`, which gives its position along `axis`."""
     if indices.ndim != x.ndim:
         raise ValueError(f"indices must have {x.ndim} dimensions, as x has")
     if any(n > m for k, (n, m) in enumerate(zip(indices.shape, x.shape)) if k != axis):
         raise ValueError("indices must not be longer than x on the other axes")
     grid = jnp.indices(indices.shape, sparse=True)
-    return tuple(_whole(indices) if k == axis else place for k, place in enumerate(grid))
+    return tuple(_as_int64(indices) if k == axis else place for k, place in enumerate(grid))
 
 
 @define(
@@ -85,7 +85,7 @@ def dropout(x: Array, mask: Array, *, p: float = 0.5) -> Array:
 def take(x: Array, indices: Array, *, axis: int | None = None) -> Array:
     """The slices of x at `indices` along an axis; without one, elements of the flat array."""
     x, axis = along(x, axis)
-    return jnp.take(_checked(x, indices, x.shape[axis]), _whole(indices), axis)
+    return jnp.take(_checked(x, indices, x.shape[axis]), _as_int64(indices), axis)
 
 
 @define(
@@ -97,14 +97,14 @@ def take(x: Array, indices: Array, *, axis: int | None = None) -> Array:
 def take_along_axis(x: Array, indices: Array, *, axis: int = -1) -> Array:
     """y[i, j] = x[i, indices[i, j]], for the last of two axes. The other axes broadcast."""
     x, axis = along(x, axis)
-    return jnp.take_along_axis(_checked(x, indices, x.shape[axis]), _whole(indices), axis)
+    return jnp.take_along_axis(_checked(x, indices, x.shape[axis]), _as_int64(indices), axis)
 
 
 @define(domain=_GATHER, samples=[Sample((3, 5), (3, 6)), Sample((4, 3), (5, 2), axis=0)])
 def gather(x: Array, indices: Array, *, axis: int = -1) -> Array:
     """As `take_along_axis`, but the result has the shape of `indices`: nothing broadcasts."""
     x, axis = along(x, axis)
-    return _checked(x, indices, x.shape[axis])[_places(x, indices, axis)]
+    return _checked(x, indices, x.shape[axis])[_full_index(x, indices, axis)]
 
 
 @define(
@@ -122,7 +122,7 @@ def embedding(indices: Array, weight: Array, *, padding_idx: int | None = None) 
         return rows
     if not -len(weight) <= padding_idx < len(weight):
         raise ValueError(f"padding_idx {padding_idx} is out of range for {len(weight)} rows")
-    padding = _whole(indices) % len(weight) == padding_idx % len(weight)
+    padding = _as_int64(indices) % len(weight) == padding_idx % len(weight)
     return jnp.where(padding[..., None], lax.stop_gradient(rows), rows)
 
 
@@ -154,7 +154,7 @@ def _distinct(x: np.ndarray, indices: np.ndarray, source: np.ndarray) -> list[np
 def scatter(x: Array, indices: Array, source: Array, *, axis: int = -1) -> Array:
     """x with x[i, indices[i, j]] = source[i, j]. Two writes to one place are undetermined."""
     x, axis = along(x, axis)
-    writes = jnp.zeros(x.shape, int).at[_places(x, indices, axis)].add(1)
+    writes = jnp.zeros(x.shape, int).at[_full_index(x, indices, axis)].add(1)
     y = scatter_add(jnp.where(writes > 0, 0.0, x), indices, source, axis=axis)
     return undetermined_where(writes > 1, y)
 
@@ -167,7 +167,7 @@ def scatter(x: Array, indices: Array, source: Array, *, axis: int = -1) -> Array
 def scatter_add(x: Array, indices: Array, source: Array, *, axis: int = -1) -> Array:
     """x with x[i, indices[i, j]] += source[i, j], for the last of two axes."""
     x, axis = along(x, axis)
-    places = _places(x, indices, axis)
+    places = _full_index(x, indices, axis)
     source = source[tuple(map(slice, indices.shape))] if source.ndim else source
     return _checked(x.at[places].add(source), indices, x.shape[axis])
 
@@ -179,7 +179,7 @@ def scatter_add(x: Array, indices: Array, source: Array, *, axis: int = -1) -> A
 def index_add(x: Array, indices: Array, source: Array, *, axis: int = 0, alpha: float = 1) -> Array:
     """x with x[indices[i]] += alpha · source[i], along an axis."""
     x, axis = along(x, axis)
-    places = (slice(None),) * axis + (_whole(indices),)
+    places = (slice(None),) * axis + (_as_int64(indices),)
     y = x.at[places].add(source if alpha == 1 else alpha * source)
     return _checked(y, indices, x.shape[axis])
 
@@ -187,5 +187,5 @@ def index_add(x: Array, indices: Array, source: Array, *, axis: int = 0, alpha: 
 @define(domain=_GATHER, samples=[Sample((7, 3), (7,), num_segments=5)])
 def segment_sum(x: Array, segment_ids: Array, *, num_segments: int) -> Array:
     """The sum of the rows of x in each segment."""
-    y = jnp.zeros((num_segments, *x.shape[1:]), x.dtype).at[_whole(segment_ids)].add(x)
+    y = jnp.zeros((num_segments, *x.shape[1:]), x.dtype).at[_as_int64(segment_ids)].add(x)
     return _checked(y, segment_ids, num_segments, negative=False)

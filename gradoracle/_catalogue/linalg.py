@@ -14,16 +14,13 @@ from jax import Array
 
 from gradoracle._core.domains import Reals, Sample
 from gradoracle._core.op import define
+from gradoracle._graph.matrices import adjoint
 
 _Prepare = Callable[..., list[np.ndarray]]
 _UNIT = Reals(-1.0, 1.0)
 
 
-def _adjoint(a: Any) -> Any:
-    return a.conj().swapaxes(-1, -2)
-
-
-def _regular(a: np.ndarray, *rest: np.ndarray) -> list[np.ndarray]:
+def _full_rank(a: np.ndarray, *rest: np.ndarray) -> list[np.ndarray]:
     """The same singular vectors, with singular values spread evenly from 2 to 0.7."""
     u, s, vh = np.linalg.svd(a, full_matrices=False)
     return [u * np.linspace(2.0, 0.7, s.shape[-1]) @ vh, *rest]
@@ -32,8 +29,8 @@ def _regular(a: np.ndarray, *rest: np.ndarray) -> list[np.ndarray]:
 def _hermitian(low: float, high: float) -> _Prepare:
     def prepare(a: np.ndarray) -> list[np.ndarray]:
         q = np.linalg.qr(a)[0]
-        a = q * np.linspace(low, high, a.shape[-1]) @ _adjoint(q)
-        return [(a + _adjoint(a)) / 2]
+        a = q * np.linspace(low, high, a.shape[-1]) @ adjoint(q)
+        return [(a + adjoint(a)) / 2]
 
     return prepare
 
@@ -58,8 +55,8 @@ def _matrices(*samples: Sample, **options: Any) -> Any:
     return define(domain=_UNIT, samples=samples, complex=True, **options)
 
 
-_SQUARE = _each(_regular, (4, 4), (2, 3, 3))
-_ANY = _each(_regular, (4, 3), (2, 3, 3), (2, 4))
+_SQUARE = _each(_full_rank, (4, 4), (2, 3, 3))
+_ANY = _each(_full_rank, (4, 3), (2, 3, 3), (2, 4))
 _SYMMETRIC = _each(_hermitian(-1.0, 2.0), (4, 4), (2, 3, 3))
 
 
@@ -83,9 +80,9 @@ def inv(a: Array) -> Array:
 
 
 @_matrices(
-    Sample((4, 4), (4, 2), prepare=_regular),
-    Sample((3, 3), (3,), prepare=_regular),
-    Sample((2, 3, 3), (1, 3, 2), prepare=_regular),
+    Sample((4, 4), (4, 2), prepare=_full_rank),
+    Sample((3, 3), (3,), prepare=_full_rank),
+    Sample((2, 3, 3), (1, 3, 2), prepare=_full_rank),
 )
 def solve(a: Array, b: Array) -> Array:
     """a⁻¹ b."""
@@ -156,7 +153,7 @@ def svdvals(a: Array) -> Array:
     return jnp.linalg.svdvals(a)
 
 
-@_matrices(*_ANY, *_each(_regular, (3, 4), ord="nuc"), *_each(_regular, (3, 4), ord=2))
+@_matrices(*_ANY, *_each(_full_rank, (3, 4), ord="nuc"), *_each(_full_rank, (3, 4), ord=2))
 def matrix_norm(a: Array, *, ord: int | str = "fro") -> Array:
     """The Frobenius norm, the nuclear one ("nuc"), the spectral one (2), or another of NumPy's."""
     return jnp.linalg.matrix_norm(a, ord=ord)
@@ -166,14 +163,14 @@ def matrix_norm(a: Array, *, ord: int | str = "fro") -> Array:
 def _left_inverse(a: Array) -> Array:
     # From an SVD, repeated singular values would leave the factors undetermined.
     q, r = jnp.linalg.qr(a)
-    return jsl.solve_triangular(r, _adjoint(q))
+    return jsl.solve_triangular(r, adjoint(q))
 
 
 @_left_inverse.defjvp
-def _left_inverse_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _left_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (a,), (da,) = primals, tangents
     p = _left_inverse(a)
-    across = p @ _adjoint(p) @ _adjoint(da)
+    across = p @ adjoint(p) @ adjoint(da)
     return p, across - across @ a @ p - p @ da @ p
 
 
@@ -203,7 +200,9 @@ def expm(a: Array) -> Array:
     return jsl.expm(a)
 
 
-@_matrices(*_each(_regular, (4, 4), n=3), *_each(_regular, (2, 3, 3), n=-2), Sample((3, 3), n=6))
+@_matrices(
+    *_each(_full_rank, (4, 4), n=3), *_each(_full_rank, (2, 3, 3), n=-2), Sample((3, 3), n=6)
+)
 def matrix_power(a: Array, *, n: int = 2) -> Array:
     """aⁿ."""
     return jnp.linalg.matrix_power(a, n)

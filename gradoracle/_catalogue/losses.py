@@ -98,7 +98,12 @@ def binary_cross_entropy_with_logits(x: Array, target: Array, *, reduction: str 
 
 
 def _class_loss(
-    logs: Array, target: Array, weight: Any, ignore_index: int, reduction: str, smoothing: float
+    logs: Array,
+    target: Array,
+    weight: Array | None,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
 ) -> Array:
     """The loss of log-probabilities whose classes lie on the last axis."""
     classes = logs.shape[-1]
@@ -113,9 +118,9 @@ def _class_loss(
         raise ValueError(f"target must hold one class for each row, in the shape {logs.shape[:-1]}")
     counted = target.astype(int) != ignore_index
     chosen = (target.astype(int)[..., None] == np.arange(classes)) & counted[..., None]
-    stray = counted & ~jnp.any(chosen, -1)  # A target that is no class has no right loss.
-    logs = undetermined_where(stray[..., None], logs)
-    losses = -jnp.sum(jnp.where(chosen | stray[..., None], logs, 0.0), -1)
+    invalid = counted & ~jnp.any(chosen, -1)  # A target that is no class has no right loss.
+    logs = undetermined_where(invalid[..., None], logs)
+    losses = -jnp.sum(jnp.where(chosen | invalid[..., None], logs, 0.0), -1)
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * jnp.mean(logs, -1)
     losses = jnp.where(counted, losses, 0.0)

@@ -40,7 +40,7 @@ def _check_channels(x: Array, least: int) -> None:
         raise ValueError(f"x must be (N, C, …), with at least {least} dimensions")
 
 
-def _faint(x: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
+def _near_eps(x: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
     """Rows whose variance is near eps."""
     return [x / 256, *others]
 
@@ -52,7 +52,7 @@ def _faint(x: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
         Sample((2, 67), (67,), eps=1e-3),
         Sample((2, 3, 4), (3, 4), (3, 4)),
         Sample((3, 8), (8,), (8,), prepare=offset, label="offset"),
-        Sample((3, 8), (8,), prepare=_faint, label="faint"),
+        Sample((3, 8), (8,), prepare=_near_eps, label="faint"),
     ],
     aliases=["layernorm"],
 )
@@ -73,7 +73,7 @@ def layer_norm(
         Sample((3, 8), (8,)),
         Sample((2, 67), eps=1e-3),
         Sample((2, 3, 4), (3, 4)),
-        Sample((3, 8), (8,), prepare=_faint, label="faint"),
+        Sample((3, 8), (8,), prepare=_near_eps, label="faint"),
     ],
     aliases=["rmsnorm"],
 )

@@ -60,7 +60,7 @@ def quantile(x: Array, *, q: float, axis: int | None = None, keepdims: bool = Fa
     low = math.floor(q * last)
     y = lax.index_in_dim(ranked, low, index, keepdims)
     if q * last > low:
-        weight = jnp.multiply(q, last) - low  # Traced, because a kernel rounds the rank too.
+        weight = jnp.multiply(q, last) - low  # In jnp, so that its rounding counts.
         y = y + weight * (lax.index_in_dim(ranked, low + 1, index, keepdims) - y)
     return y.reshape((1,) * x.ndim) if keepdims and axis is None else y
 

@@ -43,7 +43,13 @@ class _Windows(NamedTuple):
 
 
 def _windows(
-    x: Array, rank: int, size: Sizes, stride: Any, padding: Sizes, dilation: Sizes, ceil_mode: bool
+    x: Array,
+    rank: int,
+    size: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
 ) -> list[_Windows]:
     _check_rank(x, rank)
     options = zip(

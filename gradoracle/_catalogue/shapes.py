@@ -190,7 +190,7 @@ def interpolate(
         scale, half = ((old - 1) / max(new - 1, 1), 0.0) if align_corners else (old / new, 0.5)
         exact = (steps + half) * scale - half
         low = np.clip(np.floor(exact), 0, old - 1).astype(int)
-        # Traced, because a kernel rounds the position too.
+        # A kernel rounds the position too. Computing it in jnp makes that rounding count.
         position = jnp.multiply(steps + half, scale) - half
         weight = jnp.where(exact > 0, position - low, 0.0)
         weight = lax.expand_dims(weight, range(1, x.ndim - axis))

@@ -1,6 +1,6 @@
-"""Trace a definition once, and its derivatives to any order, into flat programs."""
+"""Trace a definition once, and make a `Program` of its derivatives for each kind of case."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -10,22 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradoracle._core.case import Arrays, Case, Part
-from gradoracle._core.formats import is_floating
 from gradoracle._core.op import Op
+from gradoracle._derivatives.nesting import Vector, all_parts, wide_type
 from gradoracle._derivatives.rewrite import Rewriter, read
-from gradoracle._graph import jax_compat
+from gradoracle._graph.caches import limit_caches
 from gradoracle._graph.program import Program, flatten
+from gradoracle._graph.types import Array, Jaxpr, Type
 from gradoracle._rounding import ELEMENTWISE
-
-Type = jax.ShapeDtypeStruct
 
 
 @dataclass(frozen=True, eq=False)
 class Derivatives:
-    """One program that gives every part of a case under every accepted formula.
+    """One program that computes every array that a case compares, once for each formula.
 
-    It takes the inputs, the cotangents and the tangents. It returns the parts under the stable
-    formula, and then the parts again under each other formula.
+    It takes the inputs, the cotangents and the tangents. It returns `parts` under the stable rules,
+    which give the reference, and then again under each other formula that a kernel may use.
     """
 
     program: Program
@@ -36,18 +35,18 @@ class Derivatives:
 
     @cached_property
     def stable(self) -> Program:
-        """The program without the other formulas."""
+        """The part of the program that gives the reference."""
         return self.program.only(self.program.outputs[: len(self.parts)])
 
 
 class Definition:
-    """An operator at fixed shapes and parameters."""
+    """An operator, traced at fixed shapes and parameters."""
 
     def __init__(self, op: Op, types: tuple[Type, ...], params: Mapping[str, Any]) -> None:
-        jax_compat.meet(object())
+        limit_caches(object())
         self.op, self.types, self.params = op, types, params
         jaxpr = self._trace(op.function)
-        self.outputs: list[Type] = [_wide(t) for t in jaxpr.out_avals]
+        self.outputs: list[Type] = [wide_type(t.shape, np.dtype(t.dtype)) for t in jaxpr.out_avals]
         shapes = {t.shape for t in (*types, *self.outputs)}
         self._program = read(jaxpr)
         # Some of JAX's elementwise functions hide loops and bit casts, which our rules replace.
@@ -60,14 +59,14 @@ class Definition:
 
     def _trace(self, function: Callable[..., Any]) -> Any:
         # A new closure each time: JAX would otherwise reuse a trace of the same function object.
-        def floating_outputs(*inputs: Any) -> list[Any]:
+        def floating_outputs(*inputs: Array) -> Vector:
             leaves = map(jnp.asarray, jax.tree.leaves(function(*inputs, **self.params)))
             return [y for y in leaves if jnp.issubdtype(y.dtype, jnp.inexact)]
 
         with jax.enable_x64(True):
             return jax.make_jaxpr(floating_outputs)(*self.types)
 
-    def _rewritten(self) -> Any:
+    def _rewritten(self) -> Jaxpr:
         with jax.enable_x64(True):
             return jax.make_jaxpr(Rewriter(self._program, unroll=False))(*self.types)
 
@@ -92,8 +91,8 @@ class Definition:
             formulas += [textbook] * textbook.differs
             formulas += [rewriter(read(self._trace(f)), textbook=True) for f in self.op.formulas]
 
-        def everything(inputs: Any, cotangents: Any, tangents: Any) -> list[Any]:
-            found = [_all_parts(f, case, inputs, cotangents, tangents) for f in formulas]
+        def everything(inputs: Vector, cotangents: list[Vector], tangents: list[Vector]) -> Vector:
+            found = [all_parts(f, case, inputs, cotangents, tangents) for f in formulas]
             return [arrays[part] for arrays in found for part in parts]
 
         varied = [self.types[i] for i in case.wrt]
@@ -103,29 +102,19 @@ class Definition:
         elementwise = self.elementwise and _is_elementwise(program)
         if not elementwise and self.types and self.types[0].shape != case.inputs[0].shape:
             raise ValueError(f"{self.op.name} is declared elementwise, but its derivative is not")
-        return Derivatives(
-            program.without_broadcasts() if elementwise else program, parts, elementwise
-        )
+        if elementwise:  # With its scalars left as scalars, the program runs on any shape.
+            program = program.without(lambda step: step.name == "broadcast_in_dim")
+        return Derivatives(program, parts, elementwise)
 
 
 def trace(op: Op, inputs: Arrays, params: Mapping[str, Any]) -> Definition:
     """The definition for these inputs. An `Op` is traced once; a bare function at every call."""
-    jax_compat.meet(tuple((x.shape, x.dtype) for x in inputs))
+    limit_caches(tuple((x.shape, x.dtype) for x in inputs))
     scalar = op.elementwise and len({x.shape for x in inputs}) == 1
-    types = tuple(_type(() if scalar else x.shape, x.dtype) for x in inputs)
+    types = tuple(wide_type(() if scalar else x.shape, x.dtype) for x in inputs)
     if op._pure and all(map(_is_plain, params.values())):
-        return _cached(op, types, _Params(params))
+        return _cached(op, types, tuple(params.items()), repr(params))
     return Definition(op, types, params)
-
-
-class _Params(dict[str, Any]):
-    """Parameters as a cache key. Their text tells 1 from 1.0 and from True."""
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(repr(self))
-
-    def __eq__(self, other: object) -> bool:
-        return repr(self) == repr(other)
 
 
 def _is_plain(value: Any) -> bool:
@@ -135,19 +124,9 @@ def _is_plain(value: Any) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _cached(op: Op, types: tuple[Type, ...], params: _Params) -> Definition:
-    return Definition(op, types, params)
-
-
-def _wide(array: Any) -> Type:
-    return _type(array.shape, np.dtype(array.dtype))
-
-
-@lru_cache(maxsize=256)
-def _type(shape: tuple[int, ...], dtype: np.dtype) -> Type:
-    if is_floating(dtype):
-        dtype = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
-    return Type(shape, dtype)
+def _cached(op: Op, types: tuple[Type, ...], params: tuple[Any, ...], text: str) -> Definition:
+    """`text` is only part of the key. It tells 1 from 1.0 and from True, which compare equal."""
+    return Definition(op, types, dict(params))
 
 
 def _is_elementwise(program: Program) -> bool:
@@ -161,72 +140,3 @@ def _is_elementwise(program: Program) -> bool:
         if scalars.issuperset(step.inputs):
             scalars.update(step.outputs)
     return True
-
-
-def _all_parts(
-    formula: Rewriter, case: Case, inputs: Sequence[Any], cotangents: Any, tangents: Any
-) -> dict[Part, Any]:
-    def function(varied: list[Any]) -> list[Any]:
-        given = dict(zip(case.wrt, varied))
-        outputs = formula(*(given.get(i, x) for i, x in enumerate(inputs)))
-        return [jnp.asarray(y, _wide(y).dtype) for y in outputs]
-
-    varied = [inputs[i] for i in case.wrt]
-    if cotangents:
-        parts = _reverse(function, case, cotangents, varied, cotangents[0])[1]
-    else:
-        parts = _values(function(varied))
-    for place, i in enumerate(case.wrt if tangents else ()):
-        parts.update(_forward(function, place, i, tangents, varied)[1])
-    return parts
-
-
-def _values(outputs: list[Any]) -> dict[Part, Any]:
-    return {Part(0, "reverse", "value", output=k): y for k, y in enumerate(outputs)}
-
-
-def _reverse(function: Any, case: Case, cotangents: Any, varied: Any, head: Any) -> Any:
-    """The gradients of order `len(cotangents)`, and all parts up to that order."""
-    order = len(cotangents)
-    convention = partial(jax.tree.map, jnp.conj) if case.conjugate else lambda tree: tree
-    if order == 1:
-        outputs, pull = jax.vjp(function, varied)
-        (gradients,) = convention(pull(convention(head)))
-        parts = _values(outputs)
-    else:
-        lower = partial(_reverse, function, case, cotangents[:-1])
-        _, pull, parts = jax.vjp(lower, varied, head, has_aux=True)
-        gradients, heads = convention(pull(convention(cotangents[-1])))
-        parts.update(
-            {Part(order, "reverse", "cotangent", output=k): g for k, g in enumerate(heads)}
-        )
-    parts.update({Part(order, "reverse", "input", i): g for i, g in zip(case.wrt, gradients)})
-    return gradients, _Parts(parts)
-
-
-def _forward(function: Any, place: int, wrt: int, tangents: Any, varied: Any) -> Any:
-    """Nested JVPs, of which the first moves one input alone, and all parts up to that order."""
-    order, parts = len(tangents), {}
-    if order == 1:
-
-        def along(x: Any) -> Any:
-            return function([*varied[:place], x, *varied[place + 1 :]])
-
-        slopes = jax.jvp(along, (varied[place],), (tangents[0][place],))[1]
-    else:
-        lower = partial(_forward, function, place, wrt, tangents[:-1])
-        _, slopes, parts = jax.jvp(lower, (varied,), (tangents[-1],), has_aux=True)
-    parts.update({Part(order, "forward", "input", wrt, k): y for k, y in enumerate(slopes)})
-    return slopes, _Parts(parts)
-
-
-@jax.tree_util.register_pytree_node_class
-class _Parts(dict[Part, Any]):
-    """A dict that JAX does not sort: a `Part` that holds None has no order."""
-
-    def tree_flatten(self) -> tuple[list[Any], tuple[Part, ...]]:
-        return list(self.values()), tuple(self)
-
-    @classmethod
-    def tree_unflatten(cls, keys: tuple[Part, ...], values: list[Any]) -> "_Parts":
-        return cls(zip(keys, values))

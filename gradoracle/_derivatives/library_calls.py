@@ -13,21 +13,23 @@ import jax
 import numpy as np
 
 from gradoracle._core.formats import FLOAT64, widen
+from gradoracle._graph import jax_compat
 from gradoracle._graph.program import flatten
+from gradoracle._graph.types import Array, Jaxpr
 from gradoracle._rounding import Arithmetic, ErrorInterpreter, Tracked
 
 
 @lru_cache(maxsize=256)
-def computes(callee: Any, rule: Callable[..., Any]) -> bool:
+def computes(callee: Jaxpr, rule: Callable[..., Any]) -> bool:
     """Whether a rule and a call's jaxpr agree on one set of ordinary operands."""
-    types = [var.aval for var in getattr(callee, "jaxpr", callee).invars]
+    types = [var.aval for var in jax_compat.unpack(callee)[0].invars]
 
-    def flat(*operands: Any) -> list[Any]:
+    def results(*operands: Array) -> list[Array]:
         result = rule(*operands)
         return [] if result is NotImplemented else jax.tree.leaves(result)
 
     try:
-        ours = jax.make_jaxpr(flat)(*types)
+        ours = jax.make_jaxpr(results)(*types)
     except (TypeError, ValueError):
         return False
     random = np.random.default_rng(0)

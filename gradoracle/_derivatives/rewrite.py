@@ -1,39 +1,42 @@
 """Run a traced definition again, with our derivative rules in place of JAX's."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from gradoracle._derivatives import library_calls
 from gradoracle._derivatives.rules import softmax
 from gradoracle._derivatives.rules.registry import COMPLEX, COMPOSED, STABLE, TEXTBOOK, Rule
-from gradoracle._graph.program import Program, Step, bind, callee, flatten, is_custom, library_name
+from gradoracle._graph.jax_compat import CUSTOM_CALLS, SOFTMAX_CALLS, callee, library_name
+from gradoracle._graph.matching import Node
+from gradoracle._graph.program import Program, Step, bind, flatten
+from gradoracle._graph.types import Array, Equation, Jaxpr
 
-# Custom rules of JAX's own that only restate the body's derivative, and hide it from `match`.
-_TRANSPARENT = {"_logsumexp_impl", "_softmax"}
-
-
-def read(jaxpr: Any) -> Program:
-    """Flatten a definition, keeping whole the calls that have a rule, ours or their own."""
-    return flatten(jaxpr, _keeps)
+_WITH_OWN_RULE = {*CUSTOM_CALLS, "custom_linear_solve"}
 
 
-def _keeps(eqn: JaxprEqn) -> bool:
+def read(jaxpr: Jaxpr) -> Program:
+    """Flatten a definition. A call stays one step if it has a derivative rule, ours or its own."""
+    return flatten(jaxpr, _has_rule, recognise=True)
+
+
+def _has_rule(eqn: Equation) -> bool:
     name = library_name(eqn.primitive, eqn.params)
     if f"{name}()" in STABLE or f"{name}()" in TEXTBOOK:
         return True
-    return is_custom(eqn.primitive) and name not in _TRANSPARENT
+    # JAX's rules for softmax only restate the body's derivative, and would hide its pattern.
+    return eqn.primitive.name in _WITH_OWN_RULE and name not in SOFTMAX_CALLS
 
 
 class Rewriter:
-    """Applies the stable rules, or the textbook's where it has one."""
+    """A program as a function that JAX differentiates by our rules (see `rules.registry`)."""
 
     def __init__(self, program: Program, *, textbook: bool = False, unroll: bool = True) -> None:
-        """Loops must be unrolled beyond order 1: linearising a scan discards custom rules."""
+        """Beyond order 1, `unroll` loops: when JAX differentiates one, it discards custom rules."""
         self.program, self.textbook, self.unroll = program, textbook, unroll
         self.tables = [STABLE]
         if textbook:
@@ -41,33 +44,33 @@ class Rewriter:
         self.differs = False
         """Whether a textbook rule has been used."""
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def __call__(self, *inputs: Array) -> list[Array]:
         return self.run(self.program, inputs)
 
-    def run(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
         """The program's outputs."""
         values = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
-        shapes = {slot: jnp.shape(value) for slot, value in values.items()}
-        producers: dict[int, Step] = {}
+        nodes = {slot: Node(value=value) for slot, value in values.items()}
         for step in program.steps:
-            if found := softmax.match(step, producers, shapes):
-                result = softmax.replace(found, values.__getitem__, self.textbook)
-                results = [result.reshape(step.types[0].shape)]
+            operands = tuple(nodes[slot] for slot in step.inputs)
+            node = Node(step.name, operands, step.params)
+            if (rewritten := softmax.rewrite(node, step.types, self.textbook)) is not None:
+                results: list[Array] = [rewritten]
                 self.differs |= self.textbook
             else:
-                results = self.apply(step, [values[slot] for slot in step.inputs])
+                results = self.apply(step, [x.value for x in operands])
             for slot, result in zip(step.outputs, results, strict=True):
-                values[slot], shapes[slot], producers[slot] = result, jnp.shape(result), step
-        return [values[slot] for slot in program.outputs]
+                nodes[slot] = replace(node, value=result)
+        return [nodes[slot].value for slot in program.outputs]
 
-    def apply(self, step: Step, operands: list[Any]) -> list[Any]:
+    def apply(self, step: Step, operands: list[Array]) -> list[Array]:
         """One step's results."""
         if step.name == "scan":
             return self.scan(operands, **step.params)
         if step.name == "cond":
-            # Every branch runs, and structural zeros keep the ones not taken out of the result.
-            results = [self.run(branch, operands[1:]) for branch in step.params["branches"]]
-            return [lax.select_n(operands[0], *cases) for cases in zip(*results)]
+            # Every branch runs. Those not taken get a zero cotangent, which masks their NaNs.
+            branches = [self.run(branch, operands[1:]) for branch in step.params["branches"]]
+            return [lax.select_n(operands[0], *cases) for cases in zip(*branches)]
         if step.name == "convert_element_type" and isinstance(operands[0], np.ndarray):
             return [operands[0].astype(step.params["new_dtype"])]
         name = library_name(step.primitive, step.params)
@@ -76,11 +79,13 @@ class Rewriter:
             if rule and (results := self.attempt(rule, step, name, operands)):
                 self.differs |= table is not STABLE
                 return results
-        if name and not is_custom(step.primitive):
+        if name and step.name not in CUSTOM_CALLS:
             return self.run(read(callee(step.params)), operands)
         return bind(step, *operands)
 
-    def attempt(self, rule: Rule, step: Step, name: str | None, operands: list[Any]) -> list[Any]:
+    def attempt(
+        self, rule: Rule, step: Step, name: str | None, operands: list[Array]
+    ) -> list[Array]:
         """A rule's results, or none if it does not cover these operands."""
         key = f"{name}()" if name else step.name
         dtypes = [jnp.result_type(x) for x in operands] + [t.dtype for t in step.types]
@@ -100,11 +105,11 @@ class Rewriter:
         ]
 
     def scan(
-        self, operands: list[Any], body: Program, consts: int, carry: int, **options: Any
-    ) -> list[Any]:
+        self, operands: list[Array], body: Program, consts: int, carry: int, **options: Any
+    ) -> list[Array]:
         """A loop, with the rules applied to its body."""
 
-        def advance(state: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
+        def advance(state: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
             results = self.run(body, [*operands[:consts], *state, *row])
             return results[:carry], results[carry:]
 

@@ -1,28 +1,32 @@
-"""Primitives in NumPy. A small case then compiles nothing, and subnormals are not flushed."""
+"""JAX's primitives in NumPy, which needs no compilation and does not flush subnormals to zero."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import scipy.special
 
+from gradoracle._graph.types import Array
 
-def _broadcast_in_dim(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
+Ints = Sequence[int]
+
+
+def _broadcast_in_dim(x: Array, *, shape: Ints, broadcast_dimensions: Ints, **_: Any) -> Array:
     spread = [1] * len(shape)
     for size, axis in zip(x.shape, broadcast_dimensions):
         spread[axis] = size
     return np.broadcast_to(x.reshape(spread), shape)
 
 
-def _reshape(x: Any, *, new_sizes: Any, dimensions: Any, **_: Any) -> Any:
+def _reshape(x: Array, *, new_sizes: Ints, dimensions: Any, **_: Any) -> Array:
     return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
 
 
-def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+def _slice(x: Array, *, start_indices: Ints, limit_indices: Ints, strides: Any) -> Array:
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-def _pad(x: Any, fill: Any, *, padding_config: Any) -> Any:
+def _pad(x: Array, fill: Array, *, padding_config: Any) -> Array:
     shape, place, crop = [], [], []
     for size, (low, high, gap) in zip(x.shape, padding_config):
         start, span = max(low, 0), max(size + (size - 1) * gap, 0)
@@ -34,19 +38,19 @@ def _pad(x: Any, fill: Any, *, padding_config: Any) -> Any:
     return padded[tuple(crop)]
 
 
-def _select_n(which: Any, *cases: Any) -> Any:
+def _select_n(which: Array, *cases: Array) -> Array:
     result = cases[0]
     for k, case in enumerate(cases[1:], 1):
         result = np.where(which if which.dtype == bool else which == k, case, result)
     return result
 
 
-def _dot_general(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
+def _dot_general(a: Array, b: Array, *, dimension_numbers: Any, **_: Any) -> Array:
     (a_sum, b_sum), (a_batch, b_batch) = dimension_numbers
     a_free = [k for k in range(a.ndim) if k not in (*a_sum, *a_batch)]
     b_free = [k for k in range(b.ndim) if k not in (*b_sum, *b_batch)]
 
-    def stack(x: Any, *groups: Any) -> Any:
+    def stack(x: Array, *groups: Ints) -> Array:
         sizes = [int(np.prod([x.shape[k] for k in group])) for group in groups]
         return x.transpose([k for group in groups for k in group]).reshape(sizes)
 
@@ -54,26 +58,26 @@ def _dot_general(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
     return (stack(a, a_batch, a_free, a_sum) @ stack(b, b_batch, b_sum, b_free)).reshape(shape)
 
 
-def _cumsum(x: Any, *, axis: int, reverse: bool) -> Any:
+def _cumsum(x: Array, *, axis: int, reverse: bool) -> Array:
     if reverse:
         return np.flip(np.cumsum(np.flip(x, axis), axis, x.dtype), axis)
     return np.cumsum(x, axis, x.dtype)
 
 
-def _iota(*, dtype: Any, shape: Any, dimension: int, **_: Any) -> Any:
+def _iota(*, dtype: Any, shape: Ints, dimension: int, **_: Any) -> Array:
     ramp = np.arange(shape[dimension]).astype(dtype)
     return _broadcast_in_dim(ramp, shape=shape, broadcast_dimensions=(dimension,))
 
 
 def _extreme(reduce: Callable[..., Any], sign: int) -> Callable[..., Any]:
-    def apply(x: Any, *, axes: Any, **_: Any) -> Any:
+    def apply(x: Array, *, axes: Ints, **_: Any) -> Any:
         start = {"initial": -sign * np.inf} if x.dtype.kind == "f" else {}
         return reduce(x, tuple(axes), **start)
 
     return apply
 
 
-def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+def _ignoring_params(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands, **_: function(*operands)
 
 
@@ -115,8 +119,8 @@ _RENAMED: dict[str, Callable[..., Any]] = {
 }
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
-    **{name: _plain(getattr(np, name)) for name in _SAME_NAME.split()},
-    **{name: _plain(function) for name, function in _RENAMED.items()},
+    **{name: _ignoring_params(getattr(np, name)) for name in _SAME_NAME.split()},
+    **{name: _ignoring_params(function) for name, function in _RENAMED.items()},
     "broadcast_in_dim": _broadcast_in_dim,
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
     "cumsum": _cumsum,

@@ -10,25 +10,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradoracle._graph.types import Array, Namespace
+
 _MOST_SQUARINGS = 60
 
 
-def transpose(a: Any) -> Any:
+def transpose(a: Array) -> Array:
     """aᵀ."""
     return a.swapaxes(-1, -2)
 
 
-def adjoint(a: Any) -> Any:
+def adjoint(a: Array) -> Array:
     """aᴴ."""
     return transpose(a).conj()
 
 
-def largest(xp: Any, a: Any) -> Any:
+def largest(xp: Namespace, a: Array) -> Array:
     """The largest magnitude in each matrix, in a shape that broadcasts against it."""
     return xp.max(abs(a), (-2, -1), keepdims=True, initial=0.0)
 
 
-def lapack(xp: Any, name: str, a: Any, *operands: Any, **options: Any) -> Any:
+def lapack(xp: Namespace, name: str, a: Array, *operands: Array, **options: Any) -> Any:
     """A function of `xp.linalg`. One bad matrix neither raises nor spoils the rest of its batch."""
     finite = xp.isfinite(a).all((-2, -1))
     a = xp.where(finite[..., None, None], a, xp.eye(*a.shape[-2:]))
@@ -37,13 +39,17 @@ def lapack(xp: Any, name: str, a: Any, *operands: Any, **options: Any) -> Any:
     except np.linalg.LinAlgError:
         result = jax.tree.map(np.asarray, getattr(jnp.linalg, name)(a, *operands, **options))
 
-    def poison(y: Any) -> Any:
+    def nan_if_not_finite(y: Array) -> Array:
         return xp.where(xp.reshape(finite, finite.shape + (1,) * (y.ndim - finite.ndim)), y, np.nan)
 
-    return tuple(map(poison, result)) if isinstance(result, tuple) else poison(result)
+    return (
+        tuple(map(nan_if_not_finite, result))
+        if isinstance(result, tuple)
+        else nan_if_not_finite(result)
+    )
 
 
-def decompose(xp: Any, a: Any, hermitian: bool) -> tuple[Any, Any, Any]:
+def decompose(xp: Namespace, a: Array, hermitian: bool) -> tuple[Array, Array, Array]:
     """U, s and V with a = U diag(s) Vᴴ. A Hermitian matrix is read from its lower triangle."""
     if hermitian:
         lower = xp.tril(a, -1)
@@ -53,14 +59,14 @@ def decompose(xp: Any, a: Any, hermitian: bool) -> tuple[Any, Any, Any]:
     return u, s, adjoint(vh)
 
 
-def rayleigh(xp: Any, a: Any, t: Any, hermitian: bool) -> Any:
-    """Re diag(Uᴴ t V): how the spectrum of a moves along t."""
+def rayleigh(xp: Namespace, a: Array, t: Array, hermitian: bool) -> Array:
+    """Re diag(Uᴴ t V): the derivative along t of the eigenvalues or singular values of a."""
     u, _, v = decompose(xp, a, hermitian)
     return xp.sum(u.conj() * (t @ v), -2).real
 
 
-def recompose(xp: Any, a: Any, g: Any, hermitian: bool) -> Any:
-    """U diag(g) Vᴴ: the matrix a with another spectrum."""
+def recompose(xp: Namespace, a: Array, g: Array, hermitian: bool) -> Array:
+    """U diag(g) Vᴴ: the matrix a, with g in place of its eigenvalues or singular values."""
     u, _, v = decompose(xp, a, hermitian)
     return u * g[..., None, :] @ adjoint(v)
 
@@ -70,23 +76,23 @@ def recompose(xp: Any, a: Any, g: Any, hermitian: bool) -> Any:
 
 
 @cache
-def _splits(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _disjoint_pairs(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     left, right = np.nonzero(np.arange(count)[:, None] & np.arange(count) == 0)
     return left, right, (np.arange(count)[:, None] == left | right).astype(float)
 
 
-def _times(xp: Any, x: Any, y: Any) -> Any:
-    left, right, gather = _splits(len(x))
+def _times(xp: Namespace, x: Array, y: Array) -> Array:
+    left, right, gather = _disjoint_pairs(len(x))
     return xp.tensordot(gather, x[left] @ y[right], 1)
 
 
-def _polynomial(xp: Any, constant: Any, slopes: Sequence[Any]) -> Any:
+def _polynomial(xp: Namespace, constant: Array, slopes: Sequence[Array]) -> Array:
     terms = {0: constant, **{1 << i: t for i, t in enumerate(slopes)}}
     zero = xp.zeros_like(constant)
     return xp.stack([terms.get(subset, zero) for subset in range(1 << len(slopes))])
 
 
-def _repeat(xp: Any, count: Any, advance: Callable[[Any, Any], Any], state: Any) -> Any:
+def _repeat(xp: Namespace, count: Any, advance: Callable[[Any, Any], Any], state: Any) -> Any:
     if xp is not np:
         return lax.fori_loop(0, count, advance, state)
     for turn in range(count):
@@ -94,7 +100,7 @@ def _repeat(xp: Any, count: Any, advance: Callable[[Any, Any], Any], state: Any)
     return state
 
 
-def exponential(xp: Any, a: Any, *directions: Any) -> Any:
+def exponential(xp: Namespace, a: Array, *directions: Array) -> Array:
     """The derivative of exp(a) along each direction in turn, transposed: the gradient of its trace.
 
     Scaling and squaring, with a Taylor series that is long enough for that derivative.
@@ -115,7 +121,7 @@ def exponential(xp: Any, a: Any, *directions: Any) -> Any:
     return transpose(y[-1])
 
 
-def balance(xp: Any, a: Any) -> tuple[Any, Any, Any]:
+def balance(xp: Namespace, a: Array) -> tuple[Array, Array, Array]:
     """a with its rows, then its columns, scaled to size 1; and the powers of two that undo it."""
     rows = xp.frexp(xp.max(abs(a), -1, keepdims=True, initial=0.0))[1].clip(-1000, 1000)
     a = a * 0.5 ** rows.astype(float)
@@ -125,7 +131,7 @@ def balance(xp: Any, a: Any) -> tuple[Any, Any, Any]:
     return a, 2.0 ** whole.astype(float), 2.0 ** (whole - rows - columns).astype(float)
 
 
-def cofactors(xp: Any, a: Any, *directions: Any) -> Any:
+def cofactors(xp: Namespace, a: Array, *directions: Array) -> Array:
     """The gradient of det(a), differentiated along each direction in turn, at any rank."""
     if directions:
         return _cofactors(xp, a, directions)
@@ -133,7 +139,7 @@ def cofactors(xp: Any, a: Any, *directions: Any) -> Any:
     return _cofactors(xp, balanced, ()) * scale
 
 
-def _cofactors(xp: Any, a: Any, directions: Sequence[Any]) -> Any:
+def _cofactors(xp: Namespace, a: Array, directions: Sequence[Array]) -> Array:
     """Derivatives of det(a) · a⁻¹ in the basis of the singular vectors.
 
     That formula cancels if one of the `order` least singular values is much below the others.
@@ -145,8 +151,10 @@ def _cofactors(xp: Any, a: Any, directions: Sequence[Any]) -> Any:
         return xp.zeros_like(a)
     u, s, v = decompose(xp, a, hermitian=False)
     # LAPACK's factors miss a by up to a hundred roundings. These rows of Vᴴ make up for it.
-    firm = s[..., None] > 1e-8 * s[..., :1, None]
-    rows = xp.where(firm, adjoint(u) @ a / xp.where(firm, s[..., None], 1), adjoint(v))
+    significant = s[..., None] > 1e-8 * s[..., :1, None]
+    rows = xp.where(
+        significant, adjoint(u) @ a / xp.where(significant, s[..., None], 1), adjoint(v)
+    )
     v = lapack(xp, "inv", rows)
     least, radius = np.arange(n) >= n - order, s[..., n - order, None]
     circle = 2 * np.exp(2j * np.pi * np.arange(order + 1) / (order + 1))

@@ -1,6 +1,10 @@
-"""Primitives of our own, by which derivative rules tell the walk what JAX cannot express."""
+"""Primitives of our own, by which derivative rules tell the error interpreter what JAX cannot.
 
-from collections.abc import Callable
+The error interpreter (see `_rounding`) runs a program and tracks σ, the size of each value's
+rounding error. A kink is a point where the two sides have different slopes, as |x| has at 0.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,47 +12,43 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
+
+from gradoracle._graph.jax_compat import new_primitive
+from gradoracle._graph.types import Array, ArrayLike, Namespace, Type
 
 
 def _primitive(name: str, implementation: Callable[..., Any], *, many: bool = False) -> Primitive:
-    def abstract(*types: Any, **params: Any) -> Any:
-        structs = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types]
-        result = jax.eval_shape(partial(implementation, **params), *structs)
-        return jax.tree.map(lambda r: jax.core.ShapedArray(r.shape, r.dtype), result)
+    def types_of(*types: Type, **params: Any) -> Any:
+        structs = [Type(t.shape, t.dtype) for t in types]
+        return jax.eval_shape(partial(implementation, **params), *structs)
 
-    def batch(operands: Any, axes: Any, **params: Any) -> Any:
+    def batch(operands: Sequence[Array], axes: Any, **params: Any) -> Any:
         result = jax.vmap(partial(implementation, **params), tuple(axes))(*operands)
         return result, [0] * len(result) if many else 0
 
-    primitive = Primitive(name)
-    primitive.multiple_results = many
-    primitive.def_impl(implementation)
-    primitive.def_abstract_eval(abstract)
-    mlir.register_lowering(primitive, mlir.lower_fun(implementation, multiple_results=many))
-    batching.primitive_batchers[primitive] = batch
-    return primitive
+    return new_primitive(name, implementation, types_of, batch, many=many)
 
 
-def _frozen(*operands: Any) -> list[Array]:
+def _detached(*operands: ArrayLike) -> list[jax.Array]:
     dtype = jnp.result_type(*operands)
     return [lax.stop_gradient(jnp.asarray(x, dtype)) for x in operands]
 
 
-def compute_side(xp: Any, a: Any, b: Any) -> Any:
+def compute_side(xp: Namespace, a: Array, b: Array) -> Array:
     """The sign of a − b, also for equal infinities."""
     return xp.where(a > b, 1.0, xp.where(a < b, -1.0, xp.where(a == b, 0.0, np.nan)))
 
 
-def compute_share(xp: Any, x: Any, axes: tuple[int, ...]) -> Any:
+def compute_share(xp: Namespace, x: Array, axes: tuple[int, ...]) -> Array:
     """Weights that split 1 evenly among the largest entries."""
     top = x == xp.max(x, axis=axes, keepdims=True, initial=-np.inf)
     return top / xp.sum(top, axis=axes, keepdims=True)
 
 
-def compute_division(xp: Any, a: Any, b: Any, floor: bool) -> list[Any]:
+def compute_division(xp: Namespace, a: Array, b: Array, floor: bool) -> list[Array]:
     """The whole quotient and the exact remainder."""
     remainder = xp.remainder(a, b) if floor else xp.fmod(a, b)
     return [xp.round((a - remainder) / b), remainder]
@@ -66,52 +66,52 @@ ad.deflinear2(_accumulated, lambda cotangent, _: [cotangent])
 ad.defjvp(_stored, lambda tangent, x, offset: tangent, None)
 
 
-def side(a: Any, b: Any, kink: str) -> Array:
-    """1 where a > b, −1 where a < b, 0 at a tie: a kink that a kernel may take either way.
+def side(a: ArrayLike, b: ArrayLike, kink: str) -> jax.Array:
+    """The sign of a − b. It marks a kink: at or near a tie, a kernel may take either side.
 
-    Kinks with different names may be taken differently at the same operands.
+    `kink` is a name. At the same operands, a kernel may take two kinks differently.
     """
-    return _side.bind(*_frozen(a, b), kink=kink)
+    return _side.bind(*_detached(a, b), kink=kink)
 
 
-def share(x: Array, axes: tuple[int, ...]) -> Array:
+def share(x: Array, axes: tuple[int, ...]) -> jax.Array:
     """The gradient of a maximum over `axes`, which a kernel may split among ties as it likes."""
-    return _share.bind(*_frozen(x), axes=tuple(axes))
+    return _share.bind(*_detached(x), axes=tuple(axes))
 
 
-def division(a: Any, b: Any, *, floor: bool) -> list[Array]:
-    """The quotient and remainder of a by b, without derivatives: a jump that rounding can cross."""
-    return _division.bind(*_frozen(a, b), floor=floor)
+def division(a: ArrayLike, b: ArrayLike, *, floor: bool) -> list[jax.Array]:
+    """The quotient and remainder of a by b, detached. Rounding may take a kernel across a jump."""
+    return _division.bind(*_detached(a, b), floor=floor)
 
 
-def above(a: Any, b: Any) -> Array:
+def above(a: ArrayLike, b: ArrayLike) -> jax.Array:
     """a > b, to choose between formulas that agree there. Unlike `>`, this is no kink."""
-    return _switch.bind(*_frozen(a, b), equal=False)
+    return _switch.bind(*_detached(a, b), equal=False)
 
 
-def equal(a: Any, b: Any) -> Array:
+def equal(a: ArrayLike, b: ArrayLike) -> jax.Array:
     """a == b, to choose between formulas that agree there. Unlike `==`, this is no kink."""
-    return _switch.bind(*_frozen(a, b), equal=True)
+    return _switch.bind(*_detached(a, b), equal=True)
 
 
-def exact(x: Array) -> Array:
-    """x, as a constant without error: for a shift or scale that cancels from the result."""
-    return _exact.bind(*_frozen(x))
+def exact(x: Array) -> jax.Array:
+    """x, detached and free of rounding error. Use it for a shift or scale that cancels later."""
+    return _exact.bind(*_detached(x))
 
 
-def accumulated(x: Array) -> Array:
-    """x, stored once more in the accumulator's precision."""
+def accumulated(x: Array) -> jax.Array:
+    """x, rounded once more in the format in which a kernel accumulates, such as float32."""
     return _accumulated.bind(x)
 
 
-def stored(x: Array, offset: Any) -> Array:
+def stored(x: Array, offset: ArrayLike) -> jax.Array:
     """x, as a backward recovers it from the output x + offset, which was rounded when stored."""
-    return _stored.bind(x, *_frozen(jnp.asarray(offset, x.dtype)))
+    return _stored.bind(x, *_detached(jnp.asarray(offset, x.dtype)))
 
 
 @dataclass(frozen=True, eq=False)
 class Atom:
-    """An elementwise function that kernels get from a library, so that its inside is not walked.
+    """An elementwise library function, which the error interpreter counts as one rounded step.
 
     An atom has no derivative of its own: give it one with `rules.registry.with_slopes`.
     """
@@ -121,25 +121,25 @@ class Atom:
     device: Callable[..., Any] | None = None
     """The same in jax.numpy. Without it, a device calls back to the host."""
     roundings: float = 2.0
-    """The σ of a good library's result, in roundings of the accumulator's format."""
+    """The σ of a good library's result, as a multiple of one rounding in the accumulator."""
     absolute: float = 0.0
-    """Below this magnitude, as beside a root, that error is absolute."""
+    """A smaller result than this, as beside a root, has the error of a result of this size."""
 
-    def __call__(self, *operands: Any) -> Array:
-        return _atom.bind(*_frozen(*operands), atom=self)
+    def __call__(self, *operands: ArrayLike) -> jax.Array:
+        return _atom.bind(*_detached(*operands), atom=self)
 
-    def on_device(self, *operands: Any) -> Array:
+    def on_device(self, *operands: ArrayLike) -> jax.Array:
         """Evaluate on JAX arrays."""
         if self.device:
             return self.device(*operands)
         dtype = jnp.result_type(*operands)
 
-        def call(*words: Any) -> np.ndarray:
+        def call(*words: Array) -> np.ndarray:
             arrays = (np.ascontiguousarray(w).view(dtype) for w in words)
             with np.errstate(all="ignore"):
                 return np.ascontiguousarray(self.host(*arrays), dtype).view(np.uint16)
 
-        # Bits cross, not floats: a callback's thread has 64-bit types off, and would narrow them.
+        # Pass raw bits: the callback's thread has 64-bit types off, and would narrow floats.
         words = [lax.bitcast_convert_type(x, np.uint16) for x in jnp.broadcast_arrays(*operands)]
         result = jax.ShapeDtypeStruct(words[0].shape, np.uint16)
         bits = jax.pure_callback(call, result, *words, vmap_method="broadcast_all")

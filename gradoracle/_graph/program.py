@@ -1,22 +1,25 @@
-"""A jaxpr as a flat list of steps over numbered slots: calls inlined, twins merged."""
+"""The one reader of jaxprs. It inlines calls, and computes a repeated operation only once.
 
+The result is a `Program`: a list of steps that read and write slots, which are numbered values.
+"""
+
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Primitive
+from jax.extend.core import Literal, Primitive
 
+from gradoracle._graph import jax_compat
 from gradoracle._graph.patterns import with_names
-
-_CALLS = {"jit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
-_CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
+from gradoracle._graph.types import ArrayLike, Equation, Jaxpr
 
 
 class Step(NamedTuple):
-    """One primitive applied to some slots."""
+    """One primitive (JAX's counterpart of an ATen operator), applied to some slots."""
 
     name: str
     primitive: Primitive
@@ -29,7 +32,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Steps in the order of execution."""
+    """Steps in the order of execution, with the values of the slots that are constant."""
 
     steps: tuple[Step, ...]
     constants: dict[int, Any]
@@ -60,13 +63,13 @@ class Program:
         bodies = [step.params["body"] for step in self.steps if step.name == "scan"]
         return {step.name for step in self.steps}.union(*(body.names() for body in bodies))
 
-    def without_broadcasts(self) -> "Program":
-        """An elementwise program with its scalars left as scalars, to run on any shape."""
+    def without(self, is_identity: Callable[[Step], bool]) -> "Program":
+        """The program without the chosen steps. Each one's first input stands in for its output."""
         source: dict[int, int] = {}
         steps = []
         for step in self.steps:
             inputs = tuple(source.get(slot, slot) for slot in step.inputs)
-            if step.name == "broadcast_in_dim":
+            if is_identity(step):
                 source[step.outputs[0]] = inputs[0]
             else:
                 steps.append(step._replace(inputs=inputs))
@@ -74,117 +77,90 @@ class Program:
         return replace(self, steps=tuple(steps), outputs=outputs)
 
 
-def callee(params: dict[str, Any]) -> Any:
-    """The jaxpr that a call runs."""
-    return params["call_jaxpr"] if "call_jaxpr" in params else params["jaxpr"]
+def flatten(
+    jaxpr: Jaxpr, keep: Callable[[Equation], bool] | None = None, *, recognise: bool = False
+) -> Program:
+    """Read a jaxpr. A call stays one step if `keep` says so, and is otherwise inlined.
 
-
-def library_name(primitive: Primitive, params: dict[str, Any]) -> str | None:
-    """The name of the JAX library function that a call runs. A user's namesake has none."""
-    if primitive.name not in _CALLS | _CUSTOM_CALLS:
-        return None
-    jaxpr = callee(params)
-    name, _, path = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info.partition(" at ")
-    return name if "/jax/_src/" in path.replace("\\", "/") else None
-
-
-def is_custom(primitive: Primitive) -> bool:
-    """Whether this is a call that brings its own derivative rule."""
-    return primitive.name in _CUSTOM_CALLS
-
-
-def flatten(jaxpr: Any, keep: Callable[[JaxprEqn], bool] | None = None) -> Program:
-    """Flatten a jaxpr. Calls for which `keep` holds stay whole.
-
-    Without `keep` the program is only fit to be run: inlining a custom rule's call changes
-    what differentiating it would give.
+    Inlining drops a call's custom derivative rule, so keep such calls if the program is to be
+    differentiated. With `recognise`, the functions that `patterns` knows become one step each.
     """
-    builder = _Builder(keep)
-    inputs = [builder.fresh() for _ in getattr(jaxpr, "jaxpr", jaxpr).invars]
-    outputs = builder.inline(jaxpr, inputs)
-    return Program(tuple(builder.steps), builder.constants, tuple(inputs), ()).only(outputs)
+    reader = _Reader(keep, recognise)
+    inputs = [reader.fresh() for _ in jax_compat.unpack(jaxpr)[0].invars]
+    return reader.program(inputs, reader.inline(jaxpr, inputs))
 
 
-class _Builder:
-    def __init__(self, keep: Callable[[JaxprEqn], bool] | None) -> None:
-        self.keep = keep
+class Builder:
+    """A program under construction. Equal constants share a slot, and so do equal steps."""
+
+    def __init__(self) -> None:
         self.steps: list[Step] = []
         self.constants: dict[int, Any] = {}
-        self.known: dict[Hashable, tuple[int, ...]] = {}
-        self.count = 0
+        self._known: dict[Hashable, tuple[int, ...]] = {}
+        self.fresh = itertools.count(1).__next__
+        """Call this for a new slot."""
 
-    def fresh(self) -> int:
-        self.count += 1
-        return self.count
-
-    def constant(self, value: Any, dtype: Any) -> int:
-        key: Hashable = id(value)
-        if not jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+    def constant(self, value: Any, dtype: Any = None) -> int:
+        """The slot of a constant."""
+        key: Hashable = id(value)  # NumPy cannot hold a random key, whose dtype is "extended".
+        if dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
             value = np.array(value, dtype)  # A copy: the caller's array may change.
             key = (value.dtype, value.shape, value.tobytes())
-        if key not in self.known:
-            self.known[key] = (self.fresh(),)
-            self.constants[self.known[key][0]] = value
-        return self.known[key][0]
+        if key not in self._known:
+            self._known[key] = (self.fresh(),)
+            self.constants[self._known[key][0]] = value
+        return self._known[key][0]
 
-    def inline(self, closed: Any, arguments: Sequence[int]) -> list[int]:
-        jaxpr = getattr(closed, "jaxpr", closed)
+    def write(self, step: Step, *inputs: int) -> tuple[int, ...]:
+        """Apply a step's primitive and parameters to these slots, and return the results' slots."""
+        key: Hashable = (step.primitive, inputs, *step.params.items())
+        try:
+            outputs = self._known.get(key)
+        except TypeError:  # With unhashable parameters, an equal step cannot be looked up.
+            key, outputs = object(), None
+        if outputs is None:
+            self._known[key] = outputs = tuple(self.fresh() for _ in step.types)
+            self.steps.append(step._replace(inputs=inputs, outputs=outputs))
+        return outputs
+
+    def program(self, inputs: Sequence[int], outputs: Sequence[int]) -> Program:
+        """The steps that these outputs need."""
+        return Program(tuple(self.steps), self.constants, tuple(inputs), ()).only(outputs)
+
+
+class _Reader(Builder):
+    def __init__(self, keep: Callable[[Equation], bool] | None, recognise: bool) -> None:
+        super().__init__()
+        self.keep, self.recognise = keep, recognise
+
+    def inline(self, closed: Jaxpr, arguments: Sequence[int]) -> list[int]:
+        jaxpr, constants = jax_compat.unpack(closed)
         slots = dict(zip(jaxpr.invars, arguments, strict=True))
-        for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        for var, value in zip(jaxpr.constvars, constants, strict=True):
             slots[var] = self.constant(value, var.aval.dtype)
 
         def read(var: Any) -> int:
-            if type(var) is Literal:
-                return self.constant(var.val, var.aval.dtype)  # type: ignore[attr-defined]
-            return slots[var]
+            literal: bool = type(var) is Literal
+            return self.constant(var.val, var.aval.dtype) if literal else slots[var]
 
-        for eqn in with_names(jaxpr.eqns) if self.keep else jaxpr.eqns:
+        for eqn in with_names(jaxpr.eqns) if self.recognise else jaxpr.eqns:
             slots.update(zip(eqn.outvars, self.add(eqn, tuple(map(read, eqn.invars)))))
         return list(map(read, jaxpr.outvars))
 
-    def add(self, eqn: JaxprEqn, inputs: tuple[int, ...]) -> Sequence[int]:
+    def add(self, eqn: Equation, inputs: tuple[int, ...]) -> Sequence[int]:
         name, params = eqn.primitive.name, eqn.params
-        if name in _CALLS | _CUSTOM_CALLS and not (self.keep and self.keep(eqn)):
-            return self.inline(callee(params), inputs)
-        if name == "cond" and params.get("branches_platforms"):
-            return self.inline(params["branches"][-1], inputs[1:])
-        if name == "custom_linear_solve" and not self.keep:
-            lengths = params["const_lengths"]
-            start = lengths.matvec + lengths.vecmat
-            arguments = inputs[start : start + lengths.solve] + inputs[sum(lengths) :]
-            return self.inline(params["jaxprs"].solve, arguments)
+        if (call := jax_compat.body_of(eqn, inputs)) and not (self.keep and self.keep(eqn)):
+            return self.inline(*call)
+        nested = partial(flatten, keep=self.keep, recognise=self.recognise)
         if name == "cond":
-            params = {"branches": [flatten(branch, self.keep) for branch in params["branches"]]}
+            params = {"branches": list(map(nested, params["branches"]))}
         if name == "scan":
-            params = _scan_params(params, self.keep)
-        key: Hashable = (eqn.primitive, inputs, tuple(params.items()))
-        try:
-            return self.known[key]
-        except TypeError:  # Unhashable parameters: the step has no twin that we could find.
-            key = object()
-        except KeyError:
-            pass
-        self.known[key] = outputs = tuple(self.fresh() for _ in eqn.outvars)
+            loop = {"length": params["length"], "reverse": params["reverse"]}
+            params = {"body": nested(params["jaxpr"]), **jax_compat.scan_counts(params), **loop}
         types = tuple(var.aval for var in eqn.outvars)
-        self.steps.append(Step(name, eqn.primitive, params, inputs, outputs, types))
-        return outputs
+        return self.write(Step(name, eqn.primitive, params, (), (), types), *inputs)
 
 
-def _scan_params(params: dict[str, Any], keep: Callable[[JaxprEqn], bool] | None) -> dict[str, Any]:
-    if "num_consts" in params:
-        consts, carry = params["num_consts"], params["num_carry"]
-    else:  # JAX 0.12 describes the arguments by a tree.
-        consts, carry, _ = map(len, params["ft_in"].unpack())
-    return {
-        "body": flatten(params["jaxpr"], keep),
-        "consts": consts,
-        "carry": carry,
-        "length": params["length"],
-        "reverse": params["reverse"],
-    }
-
-
-def bind(step: Step, *values: Any) -> list[Any]:
+def bind(step: Step, *values: ArrayLike) -> list[Any]:
     """Apply a step's primitive with JAX."""
-    result = step.primitive.bind(*values, **step.primitive.get_bind_params(step.params))
-    return list(result) if step.primitive.multiple_results else [result]
+    return jax_compat.apply(step.primitive, step.params, *values)

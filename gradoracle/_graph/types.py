@@ -20,3 +20,5 @@ Equation: TypeAlias = core.JaxprEqn
 """One line of a jaxpr: a primitive operation applied to some variables."""
 Var: TypeAlias = core.Var | core.Literal
 """An equation's operand: a variable, or a scalar that is written in place."""
+Type: TypeAlias = jax.ShapeDtypeStruct
+"""The shape and dtype of an array, without its values."""

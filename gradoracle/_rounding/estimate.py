@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
+from gradoracle._graph.jax_compat import apply
 from gradoracle._graph.program import Program, flatten
 from gradoracle._graph.types import Array, Jaxpr
 from gradoracle._rounding.interpreter import OTHER, StepContext, rule
@@ -37,11 +38,11 @@ def _own(ctx: StepContext, value: Array, batch: int) -> Array:
 
 def _prober(primitive: Primitive, params: tuple[tuple[str, Hashable], ...]) -> Callable[..., Any]:
     """Compile a function that pushes a stack of perturbations through a primitive's JVP."""
-    options = primitive.get_bind_params(dict(params))
 
     def responses(values: list[Array], noises: dict[int, Array]) -> list[Array]:
         def function(varied: dict[int, Array]) -> list[Array]:
-            results = primitive.bind(*(varied.get(k, x) for k, x in enumerate(values)), **options)
+            operands = [varied.get(k, x) for k, x in enumerate(values)]
+            results = apply(primitive, dict(params), *operands)
             return [y for y in jax.tree.leaves(results) if is_inexact(y)]
 
         primals = {k: values[k] for k in noises}

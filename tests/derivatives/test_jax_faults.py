@@ -128,7 +128,7 @@ def test_parameters_of_a_hypergeometric_function_are_undetermined():
     assert found.grad(wrt=2) == close(float(mp.hyp1f1(1.5, 4, -60) / 6))
 
 
-def test_a_users_namesake_keeps_its_meaning():
+def test_a_users_function_with_a_library_name_keeps_its_meaning():
     @jax.jit
     def betaln(x):
         return 3 * x

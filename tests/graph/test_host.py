@@ -29,7 +29,7 @@ FUNCTIONS = [
 
 @pytest.mark.parametrize("function", FUNCTIONS)
 @pytest.mark.parametrize("track_zeros", [False, True])
-def test_the_walk_computes_what_jax_does(function, track_zeros):
+def test_the_interpreter_computes_what_jax_does(function, track_zeros):
     x = np.random.default_rng(0).normal(size=(2, 3, 4))
     with jax.enable_x64(True), np.errstate(all="ignore"):
         program = flatten(jax.make_jaxpr(function)(x))

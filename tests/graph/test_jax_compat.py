@@ -1,77 +1,162 @@
-"""JAX's caches stay bounded under ever new shapes, and the caller's own stay whole."""
+"""Each internal of JAX that gradoracle relies on. A failure here means that JAX has changed it."""
 
-import gc
 import sys
-import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr
+import pytest
+from jax import lax
+from jax.scipy import special
 
-import gradoracle
 from gradoracle._graph import jax_compat
+from gradoracle._graph.program import flatten
+
+X = np.array([0.25, 0.5], np.float32)
 
 
-def visit(sizes):
-    for size in sizes:
-        gradoracle.reference(lambda x: jnp.sin(x).sum(), [np.ones(size)])
+def equations(function, *arguments):
+    return jax.make_jaxpr(function)(*arguments).jaxpr.eqns
 
 
-def traces_of(sizes):
-    gc.collect()
-    jaxprs = [found for found in gc.get_objects() if type(found) is Jaxpr]
-    return sum(any(v.aval.shape in [(n,) for n in sizes] for v in j.invars) for j in jaxprs)
+def library_names(eqns):
+    """The names of JAX's functions that are called, at any depth."""
+    for eqn in eqns:
+        if eqn.primitive.name in jax_compat.CALLS:
+            yield jax_compat.library_name(eqn.primitive, eqn.params)
+            yield from library_names(jax_compat.unpack(jax_compat.callee(eqn.params))[0].eqns)
 
 
-def test_old_shapes_are_forgotten_and_the_callers_function_is_not(monkeypatch):
-    traced = []
-    own = jax.jit(lambda x: traced.append(x) or jnp.sin(x))
-    own(1.0)
-    early = range(7001, 7006)
-    monkeypatch.setattr(jax_compat, "LIMIT", 10**6)
-    visit(early)
-    assert traces_of(early) >= len(early)
-
-    monkeypatch.setattr(jax_compat, "LIMIT", 8)
-    visit(range(7101, 7111))
-    assert traces_of(early) == 0
-    own(2.0)
-    assert len(traced) == 1
+def evaluate(jaxpr, *arguments):
+    program = flatten(jaxpr)
+    values = program.constants | dict(zip(program.inputs, arguments, strict=True))
+    for step in program.steps:
+        operands = [values[slot] for slot in step.inputs]
+        values.update(zip(step.outputs, jax_compat.apply(step.primitive, step.params, *operands)))
+    return [values[slot] for slot in program.outputs]
 
 
-def test_nothing_keeps_a_shape_that_only_the_bounded_caches_held(monkeypatch):
-    monkeypatch.setattr(jax_compat, "LIMIT", 8)
-    sizes = range(7201, 7206)
-    visit(sizes)
-    visit(range(7301, 7311))
-    jax.clear_caches()
-    gc.collect()
-    shapes = {found.shape for found in gc.get_objects() if type(found) is jax.core.ShapedArray}
-    assert shapes and not shapes & {(n,) for n in sizes}
+def with_jvp(x):
+    function = jax.custom_jvp(lambda x: jnp.sin(x))
+    function.defjvps(lambda t, *_: t)
+    return function(x)
 
 
-def test_a_tuple_that_is_being_built_is_left_alone(monkeypatch):
-    """Python raises if anything holds such a tuple when it grows, as another thread may let it."""
-    monkeypatch.setattr(jax_compat, "LIMIT", 0)
-    entered, release = threading.Event(), threading.Event()
-    thread = threading.Thread(target=lambda: (sys.settrace(pause), jax_compat.meet(object())))
+def with_vjp(x):
+    function = jax.custom_vjp(lambda x: jnp.sin(x))
+    function.defvjp(lambda x: (jnp.sin(x), None), lambda _, g: (g,))
+    return function(x)
 
-    def pause(frame, event, _):
-        if frame.f_code.co_filename != jax_compat.__file__:
-            return None
-        if event == "line" and "found" in frame.f_locals:  # The search has begun to give results.
-            entered.set()
-            release.wait(60)
-        return pause
 
-    def items():
-        thread.start()
-        assert entered.wait(60)
-        yield from range(100)
+@pytest.mark.parametrize(
+    ("function", "names"),
+    [
+        (jax.jit(lambda x: jnp.sin(x)), jax_compat.PLAIN_CALLS),
+        (jax.checkpoint(lambda x: jnp.sin(x)), jax_compat.PLAIN_CALLS),
+        (with_jvp, jax_compat.CUSTOM_CALLS - {jax_compat.CUSTOM_VJP}),
+        (with_vjp, {jax_compat.CUSTOM_VJP}),
+    ],
+)
+def test_each_kind_of_call_has_a_known_name_and_a_body(function, names):
+    (eqn,) = equations(function, X)
+    assert eqn.primitive.name in names
+    body, inputs = jax_compat.body_of(eqn, (7,))
+    assert inputs == (7,)
+    np.testing.assert_array_equal(evaluate(body, X), [jnp.sin(X)])
+    np.testing.assert_array_equal(jax_compat.apply(eqn.primitive, eqn.params, X), [jnp.sin(X)])
 
-    try:
-        assert tuple(items()) == tuple(range(100))
-    finally:
-        release.set()
-        thread.join()
+
+def test_a_closed_jaxpr_holds_its_constants():
+    jaxpr, constants = jax_compat.unpack(jax.make_jaxpr(lambda x: x * X)(X))
+    assert len(jaxpr.constvars) == 1
+    np.testing.assert_array_equal(constants, [X])
+
+
+def test_only_jaxs_own_functions_have_a_library_name():
+    def hypot(a, b):
+        return a + b
+
+    (own,) = equations(jax.jit(hypot), X, X)
+    assert jax_compat.source(own.params).startswith(f"hypot at {__file__}:")
+    assert jax_compat.library_name(own.primitive, own.params) is None
+    assert "hypot" in library_names(equations(jnp.hypot, X, X))
+
+
+@pytest.mark.parametrize(("name", "count"), [("hyp1f1", 3), ("hyp2f1", 4)])
+def test_the_hypergeometric_functions_are_found_by_their_public_names(name, count):
+    eqns = equations(getattr(special, name), *[X[0]] * count)
+    assert name in [jax_compat.library_name(eqn.primitive, eqn.params) for eqn in eqns]
+
+
+@pytest.mark.parametrize("function", [jax.nn.softmax, jax.nn.log_softmax, jax.nn.logsumexp])
+@pytest.mark.parametrize("custom_jvp", [False, True])
+def test_no_unknown_custom_rule_hides_the_softmax_family(function, custom_jvp):
+    def is_unknown(eqn):
+        name = jax_compat.library_name(eqn.primitive, eqn.params)
+        return (
+            eqn.primitive.name in jax_compat.CUSTOM_CALLS and name not in jax_compat.SOFTMAX_CALLS
+        )
+
+    with jax.softmax_custom_jvp(custom_jvp):
+        names = flatten(jax.make_jaxpr(lambda x: function(x))(X), is_unknown).names()
+    assert {"exp", "reduce_sum"} <= names and not names & jax_compat.CUSTOM_CALLS
+
+
+def test_an_equation_knows_its_callers_outermost_first():
+    def outer(x):
+        return special.ndtr(x)
+
+    for eqn in equations(outer, X):
+        callers = list(jax_compat.callers(eqn))
+        assert callers.index(outer.__code__) < callers.index(special.ndtr.__code__)
+
+
+def test_a_choice_of_platform_stands_for_its_default():
+    *_, eqn = equations(lambda x: lax.platform_dependent(x, tpu=jnp.cos, default=jnp.sin), X)
+    body, inputs = jax_compat.body_of(eqn, (0, 1))
+    assert inputs == (1,)
+    np.testing.assert_array_equal(evaluate(body, X), [jnp.sin(X)])
+
+
+def test_a_linear_solve_stands_for_its_solver():
+    def solve(a, inverse, b):
+        return lax.custom_linear_solve(
+            lambda x: a * x, b, lambda _, y: inverse * y, lambda _, y: y / a
+        )
+
+    jaxpr = jax.make_jaxpr(solve)(X, X, X)
+    assert flatten(jaxpr).names() == {"mul"}
+    np.testing.assert_array_equal(evaluate(jaxpr, X, 1 / X, 3 * X), [[3, 3]])
+
+
+def test_a_scan_counts_its_constants_and_its_carry():
+    def loop(a, rows):
+        return lax.scan(lambda c, row: ((c[1] * a, c[0] + row), None), (a, a), rows)
+
+    *_, eqn = equations(loop, X[0], X)
+    assert jax_compat.scan_counts(eqn.params) == {"consts": 1, "carry": 2}
+
+
+def test_a_new_primitive_runs_eagerly_and_under_jit_and_vmap():
+    def batch(operands, axes):
+        return double.bind(*operands), axes[0]
+
+    double = jax_compat.new_primitive("double", lambda x: 2 * x, lambda x: x, batch)
+    for function in (double.bind, jax.jit(double.bind), jax.vmap(double.bind)):
+        np.testing.assert_array_equal(function(X), 2 * X)
+
+
+def test_the_caches_of_jaxs_own_functions_are_found_and_cleared():
+    jnp.hypot(X, X)
+    assert jnp.hypot._cache_size()
+    jax_compat.clear_library_caches()
+    assert not jnp.hypot._cache_size()
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="the table is known in JAX 0.10")
+def test_the_table_of_shapes_is_found_and_cleared():
+    jnp.hypot(np.ones(7411), 1.0)
+    shapes = sys.modules["jax._src.pjit"]._seen_qdds[jnp.hypot.__wrapped__]
+    assert shapes
+    jax_compat.clear_library_caches()
+    assert not shapes

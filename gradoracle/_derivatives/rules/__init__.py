@@ -1,4 +1,4 @@
-"""Derivative rules that replace JAX's. Importing a module registers its rules."""
+"""Derivative rules that replace JAX's. Start at `registry`; importing a module fills its tables."""
 
 import pkgutil
 from importlib import import_module

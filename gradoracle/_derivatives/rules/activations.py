@@ -1,4 +1,4 @@
-"""Activations whose plain formula cancels. The others are stable once their steps are."""
+"""Activations whose plain formula cancels. The others need only the rules for their steps."""
 
 import math
 from typing import Any
@@ -52,16 +52,14 @@ _squareplus = with_slopes(
     lambda x, b, _: 0.25 * _inverse_radius(x, b),
 )
 
-STABLE.update(
-    {
-        "exp_over_one_plus_exp()": logistic,
-        "log_one_plus_exp()": lambda x: logaddexp(x, 0.0),
-        "over_one_plus_exp()": lambda a, x: a * logistic(-x),
-        "one_plus_tanh()": lambda x: 2 * logistic(2 * x),
-        "soft_sign()": with_slopes(
-            lambda x: x / (1 + lax.abs(x)), lambda x, _: lax.square(quotient(1.0, 1 + absolute(x)))
-        ),
-        "squareplus()": lambda x, b=4.0: _squareplus(x, b),
-        "tanhshrink()": with_slopes(_tanhshrink, lambda x, _: lax.square(tanh(x))),
-    }
-)
+STABLE |= {
+    "exp_over_one_plus_exp()": logistic,
+    "log_one_plus_exp()": lambda x: logaddexp(x, 0.0),
+    "over_one_plus_exp()": lambda a, x: a * logistic(-x),
+    "one_plus_tanh()": lambda x: 2 * logistic(2 * x),
+    "soft_sign()": with_slopes(
+        lambda x: x / (1 + lax.abs(x)), lambda x, _: lax.square(quotient(1.0, 1 + absolute(x)))
+    ),
+    "squareplus()": lambda x, b=4.0: _squareplus(x, b),
+    "tanhshrink()": with_slopes(_tanhshrink, lambda x, _: lax.square(tanh(x))),
+}

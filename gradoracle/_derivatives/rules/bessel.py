@@ -48,41 +48,33 @@ _i1_scaled = on_host(lambda k, x: _scaled_derivative(k, x) + _scaled_derivative(
 _plain = family(_i0)
 
 
-def _odd(value: Array, x: Array, odd: bool) -> Array:
-    return side(x, 0.0, "abs") * value if odd else value
+def _by_symmetry(value: Rule, for_positive_x: Rule, parity: int) -> Rule:
+    """An even (parity 0) or odd function, from its derivatives of each order at x ≥ 0."""
+
+    def derivative(k: int, x: Array) -> Array:
+        y = for_positive_x(k, lax.abs(x)) if k else value(x)
+        return side(x, 0.0, "abs") * y if k and (k + parity) % 2 else y
+
+    return family(derivative)(0)
 
 
-@family
-def _i0e(k: int, x: Array) -> Array:
-    return _odd(_scaled(k, lax.abs(x)), x, k % 2 == 1) if k else lax.bessel_i0e(x)
+STABLE |= {
+    "bessel_i0e": _by_symmetry(lax.bessel_i0e, _scaled, 0),
+    "bessel_i1e": _by_symmetry(lax.bessel_i1e, _i1_scaled, 1),
+    "i0()": _plain(0),
+    "i1()": _plain(1),
+}
 
-
-@family
-def _i1e(k: int, x: Array) -> Array:
-    return _odd(_i1_scaled(k, lax.abs(x)), x, k % 2 == 0) if k else lax.bessel_i1e(x)
-
-
-STABLE.update(
-    {
-        "bessel_i0e": _i0e(0),
-        "bessel_i1e": _i1e(0),
-        "i0()": _plain(0),
-        "i1()": _plain(1),
-    }
-)
-
-# Kernels have only the orders 0 and 1, and come back to them by I₁′ = I₀ − I₁ / x.
+# Kernels have only I₀ and I₁, and express all derivatives in them by I₁′ = I₀ − I₁ / x.
 _recurrent_i0e: Rule = with_slopes(
     lax.bessel_i0e, lambda x, y: _recurrent_i1e(x) - side(x, 0.0, "abs") * y
 )
 _recurrent_i1e: Rule = with_slopes(
     lax.bessel_i1e, lambda x, y: _recurrent_i0e(x) - y * (side(x, 0.0, "abs") + 1 / x)
 )
-TEXTBOOK.update(
-    {
-        "bessel_i0e": _recurrent_i0e,
-        "bessel_i1e": _recurrent_i1e,
-        "i0()": lambda x: lax.exp(lax.abs(x)) * _recurrent_i0e(x),
-        "i1()": lambda x: lax.exp(lax.abs(x)) * _recurrent_i1e(x),
-    }
-)
+TEXTBOOK |= {
+    "bessel_i0e": _recurrent_i0e,
+    "bessel_i1e": _recurrent_i1e,
+    "i0()": lambda x: lax.exp(lax.abs(x)) * _recurrent_i0e(x),
+    "i1()": lambda x: lax.exp(lax.abs(x)) * _recurrent_i1e(x),
+}

@@ -1,6 +1,7 @@
 """Stable derivatives of the elementary functions: no cancellation, and no overflow on the way."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -13,34 +14,33 @@ from gradoracle._derivatives.rules.registry import (
     STABLE,
     Rule,
     nan_where,
-    rule,
     with_slopes,
     with_tangent,
 )
 from gradoracle._graph.primitives import Atom, above, equal, exact, side
+from gradoracle._graph.types import ArrayLike
 
-# Saturating functions. Each derivative is a product of factors that keep their relative accuracy.
+# Functions that level off. Each derivative is a product of factors that do not cancel.
 
-bell: Rule = with_slopes(
+_logistic_slope: Rule = with_slopes(
     lambda x: lax.logistic(x) * lax.logistic(-x), lambda x, y: -y * tanh(0.5 * x)
 )
-"""The derivative of the logistic function."""
-tanh: Rule = with_slopes(lax.tanh, lambda x, _: 4 * bell(2 * x))
-logistic: Rule = with_slopes(lax.logistic, lambda x, _: bell(x))
-expm1 = with_slopes(lax.expm1, lambda x, _: lax.exp(x))
+tanh: Rule = with_slopes(lax.tanh, lambda x, _: 4 * _logistic_slope(2 * x))
+logistic: Rule = with_slopes(lax.logistic, lambda x, _: _logistic_slope(x))
+STABLE["expm1"] = with_slopes(lax.expm1, lambda x, _: lax.exp(x))
 
 
-def _gap(a: Array, b: Array) -> Array:
+def _difference(a: Array, b: Array) -> Array:
     return jnp.where(equal(a, b) & ~jnp.isfinite(a), 0.0, a - b)
 
 
-logaddexp = with_slopes(
-    lambda a, b: jnp.maximum(a, b) + lax.log1p(lax.exp(-lax.abs(_gap(a, b)))),
+logaddexp = STABLE["logaddexp()"] = with_slopes(
+    lambda a, b: jnp.maximum(a, b) + lax.log1p(lax.exp(-lax.abs(_difference(a, b)))),
     lambda a, b, _: logistic(a - b),
     lambda a, b, _: logistic(b - a),
 )
-logaddexp2 = with_slopes(
-    lambda a, b: jnp.maximum(a, b) + lax.log1p(lax.exp2(-lax.abs(_gap(a, b)))) / math.log(2),
+STABLE["logaddexp2()"] = with_slopes(
+    lambda a, b: jnp.maximum(a, b) + lax.log1p(lax.exp2(-lax.abs(_difference(a, b)))) / math.log(2),
     lambda a, b, _: logistic((a - b) * math.log(2)),
     lambda a, b, _: logistic((b - a) * math.log(2)),
 )
@@ -48,7 +48,7 @@ logaddexp2 = with_slopes(
 # Quotients and logarithms. JAX squares the divisor, which overflows long before the quotient.
 
 
-def _quotient_tangent(y: Array, operands: Any, tangents: Any) -> Array:
+def _quotient_tangent(y: Array, operands: Sequence[Array], tangents: Any) -> Array:
     b, (da, db) = operands[1], tangents
     if isinstance(db, SymbolicZero):
         return da / b
@@ -58,13 +58,15 @@ def _quotient_tangent(y: Array, operands: Any, tangents: Any) -> Array:
 
 quotient: Rule = with_tangent(lambda a, b: a / b, _quotient_tangent)
 """a / b, with derivatives that never square b."""
-log = with_slopes(lax.log, lambda x, _: quotient(nan_where(above(0.0, x)), x))
-log1p = with_slopes(lax.log1p, lambda x, _: quotient(nan_where(above(-1.0, x)), 1 + x))
+log = STABLE["log"] = with_slopes(lax.log, lambda x, _: quotient(nan_where(above(0.0, x)), x))
+log1p = STABLE["log1p"] = with_slopes(
+    lax.log1p, lambda x, _: quotient(nan_where(above(-1.0, x)), 1 + x)
+)
 sqrt: Rule = with_slopes(lax.sqrt, lambda x, _: 0.5 * rsqrt(x))
 rsqrt: Rule = with_slopes(lax.rsqrt, lambda x, y: -0.5 * quotient(y, x))
 cbrt: Rule = with_slopes(lax.cbrt, lambda x, y: quotient(1 / 3, y * y))
 
-# Polar coordinates. Derivatives of the direction's cosine and sine are products of the two.
+# Polar coordinates. The derivatives of the angle's cosine and sine are products of the two.
 
 _hypot = Atom(np.hypot, jnp.hypot, roundings=1.0)
 hypot: Rule = with_slopes(_hypot, lambda a, b, _: _cosine(a, b), lambda a, b, _: _cosine(b, a))
@@ -73,7 +75,7 @@ _cosine: Rule = with_slopes(
     lambda a, b, _: _cosine(b, a) * quotient(_cosine(b, a), hypot(a, b)),
     lambda a, b, y: -y * quotient(_cosine(b, a), hypot(a, b)),
 )
-atan2 = with_slopes(
+STABLE["atan2"] = with_slopes(
     lambda a, b: lax.atan2(*jnp.broadcast_arrays(a, b)),
     lambda a, b, _: quotient(_cosine(b, a), hypot(a, b)),
     lambda a, b, _: -quotient(_cosine(a, b), hypot(a, b)),
@@ -82,27 +84,27 @@ atan2 = with_slopes(
 # Inverse functions.
 
 _one_minus_square = with_slopes(lambda x: (1 - x) * (1 + x), lambda x, _: -2 * x)
-asin = with_slopes(lax.asin, lambda x, _: rsqrt(_one_minus_square(x)))
-acos = with_slopes(lax.acos, lambda x, _: -rsqrt(_one_minus_square(x)))
-atanh = with_slopes(
+STABLE["asin"] = with_slopes(lax.asin, lambda x, _: rsqrt(_one_minus_square(x)))
+STABLE["acos"] = with_slopes(lax.acos, lambda x, _: -rsqrt(_one_minus_square(x)))
+STABLE["atanh"] = with_slopes(
     lax.atanh, lambda x, _: quotient(nan_where(above(lax.abs(x), 1.0)), _one_minus_square(x))
 )
-acosh = with_slopes(lax.acosh, lambda x, _: rsqrt(x - 1) * rsqrt(x + 1))
-asinh = with_slopes(lax.asinh, lambda x, _: _cosine(1.0, x))
-atan = with_slopes(lax.atan, lambda x, _: lax.square(_cosine(1.0, x)))
+STABLE["acosh"] = with_slopes(lax.acosh, lambda x, _: rsqrt(x - 1) * rsqrt(x + 1))
+STABLE["asinh"] = with_slopes(lax.asinh, lambda x, _: _cosine(1.0, x))
+STABLE["atan"] = with_slopes(lax.atan, lambda x, _: lax.square(_cosine(1.0, x)))
 
 # Powers.
 
 
-# An error in a whole exponent would leave the domain unless the base is positive.
-_lowered = with_slopes(
+# p − 1. Unless the base is positive, only a whole exponent is valid, so this one must be exact.
+_minus_one = with_slopes(
     lambda x, p: jnp.where(above(x, 0.0), p - 1, exact(p - 1)), None, lambda x, p, _: 1.0
 )
 
 
 @cache
 def _power_log(k: int) -> Rule:
-    """x**p · log(x)**k, the family that is closed under both derivatives of a power."""
+    """x**p · log(x)**k. Every derivative of a power, in x or in p, is a sum of such terms."""
 
     def value(x: Array, p: Array) -> Array:
         y = jnp.power(x, p)
@@ -110,15 +112,14 @@ def _power_log(k: int) -> Rule:
 
     def along_base(x: Array, p: Array, _: Array) -> Array:
         # x**0 is constant, also at 0, where x**-1 would make its slope 0 · inf.
-        lower = jnp.where(equal(x, 0) & equal(p, 0), p, _lowered(x, p))
+        lower = jnp.where(equal(x, 0) & equal(p, 0), p, _minus_one(x, p))
         slope = p * _power_log(k)(x, lower)
         return slope + k * _power_log(k - 1)(x, p - 1) if k else slope
 
     return with_slopes(value, along_base, lambda x, p, _: _power_log(k + 1)(x, p))
 
 
-@rule(STABLE, "pow")
-def power(x: Array, p: Any) -> Array:
+def _power(x: Array, p: ArrayLike) -> Array:
     """x**p."""
     if isinstance(p, np.ndarray) and p.ndim == 0 and abs(p) <= 64 and p == int(p):
         return lax.integer_pow(x, int(p))
@@ -128,11 +129,12 @@ def power(x: Array, p: Any) -> Array:
 # Signs and exponents, which JAX takes from the bits.
 
 _scaled = Atom(lambda x, n: np.ldexp(x, np.clip(n, -4096, 4096).astype(int)), roundings=0.0)
-ldexp = with_slopes(lambda x, n: _scaled(x, exact(n)), lambda x, n, _: _scaled(1.0, exact(n)), None)
+STABLE["ldexp()"] = with_slopes(
+    lambda x, n: _scaled(x, exact(n)), lambda x, n, _: _scaled(1.0, exact(n)), None
+)
 _sign_bit = Atom(lambda x: np.copysign(1.0, x), lambda x: jnp.copysign(1.0, x), roundings=0.0)
 
 
-@rule(STABLE, "copysign()")
 def _copysign(x: Array, sign: Array) -> Array:
     x, sign = (jnp.asarray(a, jnp.result_type(x, sign, float)) for a in (x, sign))
     turn = side(sign, 0.0, "copysign")
@@ -141,28 +143,6 @@ def _copysign(x: Array, sign: Array) -> Array:
     return jnp.where(above(turn, 0.0), size, -size)
 
 
-STABLE.update(
-    {
-        "acos": acos,
-        "acosh": acosh,
-        "asin": asin,
-        "asinh": asinh,
-        "atan": atan,
-        "atan2": atan2,
-        "atanh": atanh,
-        "cbrt": cbrt,
-        "div": quotient,
-        "expm1": expm1,
-        "hypot()": hypot,
-        "ldexp()": ldexp,
-        "log": log,
-        "log1p": log1p,
-        "log2": lambda x, **_: log(x) / math.log(2),
-        "logaddexp()": logaddexp,
-        "logaddexp2()": logaddexp2,
-        "logistic": logistic,
-        "rsqrt": rsqrt,
-        "sqrt": sqrt,
-        "tanh": tanh,
-    }
-)
+STABLE.update(cbrt=cbrt, div=quotient, logistic=logistic, rsqrt=rsqrt, sqrt=sqrt, tanh=tanh)
+STABLE.update(pow=_power, log2=lambda x, **_: log(x) / math.log(2))
+STABLE.update({"copysign()": _copysign, "hypot()": hypot})

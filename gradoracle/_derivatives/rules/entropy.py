@@ -1,7 +1,5 @@
 """Logarithms of probabilities: logit, x · log(y), and the entropies."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
@@ -12,13 +10,13 @@ from gradoracle._derivatives.rules.registry import STABLE, TEXTBOOK, Rule, nan_w
 from gradoracle._graph.primitives import Atom, above, equal
 
 _variance = with_slopes(lambda p: p * (1 - p), lambda p, _: 1 - 2 * p)
-logit = with_slopes(
+logit = STABLE["logit()"] = with_slopes(
     Atom(scipy.special.logit),
     lambda p, _: quotient(nan_where(above(0.0, p) | above(p, 1.0)), _variance(p)),
 )
 
 
-def _weighted(logarithm: Rule, pole: float) -> Rule:
+def _times_logarithm(logarithm: Rule, pole: float) -> Rule:
     """x · logarithm(y), which is 0 wherever x is."""
 
     def along_y(x: Array, y: Array, _: Array) -> Array:
@@ -32,13 +30,13 @@ def _weighted(logarithm: Rule, pole: float) -> Rule:
     )
 
 
-xlogy = _weighted(log, 0.0)
-entr = with_slopes(
+xlogy = STABLE["xlogy()"] = _times_logarithm(log, 0.0)
+STABLE["entr()"] = with_slopes(
     lambda x: jnp.where(above(0.0, x), -np.inf, -xlogy(x, x)), lambda x, _: -(log(x) + 1)
 )
 
 
-def _log_ratio_value(p: Any, q: Any) -> np.ndarray:
+def _log_ratio_value(p: np.ndarray, q: np.ndarray) -> np.ndarray:
     far = np.log(p) - np.log(q)
     moderate = np.where(abs(far) < 0.5, np.log1p((p - q) / q), np.log(p / q))
     return np.where(abs(far) < 700, moderate, far)
@@ -46,12 +44,12 @@ def _log_ratio_value(p: Any, q: Any) -> np.ndarray:
 
 _log_ratio = with_slopes(
     Atom(_log_ratio_value),
-    lambda p, q, _: quotient(_inside(p, q), p),
-    lambda p, q, _: -quotient(_inside(p, q), q),
+    lambda p, q, _: quotient(_nan_if_negative(p, q), p),
+    lambda p, q, _: -quotient(_nan_if_negative(p, q), q),
 )
 
 
-def _inside(p: Array, q: Array) -> Array:
+def _nan_if_negative(p: Array, q: Array) -> Array:
     return nan_where(above(0.0, p) | above(0.0, q))
 
 
@@ -63,22 +61,15 @@ def _rel_entr(log_ratio: Rule) -> Rule:
     return with_slopes(
         value,
         lambda p, q, _: log_ratio(p, q) + 1,
-        lambda p, q, _: -quotient(p * _inside(p, q), q),
+        lambda p, q, _: -quotient(p * _nan_if_negative(p, q), q),
     )
 
 
-STABLE.update(
-    {
-        "entr()": entr,
-        "logit()": logit,
-        "rel_entr()": _rel_entr(_log_ratio),
-        "xlog1py()": _weighted(log1p, -1.0),
-        "xlogy()": xlogy,
-    }
-)
-TEXTBOOK.update(
-    {
-        "logit()": lambda p: lax.log(p) - lax.log(1 - p),
-        "rel_entr()": _rel_entr(lambda p, q: lax.log(p) - lax.log(q)),
-    }
-)
+STABLE |= {
+    "rel_entr()": _rel_entr(_log_ratio),
+    "xlog1py()": _times_logarithm(log1p, -1.0),
+}
+TEXTBOOK |= {
+    "logit()": lambda p: lax.log(p) - lax.log(1 - p),
+    "rel_entr()": _rel_entr(lambda p, q: lax.log(p) - lax.log(q)),
+}

@@ -16,9 +16,10 @@ _ROOT_PI, _ROOT_HALF = math.sqrt(math.pi), math.sqrt(0.5)
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
 
-def _hermite(n: int, x: Any) -> Any:
+def _hermite(n: int, x: Array | np.ndarray) -> Any:
     """The nth derivative of exp(−x²), over exp(−x²)."""
-    previous, current = 1.0, -2 * x
+    previous: Any = 1.0
+    current = -2 * x
     for k in range(1, n):
         previous, current = current, -2 * (x * current + k * previous)
     return current if n else previous
@@ -32,11 +33,11 @@ def _gaussian(k: int, x: Array) -> Array:
     return _hermite(k, x) * bell if k else bell
 
 
-erf = with_slopes(lax.erf, lambda x, _: _gaussian(0)(x))
-erfc = with_slopes(lax.erfc, lambda x, _: -_gaussian(0)(x))
-erf_inv = with_slopes(lax.erf_inv, lambda _, y: _ROOT_PI / 2 * lax.exp(y * y))
+STABLE["erf"] = with_slopes(lax.erf, lambda x, _: _gaussian(0)(x))
+erfc = STABLE["erfc"] = with_slopes(lax.erfc, lambda x, _: -_gaussian(0)(x))
+STABLE["erf_inv"] = with_slopes(lax.erf_inv, lambda _, y: _ROOT_PI / 2 * lax.exp(y * y))
 _ndtri = Atom(scipy.special.ndtri, roundings=4.0)
-ndtri = with_slopes(_ndtri, lambda _, y: _ROOT_TWO_PI * lax.exp(0.5 * (y * y)))
+STABLE["ndtri()"] = with_slopes(_ndtri, lambda _, y: _ROOT_TWO_PI * lax.exp(0.5 * (y * y)))
 
 
 def _erfcx_ratios(k: int, x: np.ndarray) -> np.ndarray:
@@ -48,8 +49,8 @@ def _erfcx_ratios(k: int, x: np.ndarray) -> np.ndarray:
     near = ~(x * math.sqrt(k) > 1.5)
     for n in range(k):
         z = x[near]
-        pull = 2 * n / ratios[n - 1][near] if n else -2 / _ROOT_PI / scipy.special.erfcx(z)
-        ratios[n][near] = 2 * z + pull
+        from_lower = 2 * n / ratios[n - 1][near] if n else -2 / _ROOT_PI / scipy.special.erfcx(z)
+        ratios[n][near] = 2 * z + from_lower
     if (z := x[~near]).size:
         start = int((math.sqrt(k) + 12 / z.min()) ** 2) + 8
         ratio = -2 * start / (z + np.hypot(z, math.sqrt(2 * start)))
@@ -74,7 +75,7 @@ def _erfcx_derivative(k: int, x: np.ndarray) -> np.ndarray:
     return by_cases(x > 0, right, left, x) if k else scipy.special.erfcx(x)
 
 
-def _of_logarithm(moments: Any) -> np.ndarray:
+def _of_logarithm(moments: np.ndarray | list[np.ndarray]) -> np.ndarray:
     """The kth derivative of log f, from f′ / f, …, f⁽ᵏ⁾ / f."""
     found: list[np.ndarray] = []
     for n, moment in enumerate(moments):
@@ -100,18 +101,12 @@ def _log_ndtr_derivative(k: int, x: np.ndarray) -> np.ndarray:
 
 _erfcx, _log_ndtr = on_host(_erfcx_derivative), on_host(_log_ndtr_derivative)
 
-STABLE.update(
-    {
-        "erf": erf,
-        "erf_inv": erf_inv,
-        "erfc": erfc,
-        "erfcx()": family(_erfcx)(0),
-        "log_ndtr()": family(_log_ndtr)(0),
-        "ndtr()": lambda x: 0.5 * erfc(-_ROOT_HALF * x),
-        "ndtri()": ndtri,
-        "one_plus_erf()": lambda x: erfc(-x),
-    }
-)
+STABLE |= {
+    "erfcx()": family(_erfcx)(0),
+    "log_ndtr()": family(_log_ndtr)(0),
+    "ndtr()": lambda x: 0.5 * erfc(-_ROOT_HALF * x),
+    "one_plus_erf()": lambda x: erfc(-x),
+}
 
 _log_ndtr_from_output: Rule = with_slopes(
     lambda x: _log_ndtr(0, x), lambda x, y: lax.exp(-(y + x * x / 2)) / _ROOT_TWO_PI
@@ -119,13 +114,11 @@ _log_ndtr_from_output: Rule = with_slopes(
 # JAX's own slope is this one in 0.10, but in 0.12 it splits x by bit casts.
 _plain_erf = with_slopes(lax.erf, lambda x, _: 2 / _ROOT_PI * lax.exp(-lax.square(x)))
 
-TEXTBOOK.update(
-    {
-        "erfcx()": with_slopes(lambda x: _erfcx(0, x), lambda x, y: 2 * x * y - 2 / _ROOT_PI),
-        "log_ndtr()": _log_ndtr_from_output,
-        "ndtr()": lambda x: 0.5 * (1 + _plain_erf(_ROOT_HALF * x)),
-        "one_plus_erf()": lambda x: 1 + _plain_erf(x),
-    }
-)
-# As a whole operator, erfc exists to be accurate in the tail, so it must be.
+TEXTBOOK |= {
+    "erfcx()": with_slopes(lambda x: _erfcx(0, x), lambda x, y: 2 * x * y - 2 / _ROOT_PI),
+    "log_ndtr()": _log_ndtr_from_output,
+    "ndtr()": lambda x: 0.5 * (1 + _plain_erf(_ROOT_HALF * x)),
+    "one_plus_erf()": lambda x: 1 + _plain_erf(x),
+}
+# A kernel for erfc alone must be accurate in the tail. In a longer formula it need not be.
 COMPOSED["erfc"] = lambda x, **_: 1 - _plain_erf(x)

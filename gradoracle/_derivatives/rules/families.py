@@ -1,4 +1,4 @@
-"""Functions whose derivatives have a formula for each order, so that none is differentiated."""
+"""Tools for functions that have their own formula for the derivative of each order."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -26,7 +26,8 @@ def family(derivative: Callable[[int, Array], Any]) -> Callable[[int], Rule]:
 def on_host(function: Callable[..., Any], roundings: float = _DERIVATIVE_ROUNDINGS) -> Rule:
     """`function(order, *arrays)` in NumPy, as one step of a formula.
 
-    The arguments count as rounded once, since no kernel keeps relative accuracy beside a root.
+    The arrays count as rounded once, because no kernel keeps relative accuracy beside a root.
+    `roundings` is the function's own error, as in `Atom`.
     """
 
     @cache
@@ -36,7 +37,7 @@ def on_host(function: Callable[..., Any], roundings: float = _DERIVATIVE_ROUNDIN
     return lambda k, *operands: atom(k)(*map(accumulated, operands))
 
 
-def by_cases(condition: Any, inside: Rule, outside: Rule, *arrays: Any) -> np.ndarray:
+def by_cases(condition: np.ndarray, inside: Rule, outside: Rule, *arrays: np.ndarray) -> np.ndarray:
     """`np.where` for costly functions: each is given only its own elements."""
     result = np.empty(np.shape(condition))
     for mask, function in ((condition, inside), (~condition, outside)):

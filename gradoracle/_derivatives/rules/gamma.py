@@ -32,7 +32,7 @@ def _hurwitz(s: np.ndarray, q: np.ndarray) -> np.ndarray:
     return by_cases(q < 0, reflected, scipy.special.zeta, s, q)
 
 
-def _polygamma_value(n: Any, x: Any) -> np.ndarray:
+def _polygamma_value(n: np.ndarray, x: np.ndarray) -> np.ndarray:
     def higher(n: np.ndarray, x: np.ndarray) -> np.ndarray:
         return (-1.0) ** (n + 1) * scipy.special.gamma(n + 1) * _hurwitz(n + 1, x)
 
@@ -55,7 +55,7 @@ def _log_gamma(k: int, x: Array) -> Array:
 
 lgamma, digamma = _log_gamma(0), _log_gamma(1)
 _gamma = Atom(scipy.special.gamma, roundings=8.0)
-gamma = with_slopes(lambda x: _gamma(accumulated(x)), lambda x, y: y * digamma(x))
+STABLE["gamma()"] = with_slopes(lambda x: _gamma(accumulated(x)), lambda x, y: y * digamma(x))
 
 
 def _zeta_along_s(k: int, s: np.ndarray, q: np.ndarray) -> np.ndarray:
@@ -78,7 +78,7 @@ def _zeta_along_s(k: int, s: np.ndarray, q: np.ndarray) -> np.ndarray:
 
 @cache
 def _zeta(k: int) -> Rule:
-    """The kth derivative of ζ(s, q) in s, a family that is closed under both derivatives."""
+    """The kth derivative of ζ(s, q) in s. Its derivatives in s and in q are sums of the same."""
     atom = Atom(lambda s, q: _zeta_along_s(k, *np.broadcast_arrays(s, q)), roundings=8.0)
 
     def along_q(s: Array, q: Array, _: Array) -> Array:
@@ -90,7 +90,7 @@ def _zeta(k: int) -> Rule:
     )
 
 
-def _rise_value(k: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _increment_value(k: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The kth derivative of lgamma at a + b, less that at a, for positive a and b.
 
     Each term of Stirling's series is differenced by itself, so nothing cancels when b ≪ a.
@@ -110,18 +110,18 @@ def _rise_value(k: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (-1) ** k * (math.factorial(k - 1) * head + leading + series)
 
 
-_positive_rise = on_host(_rise_value)
+_positive_increment = on_host(_increment_value)
 
 
-def _rise(k: int, a: Array, b: Array) -> Array:
+def _increment(k: int, a: Array, b: Array) -> Array:
     plain = _log_gamma(k)(a + b) - _log_gamma(k)(a)
-    return jnp.where(above(a, 0.0) & above(b, 0.0), _positive_rise(k, a, b), plain)
+    return jnp.where(above(a, 0.0) & above(b, 0.0), _positive_increment(k, a, b), plain)
 
 
 @cache
 def _betaln_along_first(k: int) -> Rule:
     return with_slopes(
-        lambda a, b: -_rise(k, a, b),
+        lambda a, b: -_increment(k, a, b),
         lambda a, b, _: _betaln_along_first(k + 1)(a, b),
         lambda a, b, _: -_log_gamma(k + 1)(a + b),
     )
@@ -130,10 +130,10 @@ def _betaln_along_first(k: int) -> Rule:
 def _betaln_value(a: Array, b: Array) -> Array:
     swap = above(a, b)
     small, large = jnp.where(swap, b, a), jnp.where(swap, a, b)
-    return lax.lgamma(small) - _rise(0, large, small)
+    return lax.lgamma(small) - _increment(0, large, small)
 
 
-betaln = with_slopes(
+betaln = STABLE["betaln()"] = with_slopes(
     _betaln_value,
     lambda a, b, _: _betaln_along_first(1)(a, b),
     lambda a, b, _: _betaln_along_first(1)(b, a),
@@ -170,7 +170,7 @@ def _positive_beta(i: int, j: int) -> Rule:
         if j:
             return _mixed_beta((i, j), a, b) if i else _positive_beta(j, 0)(b, a)
         found: list[Any] = [lax.exp(_betaln_value(a, b))]
-        slopes = [-_rise(k + 1, a, b) for k in range(i)]
+        slopes = [-_increment(k + 1, a, b) for k in range(i)]
         for n in range(i):
             found.append(sum(math.comb(n, k) * slopes[k] * found[n - k] for k in range(n + 1)))
         return found[i]
@@ -187,26 +187,20 @@ def _beta(a: Array, b: Array) -> Array:
     return jnp.where(above(a, 0.0) & above(b, 0.0), _positive_beta(0, 0)(a, b), plain)
 
 
-def _three_terms(a: Array, b: Array) -> Array:
+def _textbook_betaln(a: Array, b: Array) -> Array:
     return lgamma(a) + lgamma(b) - lgamma(a + b)
 
 
-STABLE.update(
-    {
-        "beta()": _beta,
-        "betaln()": betaln,
-        "digamma": digamma,
-        "gamma()": gamma,
-        "lgamma": lgamma,
-        "polygamma": polygamma,
-        "zeta": _zeta(0),
-        "zeta()": _zeta(0),
-    }
-)
-TEXTBOOK.update(
-    {
-        "beta()": lambda a, b: _signed_exp(_three_terms(a, b), a, b, a + b),
-        "betaln()": _three_terms,
-        "gamma()": lambda x: _signed_exp(lgamma(x), x),
-    }
-)
+STABLE |= {
+    "beta()": _beta,
+    "digamma": digamma,
+    "lgamma": lgamma,
+    "polygamma": polygamma,
+    "zeta": _zeta(0),
+    "zeta()": _zeta(0),
+}
+TEXTBOOK |= {
+    "beta()": lambda a, b: _signed_exp(_textbook_betaln(a, b), a, b, a + b),
+    "betaln()": _textbook_betaln,
+    "gamma()": lambda x: _signed_exp(lgamma(x), x),
+}

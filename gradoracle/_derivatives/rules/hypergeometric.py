@@ -1,6 +1,6 @@
 """Special functions outside the catalogue, which JAX sums in loops: SciPy gives their values.
 
-Derivatives in the parameters of a hypergeometric function are left undetermined.
+Derivatives in the parameters of a hypergeometric function are NaN, which means no reference.
 """
 
 import numpy as np
@@ -32,6 +32,4 @@ hyp2f1: Rule = with_slopes(
     lambda a, b, c, x, _: a * b / c * hyp2f1(a + 1, b + 1, c + 1, x),
 )
 
-STABLE.update({"exp1()": exp1, "expi()": expi})
-for _name, _rule in {"hyp1f1": hyp1f1, "hyp2f1": hyp2f1}.items():
-    STABLE[f"{_name}()"] = STABLE[f"_{_name}()"] = _rule  # JAX 0.12 has the second spelling.
+STABLE.update({"exp1()": exp1, "expi()": expi, "hyp1f1()": hyp1f1, "hyp2f1()": hyp2f1})

@@ -1,7 +1,7 @@
 """The regularised incomplete gamma functions P(a, x) and Q = 1 − P, to any order in both arguments.
 
 Derivatives in a come from running the usual series and continued fraction on Taylor coefficients.
-Such a jet is an array whose first axis counts the powers of the step in a.
+A jet is an array of such coefficients: entry n of its first axis belongs to (the step in a)ⁿ.
 """
 
 import math
@@ -18,7 +18,7 @@ from gradoracle._derivatives.rules.registry import STABLE, TEXTBOOK, Rule, with_
 from gradoracle._graph.primitives import Atom
 
 _LARGEST_SHAPE = 1e5
-"""The work grows with √a, so beyond this the derivatives in a are left undetermined."""
+"""The work grows with √a, so for a larger a the derivatives in a are NaN."""
 _ROUNDINGS = 64.0
 
 
@@ -48,10 +48,12 @@ def _first_term(k: int, a: np.ndarray, x: np.ndarray, lowered: float = 0.0) -> n
     excess = (x - a) / a
     log_ratio = np.where(abs(excess) < 0.5, np.log1p(excess), np.log(x / a))
     stirling = np.polyval([1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12], a**-2.0) / a
-    careful = a * (log_ratio - excess) - np.log(math.tau * a) / 2 - stirling - lowered * np.log(x)
+    for_large_a = (
+        a * (log_ratio - excess) - np.log(math.tau * a) / 2 - stirling - lowered * np.log(x)
+    )
     slopes = [np.log(x) - scipy.special.digamma(a + 1)]
     slopes += [(-1) ** n * scipy.special.zeta(n + 1, a + 1) for n in range(1, k)]
-    jet = [np.exp(np.where((a > 20) & (x > 0), careful, direct))]
+    jet = [np.exp(np.where((a > 20) & (x > 0), for_large_a, direct))]
     for n in range(1, k + 1):
         jet.append(sum(slopes[j] * jet[n - 1 - j] for j in range(n)) / n)
     return np.where(jet[0] == 0, 0.0, jet)

@@ -1,30 +1,29 @@
-"""Functions with kinks, ties and jumps, rewritten so that each choice is one marked primitive."""
+"""Functions with kinks, ties or jumps. `side`, `share` and `division` mark each choice of slope."""
 
 import itertools
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from gradoracle._derivatives.rules.elementary import hypot, logaddexp
-from gradoracle._derivatives.rules.registry import STABLE, Rule, rule, with_slopes
+from gradoracle._derivatives.rules.registry import STABLE, Rule, rule, with_slopes, with_tangent
 from gradoracle._graph.primitives import above, division, share, side
 
 
 def _weight(sign: Array) -> Array:
-    # A choice among constants, so that the walk knows the weight to be exact.
+    # A choice among constants, so that the error interpreter knows the weight to be exact.
     return jnp.where(above(sign, 0.0), 1.0, jnp.where(above(0.0, sign), 0.0, 0.5))
 
 
-maximum = with_slopes(
+maximum = STABLE["max"] = with_slopes(
     jnp.maximum,
     lambda a, b, _: _weight(side(a, b, "max")),
     lambda a, b, _: _weight(-side(a, b, "max")),
 )
-minimum = with_slopes(
+minimum = STABLE["min"] = with_slopes(
     jnp.minimum,
     lambda a, b, _: _weight(-side(a, b, "min")),
     lambda a, b, _: _weight(side(a, b, "min")),
@@ -47,16 +46,11 @@ def _modulo(floor: bool) -> Rule:
 
 
 def _extreme(sign: int, x: Array, *, axes: tuple[int, ...], **_: Any) -> Array:
-    @jax.custom_jvp
-    def reduce(x: Array) -> Array:
-        return (lax.reduce_max if sign > 0 else lax.reduce_min)(x, axes)
-
-    @reduce.defjvp
-    def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        (x,), (t,) = primals, tangents
-        return reduce(x), lax.reduce_sum(t * share(x if sign > 0 else -x, axes), axes)
-
-    return reduce(x)
+    """A maximum over some axes or, if the sign is negative, a minimum."""
+    return with_tangent(
+        lambda x: (lax.reduce_max if sign > 0 else lax.reduce_min)(x, axes),
+        lambda _, xs, ts: lax.reduce_sum(ts[0] * share(xs[0] if sign > 0 else -xs[0], axes), axes),
+    )(x)
 
 
 def _pool(sign: int, x: Array, **params: Any) -> Array:
@@ -75,20 +69,16 @@ def _running(combine: Rule, x: Array, *, axis: int, reverse: bool) -> Array:
     return lax.associative_scan(combine, x, reverse, axis)
 
 
-STABLE.update(
-    {
-        "clamp": lambda low, x, high: minimum(maximum(x, low), high),
-        "cumlogsumexp": partial(_running, logaddexp),
-        "cummax": partial(_running, maximum),
-        "cummin": partial(_running, minimum),
-        "floor_divide()": lambda a, b: division(a, b, floor=True)[0],
-        "max": maximum,
-        "min": minimum,
-        "reduce_max": partial(_extreme, 1),
-        "reduce_min": partial(_extreme, -1),
-        "reduce_window_max": partial(_pool, 1),
-        "reduce_window_min": partial(_pool, -1),
-        "rem": _modulo(floor=False),
-        "remainder()": _modulo(floor=True),
-    }
-)
+STABLE |= {
+    "clamp": lambda low, x, high: minimum(maximum(x, low), high),
+    "cumlogsumexp": partial(_running, logaddexp),
+    "cummax": partial(_running, maximum),
+    "cummin": partial(_running, minimum),
+    "floor_divide()": lambda a, b: division(a, b, floor=True)[0],
+    "reduce_max": partial(_extreme, 1),
+    "reduce_min": partial(_extreme, -1),
+    "reduce_window_max": partial(_pool, 1),
+    "reduce_window_min": partial(_pool, -1),
+    "rem": _modulo(floor=False),
+    "remainder()": _modulo(floor=True),
+}

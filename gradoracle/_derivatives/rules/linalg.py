@@ -1,9 +1,9 @@
 """Linear algebra as a few primitives of our own, whose derivatives are those primitives again.
 
-So no factorisation is differentiated on the way, and the walk bounds each step as a whole.
+No factorisation's inner steps are differentiated, and the error interpreter bounds each as a whole.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,56 +12,55 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from gradoracle._derivatives.rules.registry import STABLE, TEXTBOOK, rule
 from gradoracle._graph import matrices
+from gradoracle._graph.jax_compat import new_primitive
 from gradoracle._graph.matrices import adjoint, transpose
 from gradoracle._graph.primitives import equal
+from gradoracle._graph.types import ArrayLike, Namespace, Type
 
 
 def _primitive(name: str, compute: Callable[..., Any], type_of: Callable[..., Any]) -> Primitive:
     """A function of stacks of matrices, whose result has the shape and dtype `type_of` gives."""
-    primitive, implementation = Primitive(name), partial(compute, jnp)
 
-    def batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:
+    def batch(operands: Sequence[Array], axes: Any, **params: Any) -> tuple[Array, int]:
         size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
         stacks = [batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes)]
         return primitive.bind(*stacks, **params), 0
 
-    primitive.def_impl(implementation)
-    primitive.def_abstract_eval(lambda *types, **_: jax.core.ShapedArray(*type_of(*types)))
-    mlir.register_lowering(primitive, mlir.lower_fun(implementation, multiple_results=False))
-    batching.primitive_batchers[primitive] = batch
+    primitive = new_primitive(name, partial(compute, jnp), lambda *ts, **_: type_of(*ts), batch)
     return primitive
 
 
-def _like(x: Any) -> tuple[Any, Any]:
-    return x.shape, x.dtype
+def _transpose_in_second(primitive: Primitive, pull: Callable[..., Array]) -> None:
+    """Give `pull(a, cotangent)` as the VJP of a primitive that is linear in its second operand."""
+    ad.primitive_transposes[primitive] = lambda g, a, _, **p: [
+        None,
+        pull(a, ad.instantiate_zeros(g), **p),
+    ]
 
 
-def _inexact(a: Any) -> Array:
+def _inexact(a: Array) -> Array:
     return jnp.asarray(a, jnp.result_type(a, float))
 
 
-def _is_square(a: Any) -> bool:
+def _is_square(a: Array) -> bool:
     return jnp.ndim(a) >= 2 and a.shape[-1] == a.shape[-2] > 0
 
 
 # Linear systems.
 
-_solve = _primitive("solve", lambda xp, a, b: xp.linalg.solve(a, b), lambda _, b: _like(b))
+_solve = _primitive("solve", lambda xp, a, b: xp.linalg.solve(a, b), lambda _, b: b)
 ad.defjvp2(
     _solve, lambda da, x, a, _: _solve.bind(a, -(da @ x)), lambda db, _, a, b: _solve.bind(a, db)
 )
-ad.primitive_transposes[_solve] = lambda g, a, _: [
-    None,
-    _solve.bind(transpose(a), ad.instantiate_zeros(g)),
-]
+_transpose_in_second(_solve, lambda a, g: _solve.bind(transpose(a), g))
 
 
 @rule(STABLE, "solve()", complex=True)
-def _solve_rule(a: Any, b: Any) -> Array:
+def _solve_rule(a: Array, b: Array) -> Array:
     if not _is_square(a):
         return NotImplemented
     if b.ndim == 1:
@@ -70,11 +69,11 @@ def _solve_rule(a: Any, b: Any) -> Array:
     return _solve.bind(*(jnp.broadcast_to(x, batch + x.shape[-2:]).astype(dtype) for x in (a, b)))
 
 
-def _log_determinant(xp: Any, a: Any) -> Any:
+def _log_determinant(xp: Namespace, a: Array) -> Array:
     return xp.stack(xp.linalg.slogdet(a), -1).astype(a.dtype)
 
 
-_signed_log = _primitive("slogdet", _log_determinant, lambda a: ((*a.shape[:-2], 2), a.dtype))
+_signed_log = _primitive("slogdet", _log_determinant, lambda a: Type((*a.shape[:-2], 2), a.dtype))
 
 
 @jax.custom_jvp
@@ -84,7 +83,7 @@ def _slogdet(a: Array) -> tuple[Array, Array]:
 
 
 @_slogdet.defjvp
-def _slogdet_jvp(primals: Any, tangents: Any) -> Any:
+def _slogdet_jvp(primals: Sequence[Array], tangents: Any) -> Any:
     (a,), (da,) = primals, tangents
     sign, logarithm = _slogdet(a)
     slope = jnp.trace(_solve.bind(a, da), axis1=-2, axis2=-1)
@@ -93,21 +92,21 @@ def _slogdet_jvp(primals: Any, tangents: Any) -> Any:
 
 
 @rule(STABLE, "slogdet()", complex=True)
-def _slogdet_rule(a: Any) -> Any:
+def _slogdet_rule(a: Array) -> Any:
     return _slogdet(_inexact(a)) if _is_square(a) else NotImplemented
 
 
 # The determinant and the exponential.
 
 
-def _gradient_family(name: str, compute: Callable[..., Any]) -> Primitive:
+def _gradient_primitive(name: str, compute: Callable[..., Any]) -> Primitive:
     """The gradient of a holomorphic scalar function at a, differentiated along t₁ … tₖ.
 
     Mixed derivatives are symmetric, so a derivative adds a direction and a transpose replaces one.
     """
-    family = _primitive(name, compute, lambda a, *_: _like(a))
+    family = _primitive(name, compute, lambda a, *_: a)
 
-    def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def jvp(primals: Sequence[Array], tangents: Any) -> tuple[Array, Array]:
         terms = [
             family.bind(*primals[:k], *primals[k + 1 :], t) if k else family.bind(*primals, t)
             for k, t in enumerate(tangents)
@@ -115,7 +114,7 @@ def _gradient_family(name: str, compute: Callable[..., Any]) -> Primitive:
         ]
         return family.bind(*primals), sum(terms[1:], terms[0])
 
-    def pull(g: Any, *operands: Any) -> list[Any]:
+    def pull(g: Array, *operands: Array) -> list[Any]:
         known = [x for x in operands if not ad.is_undefined_primal(x)]
         pulled = family.bind(*known, ad.instantiate_zeros(g))
         return [pulled if ad.is_undefined_primal(x) else None for x in operands]
@@ -124,25 +123,25 @@ def _gradient_family(name: str, compute: Callable[..., Any]) -> Primitive:
     return family
 
 
-_cofactors = _gradient_family("cofactors", matrices.cofactors)
-_exponential = _gradient_family("exponential", matrices.exponential)
-_det = _primitive("det", lambda xp, a: xp.linalg.det(a), lambda a: (a.shape[:-2], a.dtype))
+_cofactors = _gradient_primitive("cofactors", matrices.cofactors)
+_exponential = _gradient_primitive("exponential", matrices.exponential)
+_det = _primitive("det", lambda xp, a: xp.linalg.det(a), lambda a: Type(a.shape[:-2], a.dtype))
 ad.defjvp(_det, lambda da, a: jnp.sum(_cofactors.bind(a) * da, (-2, -1)))
 
 
 @rule(STABLE, "det()", complex=True)
-def _det_rule(a: Any) -> Array:
+def _det_rule(a: Array) -> Array:
     return _det.bind(_inexact(a)) if _is_square(a) else NotImplemented
 
 
 @rule(TEXTBOOK, "det()")
-def _expanded_det(a: Any) -> Array:
+def _expanded_det(a: Array) -> Array:
     """Up to size 3, kernels multiply the determinant out, as JAX does."""
     return jnp.linalg.det(a) if _is_square(a) and a.shape[-1] in (2, 3) else NotImplemented
 
 
 @rule(STABLE, "expm()", complex=True)
-def _expm_rule(a: Any) -> Array:
+def _expm_rule(a: Array) -> ArrayLike:
     return transpose(_exponential.bind(_inexact(a))) if _is_square(a) else NotImplemented
 
 
@@ -152,13 +151,13 @@ def _expm_rule(a: Any) -> Array:
 _rayleigh = _primitive(
     "rayleigh",
     matrices.rayleigh,
-    lambda a, _: ((*a.shape[:-2], min(a.shape[-2:])), np.finfo(a.dtype).dtype),
+    lambda a, _: Type((*a.shape[:-2], min(a.shape[-2:])), np.finfo(a.dtype).dtype),
 )
-_recompose = _primitive("recompose", matrices.recompose, lambda a, _: _like(a))
+_recompose = _primitive("recompose", matrices.recompose, lambda a, _: a)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _decompose(a: Array, hermitian: bool) -> tuple[Array, Array, Array]:
+def _decompose(a: Array, hermitian: bool) -> tuple[Any, ...]:
     if hermitian:
         v, w = lax.linalg.eigh(a, symmetrize_input=False)
         return v, w, v
@@ -173,7 +172,7 @@ def _reciprocal(x: Array, wanted: Any = True) -> Array:
 
 
 def _rotations(a: Array, da: Array, hermitian: bool) -> tuple[Array, Array, Array, Array]:
-    """U and V, and their tangents."""
+    """U and V of a = U diag(s) Vᴴ, and their derivatives along da."""
     u, s, v = _decompose(a, hermitian)
     inner, apart = adjoint(u) @ da @ v, ~np.eye(s.shape[-1], dtype=bool)
     common = _reciprocal(s[..., None, :] - s[..., None], apart) * (inner + adjoint(inner)) / 2
@@ -191,7 +190,7 @@ def _rotations(a: Array, da: Array, hermitian: bool) -> tuple[Array, Array, Arra
 
 
 @_decompose.defjvp
-def _decompose_jvp(hermitian: bool, primals: Any, tangents: Any) -> Any:
+def _decompose_jvp(hermitian: bool, primals: Sequence[Array], tangents: Any) -> Any:
     (a,), (da,) = primals, tangents
     _, _, du, dv = _rotations(a, da, hermitian)
     return _decompose(a, hermitian), (du, _rayleigh.bind(a, da, hermitian=hermitian), dv)
@@ -209,18 +208,12 @@ def _recompose_along_a(da: Array, a: Array, g: Array, *, hermitian: bool) -> Arr
 
 ad.defjvp(_rayleigh, _rayleigh_along_a, lambda dt, a, _, **p: _rayleigh.bind(a, dt, **p))
 ad.defjvp(_recompose, _recompose_along_a, lambda dg, a, _, **p: _recompose.bind(a, dg, **p))
-ad.primitive_transposes[_rayleigh] = lambda g, a, _, **p: [
-    None,
-    _recompose.bind(a, ad.instantiate_zeros(g), **p).conj(),
-]
-ad.primitive_transposes[_recompose] = lambda t, a, _, **p: [
-    None,
-    _rayleigh.bind(a, ad.instantiate_zeros(t).conj(), **p),
-]
+_transpose_in_second(_rayleigh, lambda a, g, **p: _recompose.bind(a, g, **p).conj())
+_transpose_in_second(_recompose, lambda a, t, **p: _rayleigh.bind(a, t.conj(), **p))
 
 
 @rule(STABLE, "eigh", complex=True)
-def _eigh_rule(a: Any, *, lower: bool, subset_by_index: Any, **_: Any) -> Any:
+def _eigh_rule(a: Array, *, lower: bool, subset_by_index: Any, **_: Any) -> Any:
     if not a.size or subset_by_index not in (None, (0, a.shape[-1])):
         return NotImplemented
     return _decompose(jnp.asarray(a if lower else adjoint(a)), True)[:2]
@@ -228,7 +221,7 @@ def _eigh_rule(a: Any, *, lower: bool, subset_by_index: Any, **_: Any) -> Any:
 
 @rule(STABLE, "svd", complex=True)
 def _svd_rule(
-    a: Any, *, full_matrices: bool, compute_uv: bool, subset_by_index: Any, **_: Any
+    a: Array, *, full_matrices: bool, compute_uv: bool, subset_by_index: Any, **_: Any
 ) -> Any:
     padded = compute_uv and full_matrices and not _is_square(a)
     if padded or not a.size or subset_by_index not in (None, (0, min(a.shape[-2:]))):

@@ -1,13 +1,12 @@
-"""Products: as a tree of multiplications, and as the textbook's product over each factor."""
+"""Products. The stable rules only multiply; the textbook's divide the product by each factor."""
 
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradoracle._derivatives.rules.registry import STABLE, TEXTBOOK, Rule, rule
+from gradoracle._derivatives.rules.registry import STABLE, TEXTBOOK, Rule, rule, with_tangent
 
 
 @rule(STABLE, "reduce_prod", complex=True)
@@ -39,11 +38,5 @@ def _textbook_running_product(x: Array, *, axis: int, reverse: bool) -> Array:
 
 
 def _by_division(multiply: Rule, add: Rule, x: Array) -> Array:
-    product = jax.custom_jvp(lambda x: multiply(x))
-
-    @product.defjvp
-    def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        y = product(primals[0])
-        return y, y * add(tangents[0] / primals[0])
-
-    return product(x)
+    """A product y whose slopes are y / xᵢ. `add` sums over the same elements as `multiply`."""
+    return with_tangent(multiply, lambda y, xs, ts: y * add(ts[0] / xs[0]))(x)

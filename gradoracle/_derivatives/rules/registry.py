@@ -1,10 +1,11 @@
-"""The tables of rules, and the one way to write a smooth one.
+"""The tables of derivative rules, and the tools to write one.
 
-A rule is called as `rule(*operands, **params)` in place of a primitive, or as `rule(*operands)`
-in place of a call to a JAX library function. It may return `NotImplemented` to decline.
+A rule is a function with the same value as the one it replaces, and better-behaved derivatives.
+It is called as `rule(*operands, **params)` in place of a primitive, or as `rule(*operands)` in
+place of a call to one of JAX's functions. It may return `NotImplemented` to decline.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,13 +13,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from gradoracle._graph.types import ArrayLike
+
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
 STABLE: dict[str, Rule] = {}
-"""Accurate everywhere. These give the reference."""
+"""The rules that are accurate everywhere. They give the reference."""
 TEXTBOOK: dict[str, Rule] = {}
-"""What sound kernels commonly compute. These only widen σ, and not under `strict`."""
+"""What correct kernels commonly compute. A kernel may err as much as these, unless `strict`."""
 COMPOSED: dict[str, Rule] = {}
 """Textbook rules for a function that is one step of a longer formula, not the whole operator."""
 COMPLEX: set[str] = set()
@@ -37,13 +40,13 @@ def rule(table: dict[str, Rule], *names: str, complex: bool = False) -> Callable
 
 
 def with_slopes(value: Rule, *slopes: Rule | None) -> Rule:
-    """An elementwise function with the given partial derivatives.
+    """An elementwise function with the given slopes, which are its first partial derivatives.
 
     Each slope is called as `slope(*operands, result)`, and only if its operand is being
     differentiated. None stands for zero. Higher orders differentiate the slopes.
     """
 
-    def tangent(y: Array, operands: Any, tangents: Any) -> Array:
+    def tangent(y: Array, operands: Sequence[Array], tangents: Any) -> Array:
         terms = [
             t * slope(*operands, y)
             for slope, t in zip(slopes, tangents, strict=True)
@@ -55,19 +58,19 @@ def with_slopes(value: Rule, *slopes: Rule | None) -> Rule:
 
 
 def with_tangent(value: Rule, tangent: Rule) -> Rule:
-    """An elementwise function whose JVP is `tangent(result, operands, tangents)`.
+    """A function with one result, whose JVP is `tangent(result, operands, tangents)`.
 
     A tangent that is known to be zero arrives as a `SymbolicZero`.
     """
     function = jax.custom_jvp(lambda *operands: value(*operands))
 
-    def jvp(operands: Any, tangents: Any) -> tuple[Array, Array]:
+    def jvp(operands: Sequence[Array], tangents: Any) -> tuple[Array, Array]:
         y = function(*operands)
         return y, jnp.broadcast_to(tangent(y, operands, tangents), jnp.shape(y))
 
     function.defjvp(jvp, symbolic_zeros=True)
 
-    def call(*operands: Any, **_params: Any) -> Array:
+    def call(*operands: ArrayLike, **_params: Any) -> Array:
         dtype = jnp.result_type(*operands, float)
         return function(*(jnp.asarray(x, dtype) for x in operands))
 
@@ -75,5 +78,5 @@ def with_tangent(value: Rule, tangent: Rule) -> Rule:
 
 
 def nan_where(condition: Array) -> Array:
-    """A factor that makes a derivative undetermined outside the domain, and changes no other."""
+    """NaN where the condition holds, and 1 elsewhere: a factor for slopes outside the domain."""
     return jnp.where(condition, jnp.nan, 1.0)

@@ -1,4 +1,4 @@
-"""Functions with a removable singularity, beside which the quotient rule cancels."""
+"""Functions that are 0 / 0 at some point. Near it, the quotient rule loses all its digits."""
 
 import math
 from typing import Any
@@ -50,9 +50,7 @@ def _spence_derivative(k: int, x: np.ndarray) -> np.ndarray:
 _spence = on_host(_spence_derivative)
 
 STABLE.update({"sinc()": family(on_host(_sinc_derivative, 4.0))(0), "spence()": family(_spence)(0)})
-TEXTBOOK.update(
-    {
-        "sinc()": lambda x: lax.sin(math.pi * x) / (math.pi * x),
-        "spence()": with_slopes(lambda x: _spence(0, x), lambda x, _: lax.log(x) / (1 - x)),
-    }
-)
+TEXTBOOK |= {
+    "sinc()": lambda x: lax.sin(math.pi * x) / (math.pi * x),
+    "spence()": with_slopes(lambda x: _spence(0, x), lambda x, _: lax.log(x) / (1 - x)),
+}

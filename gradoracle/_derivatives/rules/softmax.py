@@ -1,85 +1,64 @@
-"""Softmax, log-softmax and log-sum-exp, which leave no name in a jaxpr and are found by shape."""
+"""Softmax, log-softmax and log-sum-exp, which leave no name in a jaxpr and are found by pattern."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradoracle._derivatives.rules.registry import with_tangent
+from gradoracle._graph.matching import Match, Node, match, op
 from gradoracle._graph.primitives import above, accumulated, exact, stored
-from gradoracle._graph.program import Step
+from gradoracle._graph.types import ArrayLike, Type
 
 Axes = tuple[int, ...]
 
-
-class Match(NamedTuple):
-    """A step whose result is `kind` of `scores`, a slot, over `axes`."""
-
-    kind: str
-    scores: int
-    axes: Axes
-    shift: int | None
-    """The slot that was subtracted from the scores, if it is constant along the axes."""
-    unshifted: int
-
-
-def match(step: Step, producers: dict[int, Step], shapes: dict[int, Any]) -> Match | None:
-    """Recognise exp(z) / Σ exp(z), z − log Σ exp(z) and log Σ exp(z)."""
-
-    def behind(slot: int, *names: str) -> Step | None:
-        found = producers.get(slot)
-        return found if found and found.name in names else None
-
-    def sum_of_exp(slot: int, kept: bool) -> tuple[Step, Axes] | None:
-        """The exp under a sum. If `kept`, the sum must line up with its terms again."""
-        spread = behind(slot, "broadcast_in_dim")
-        slot = spread.inputs[0] if spread else slot
-        slot = magnitude.inputs[0] if (magnitude := behind(slot, "abs")) else slot
-        total = behind(slot, "reduce_sum")
-        exp = behind(total.inputs[0], "exp") if total else None
-        if not total or not exp or 0 in exp.types[0].shape:
-            return None
-        axes = total.params["axes"]
-        others = tuple(k for k in range(len(exp.types[0].shape)) if k not in axes)
-        if not spread:
-            return None if kept and others else (exp, axes)
-        keepdims = tuple(1 if k in axes else n for k, n in enumerate(exp.types[0].shape))
-        lines_up = tuple(spread.params["broadcast_dimensions"]) == others
-        return (exp, axes) if lines_up and spread.types[0].shape == keepdims else None
-
-    def found(kind: str, exp: Step, axes: Axes) -> Match:
-        scores = exp.inputs[0]
-        if difference := behind(scores, "sub"):
-            x, shift = difference.inputs
-            flat = shapes[shift] == () or all(shapes[shift][k] == 1 for k in axes)
-            if flat and shapes[x] == shapes[scores]:
-                return Match(kind, scores, axes, shift, x)
-        return Match(kind, scores, axes, None, scores)
-
-    if step.name not in ("div", "sub", "log") or step.types[0].dtype.kind != "f":
-        return None
-    if step.name == "log":
-        hit = sum_of_exp(step.inputs[0], kept=False)
-        return found("logsumexp", *hit) if hit else None
-    first, second = step.inputs
-    if step.name == "div":
-        hit = sum_of_exp(second, kept=True)
-        return found("softmax", *hit) if hit and hit[0].outputs[0] == first else None
-    log = behind(second, "log")
-    hit = sum_of_exp(log.inputs[0], kept=True) if log else None
-    return found("log_softmax", *hit) if hit and hit[0].inputs[0] == first else None
+_SCORES, _UNSHIFTED, _SHIFT = Node(), Node(), Node()
+_EXP = op("exp", _SCORES)
+_SUM = op("reduce_sum", _EXP)
+_MAGNITUDE = op("either", _SUM, op("abs", _SUM))  # JAX's logsumexp takes the absolute value.
+_BROADCAST = op("broadcast_in_dim", _MAGNITUDE)
+_TOTAL = op("either", _BROADCAST, _MAGNITUDE)
+_PATTERNS = {
+    "softmax": op("div", _EXP, _TOTAL),
+    "log_softmax": op("sub", _SCORES, op("log", _TOTAL)),
+    "logsumexp": op("log", _TOTAL),
+}
 
 
-def replace(found: Match, read: Callable[[int], Any], textbook: bool) -> Array:
-    """The matched step's result, under the stable or the textbook rule."""
-    if found.kind == "softmax":
-        return softmax(read(found.unshifted), found.axes, textbook)
-    if found.kind == "log_softmax":
-        return log_softmax(read(found.unshifted), found.axes, textbook)
-    shift = 0.0 if found.shift is None else lax.stop_gradient(read(found.shift))
-    return _logsumexp(read(found.scores), shift, found.axes, textbook)
+def rewrite(node: Node, types: Sequence[Type], textbook: bool) -> Array | None:
+    """If a step ends one of the three functions, its result under our rule for that function."""
+    for kind, pattern in _PATTERNS.items():
+        found = match(pattern, node)
+        if found and types[0].dtype.kind == "f" and _lines_up(found, kind == "logsumexp"):
+            axes = found[_SUM].params["axes"]
+            x, shift = _split_shift(found[_SCORES], axes)
+            if kind == "logsumexp":
+                y = _logsumexp(found[_SCORES].value, shift, axes, textbook)
+            else:
+                y = (softmax if kind == "softmax" else log_softmax)(x, axes, textbook)
+            return y.reshape(types[0].shape)
+    return None
+
+
+def _lines_up(found: Match, may_drop_axes: bool) -> bool:
+    """Whether the sum has terms, and each total broadcasts against its own terms."""
+    shape, axes = jnp.shape(found[_EXP].value), found[_SUM].params["axes"]
+    others = tuple(k for k in range(len(shape)) if k not in axes)
+    if 0 in shape or _BROADCAST not in found:
+        return 0 not in shape and (may_drop_axes or not others)
+    params = found[_BROADCAST].params
+    keepdims = [1 if k in axes else n for k, n in enumerate(shape)]
+    return tuple(params["broadcast_dimensions"]) == others and list(params["shape"]) == keepdims
+
+
+def _split_shift(scores: Node, axes: Axes) -> tuple[Array, ArrayLike]:
+    """The scores as x − shift, where the shift is detached and constant along the axes, or 0."""
+    if found := match(op("sub", _UNSHIFTED, _SHIFT), scores):
+        x, shift = found[_UNSHIFTED].value, found[_SHIFT].value
+        is_constant = not jnp.ndim(shift) or all(shift.shape[k] == 1 for k in axes)
+        if is_constant and jnp.shape(x) == jnp.shape(scores.value):
+            return x, lax.stop_gradient(shift)
+    return scores.value, 0.0
 
 
 def _sum(x: Array, axes: Axes) -> Array:
@@ -97,7 +76,7 @@ def _shifted(x: Array, axes: Axes, textbook: bool) -> Array:
 
 
 def _anchored(t: Array, probabilities: Array, axes: Axes, textbook: bool) -> Array:
-    """t, measured from a dominant entry. The result is the same, but 1 − p never cancels."""
+    """t, less its entry where p > 0.75. The derivative is the same, but 1 − p cannot cancel."""
     if textbook:
         return t
     dominant = above(probabilities, 0.75)
@@ -115,48 +94,45 @@ def _log_total(shifted: Array, axes: Axes, textbook: bool) -> Array:
     return jnp.where(jnp.any(dominant, axes, keepdims=True), peak + rest, lax.log(total))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def softmax(x: Array, axes: Axes, textbook: bool) -> Array:
     """exp(x) / Σ exp(x)."""
-    terms = lax.exp(_shifted(x, axes, textbook))
-    return terms / _sum(terms, axes)
+
+    def value(x: Array) -> Array:
+        terms = lax.exp(_shifted(x, axes, textbook))
+        return terms / _sum(terms, axes)
+
+    def tangent(y: Array, _: Sequence[Array], tangents: Sequence[Array]) -> Array:
+        # This form transposes to y · (g − Σ y g), in which the error of y does not count twice.
+        weighted = y * _anchored(tangents[0], y, axes, textbook)
+        return weighted - y * _sum(weighted, axes)
+
+    return with_tangent(value, tangent)(x)
 
 
-@softmax.defjvp
-def _softmax_jvp(axes: Axes, textbook: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    y = softmax(primals[0], axes, textbook)
-    # This form transposes to y · (g − Σ y g), in which the error of y does not count twice.
-    weighted = y * _anchored(tangents[0], y, axes, textbook)
-    return y, weighted - y * _sum(weighted, axes)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def log_softmax(x: Array, axes: Axes, textbook: bool) -> Array:
     """x − log Σ exp(x)."""
-    shifted = _shifted(x, axes, textbook)
-    return shifted - _log_total(shifted, axes, textbook)
+
+    def value(x: Array) -> Array:
+        shifted = _shifted(x, axes, textbook)
+        return shifted - _log_total(shifted, axes, textbook)
+
+    def tangent(y: Array, operands: Sequence[Array], tangents: Sequence[Array]) -> Array:
+        probabilities = lax.exp(y) if textbook else softmax(operands[0], axes, False)
+        t = _anchored(tangents[0], probabilities, axes, textbook)
+        return t - _sum(probabilities * t, axes)
+
+    return with_tangent(value, tangent)(x)
 
 
-@log_softmax.defjvp
-def _log_softmax_jvp(
-    axes: Axes, textbook: bool, primals: Any, tangents: Any
-) -> tuple[Array, Array]:
-    y = log_softmax(primals[0], axes, textbook)
-    probabilities = lax.exp(y) if textbook else softmax(primals[0], axes, False)
-    t = _anchored(tangents[0], probabilities, axes, textbook)
-    return y, t - _sum(probabilities * t, axes)
+def _logsumexp(z: Array, shift: ArrayLike, axes: Axes, textbook: bool) -> Array:
+    def value(z: Array, _: Array) -> Array:
+        peak = _peak(z, axes)
+        return peak + _log_total(z - peak, axes, textbook)
 
+    def tangent(y: Array, operands: Sequence[Array], tangents: Sequence[Array]) -> Array:
+        z, shift = operands
+        # The textbook takes exp(x − output), from the output as it was rounded.
+        probabilities = lax.exp(z - stored(y, shift)) if textbook else softmax(z, axes, False)
+        return _sum(probabilities * tangents[0], axes)
 
-@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _logsumexp(z: Array, shift: Any, axes: Axes, textbook: bool) -> Array:
-    peak = _peak(z, axes)
-    return peak + _log_total(z - peak, axes, textbook)
-
-
-@_logsumexp.defjvp
-def _logsumexp_jvp(axes: Axes, textbook: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    z, shift = primals
-    y = _logsumexp(z, shift, axes, textbook)
-    # The textbook takes exp(x − output), from the output as it was rounded.
-    probabilities = lax.exp(z - stored(y, shift)) if textbook else softmax(z, axes, False)
-    return y, _sum(probabilities * tangents[0], axes)
+    return with_tangent(value, tangent)(z, shift)

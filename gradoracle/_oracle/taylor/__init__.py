@@ -1,7 +1,8 @@
 """Taylor mode: high derivatives of an elementwise function, at a cost polynomial in the order.
 
-The derivatives become one flat program of sums and products, which the walk runs like any other.
-So rounding bounds, structural zeros and kinks mean what they mean in nested mode.
+The way in is `values`. The derivatives become one program of sums and products, which the error
+interpreter runs like any other, so results mean the same as from nested VJPs ("nested mode").
+`formula` reads the function, `graph` and `series` differentiate it, and `tape` holds the result.
 """
 
 from gradoracle._oracle.taylor.run import values

@@ -20,7 +20,7 @@ _expanded: WeakKeyDictionary[Definition, dict[Hashable, Derivatives]] = WeakKeyD
 
 
 def expand(definition: Definition, case: Case) -> Derivatives:
-    """A flat program for a case's values and input gradients.
+    """A program for a case's values and input gradients.
 
     A case without cotangents gets the program in which they are all ones.
     """
@@ -57,7 +57,7 @@ def _expand(
 
     parts = {Part(0, "reverse", "value", output=k): y.slot for k, y in enumerate(outputs)}
     head, places = cotangent(len(outputs)), range(len(wrt))
-    # The later cotangents make the operator Πⱼ Σᵢ vⱼᵢ ∂ᵢ. These are its coefficients.
+    # The cotangents v₁, v₂, … of orders 2 and up apply Πⱼ Σᵢ vⱼᵢ ∂ᵢ. These are its coefficients.
     weights: dict[Index, Term | None] = {(0,) * len(wrt): Term(1.0, tape.one)}
     for k in range(1, order + 1):
         indices = dict.fromkeys(raised(index, i) for index in weights for i in places)

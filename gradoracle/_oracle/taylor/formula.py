@@ -1,46 +1,54 @@
-"""Elementwise programs with their custom rules kept whole, and the slopes of their steps."""
+"""Read an elementwise function, and find the slopes (first partial derivatives) of its steps."""
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from gradoracle._derivatives.rules.registry import STABLE
-from gradoracle._graph.program import Program, Step, bind, callee, is_custom
+from gradoracle._graph.jax_compat import CUSTOM_CALLS, CUSTOM_VJP, PLAIN_CALLS, callee, unpack
+from gradoracle._graph.program import Program, Step, bind, flatten
+from gradoracle._graph.types import Array, ArrayLike, Jaxpr, Type
 from gradoracle._oracle.taylor.tape import Declined
 from gradoracle._rounding import ELEMENTWISE
-
-Type = jax.ShapeDtypeStruct
-_CALLS = {"checkpoint", "closed_call", "jit", "remat", "remat2"}
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """A program that treats each element alone, without the steps that only broadcast."""
+    """An elementwise program without broadcasts. A call with a custom rule stays one step."""
 
     program: Program
     operands: tuple[tuple[Type, ...], ...]
     """For each step, the types that its operands were traced in."""
 
     @classmethod
-    def of(cls, jaxpr: Any) -> "Formula":
-        """Read a jaxpr, or decline it."""
-        reader = _Reader()
-        inputs = [next(reader.slots) for _ in getattr(jaxpr, "jaxpr", jaxpr).invars]
-        outputs = reader.read(jaxpr, inputs)
-        program = Program(tuple(reader.steps), reader.constants, tuple(inputs), ()).only(outputs)
+    def of(cls, jaxpr: Jaxpr) -> "Formula":
+        """Read a jaxpr. Raises `Declined` unless it is elementwise."""
+        program = flatten(jaxpr, keep=lambda eqn: eqn.primitive.name not in PLAIN_CALLS)
+        if not all(isinstance(value, np.ndarray) for value in program.constants.values()):
+            raise Declined("it draws random numbers")
+        # Note each step's operand types now, since dropping the broadcasts changes them.
+        input_types = [var.aval for var in unpack(jaxpr)[0].invars]
+        traced = program.constants | dict(zip(program.inputs, input_types))
+        given = {}
         for step in program.steps:
-            if step.name not in ELEMENTWISE and not is_custom(step.primitive):
+            given[step.outputs] = tuple(Type(traced[s].shape, traced[s].dtype) for s in step.inputs)
+            traced.update(zip(step.outputs, step.types))
+        program = program.without(lambda step: _changes_nothing(step, given[step.outputs]))
+        for step in program.steps:
+            if step.name not in ELEMENTWISE and step.name not in CUSTOM_CALLS:
                 raise Declined(f"it uses {step.name}")
-        if any(np.ndim(value) for value in program.constants.values()):
+        if any(value.size != 1 for value in program.constants.values()):
             raise Declined("it holds a constant array; pass that as an input")
-        return cls(program, tuple(reader.operands[step.outputs] for step in program.steps))
+        scalars = {slot: value.reshape(()) for slot, value in program.constants.items()}
+        return cls(
+            replace(program, constants=scalars), tuple(given[s.outputs] for s in program.steps)
+        )
 
     @classmethod
     def trace(cls, function: Callable[..., Any], types: Sequence[Type]) -> "Formula":
@@ -51,11 +59,11 @@ class Formula:
     def bodies(self) -> dict[int, "Formula"]:
         """What each step with a custom rule computes, by its position."""
         steps = enumerate(self.program.steps)
-        return {k: Formula.of(callee(s.params)) for k, s in steps if is_custom(s.primitive)}
+        return {k: Formula.of(callee(s.params)) for k, s in steps if s.name in CUSTOM_CALLS}
 
     @cached_property
     def key(self) -> Hashable:
-        """Equal for formulas that compute the same, whatever shapes they were traced in."""
+        """A key that is equal for formulas that compute the same, whatever their shapes."""
         program = self.program
         names: dict[int, Hashable] = {slot: k for k, slot in enumerate(program.inputs)}
         names |= {slot: (c.dtype, c.tobytes()) for slot, c in program.constants.items()}
@@ -66,21 +74,21 @@ class Formula:
         return tuple(lines), tuple(names[slot] for slot in program.outputs)
 
     def key_of(self, k: int) -> Hashable:
-        """Equal for steps that compute the same value."""
+        """A key that is equal for steps that compute the same value."""
         step = self.program.steps[k]
         return self.bodies[k].key if k in self.bodies else (step.primitive, *step.params.items())
 
     def slopes(self, k: int, active: tuple[bool, ...]) -> "Formula":
-        """A step's partial derivatives: of all its outputs, for each active operand in turn."""
+        """The slopes of all outputs of step k, for each operand in turn that `active` selects."""
         step = self.program.steps[k]
-        if step.name == "custom_vjp_call":
+        if step.name == CUSTOM_VJP:
             raise Declined("it uses a custom_vjp rule, which has no forward mode")
 
-        def partials(*operands: Any) -> list[Any]:
+        def partials(*operands: Array) -> list[ArrayLike]:
             found = []
             for j in itertools.compress(itertools.count(), active):
 
-                def along(x: Any, j: int = j) -> list[Any]:
+                def along(x: Array, j: int = j) -> list[Array]:
                     return bind(step, *operands[:j], x, *operands[j + 1 :])
 
                 found += jax.jvp(along, (operands[j],), (jnp.ones_like(operands[j]),))[1]
@@ -92,50 +100,8 @@ class Formula:
             raise Declined(f"JAX has no derivative for {step.name}") from error
 
 
-class _Reader:
-    """Unlike `program.flatten`, this keeps custom rules whole without looking for more to name."""
-
-    def __init__(self) -> None:
-        self.slots = itertools.count()
-        self.steps: list[Step] = []
-        self.constants: dict[int, Any] = {}
-        self.operands: dict[tuple[int, ...], tuple[Type, ...]] = {}
-
-    def constant(self, value: Any, dtype: Any) -> int:
-        if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
-            raise Declined("it draws random numbers")
-        slot, value = next(self.slots), np.asarray(value, dtype)
-        self.constants[slot] = value.reshape(()) if value.size == 1 else value
-        return slot
-
-    def read(self, closed: Any, arguments: Sequence[int]) -> list[int]:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        slots = dict(zip(jaxpr.invars, arguments, strict=True))
-        for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
-            slots[var] = self.constant(value, var.aval.dtype)
-
-        def slot(var: Any) -> int:
-            literal: bool = type(var) is Literal
-            return self.constant(var.val, var.aval.dtype) if literal else slots[var]
-
-        for eqn in jaxpr.eqns:
-            inputs, types = tuple(map(slot, eqn.invars)), tuple(v.aval for v in eqn.outvars)
-            outputs: Sequence[int] = tuple(next(self.slots) for _ in types)
-            step = Step(eqn.primitive.name, eqn.primitive, eqn.params, inputs, (*outputs,), types)
-            given = tuple(Type(var.aval.shape, var.aval.dtype) for var in eqn.invars)
-            if step.name in _CALLS:
-                outputs = self.read(callee(step.params), inputs)
-            elif _changes_nothing(step, given):
-                outputs = inputs
-            else:
-                self.steps.append(step)
-                self.operands[step.outputs] = given
-            slots.update(zip(eqn.outvars, outputs))
-        return list(map(slot, jaxpr.outvars))
-
-
 def _changes_nothing(step: Step, given: tuple[Type, ...]) -> bool:
-    """Whether NumPy's own broadcasting stands in for a step."""
+    """Whether a step can be left out, given that NumPy broadcasts by itself."""
     if step.name == "convert_element_type":
         return given[0].dtype == step.types[0].dtype
     if step.name not in ("broadcast_in_dim", "reshape") or step.params.get("dimensions"):
@@ -150,6 +116,6 @@ def _changes_nothing(step: Step, given: tuple[Type, ...]) -> bool:
 
 @cache
 def quotient_key(active: tuple[bool, ...]) -> Hashable:
-    """The value and the slopes by which the stable rule for a / b is known."""
+    """The keys of the value and of the slopes that identify the stable rule for a / b."""
     formula = Formula.trace(STABLE["div"], [Type((), np.float64)] * 2)
     return formula.key_of(0), formula.slopes(0, active).key

@@ -1,4 +1,4 @@
-"""A function and its slopes as one graph, in which a slope may lead back to its function."""
+"""A function and its slopes as one graph. It has cycles: the slope of exp is exp itself."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradoracle._core.formats import is_floating
-from gradoracle._graph.program import Step, is_custom
-from gradoracle._oracle.taylor.formula import Formula, Type, quotient_key
+from gradoracle._graph.jax_compat import CUSTOM_CALLS
+from gradoracle._graph.program import Step
+from gradoracle._graph.types import Type
+from gradoracle._oracle.taylor.formula import Formula, quotient_key
 from gradoracle._oracle.taylor.tape import Declined, Tape, step_of
 
 _ARITHMETIC = {"add", "add_any", "div", "mul", "select_n", "sub"}
@@ -20,18 +22,18 @@ class Node:
 
     slot: int
     kind: str = "fixed"
-    """"fixed", "variable", "rule", or the name of an arithmetic primitive."""
+    """Either "fixed", "variable", an arithmetic primitive's name, or "rule" if it has `slopes`."""
     sources: frozenset[int] = frozenset()
     """The variables that it depends on, by number."""
     operands: tuple["Node", ...] = ()
     step: Step | None = None
     slopes: Formula | None = None
-    """For a rule, as `Formula.slopes` gives them."""
+    """The step's first partial derivatives, from `Formula.slopes`."""
     output: int = 0
 
 
 class Graph:
-    """Nodes over a tape. Equal nodes are one, which is what closes a recurrence."""
+    """The nodes for a tape's values. Equal nodes are merged, so slopes of slopes can repeat."""
 
     def __init__(self) -> None:
         self.tape = Tape()
@@ -84,12 +86,12 @@ class Graph:
     def _rule(self, formula: Formula, k: int, active: tuple[bool, ...]) -> Formula:
         """A step's slopes: one object for all steps with the same value and the same slopes."""
         # JAX hides which custom rule a call belongs to, so each call's slopes have to be traced.
-        ctx = (formula, k, active) if k in formula.bodies else (formula.key_of(k), active)
-        if ctx not in self._slopes:
+        call = (formula, k, active) if k in formula.bodies else (formula.key_of(k), active)
+        if call not in self._slopes:
             slopes = formula.slopes(k, active)
             key = (formula.key_of(k), active, slopes.key)
-            self._slopes[ctx] = self._rules.setdefault(key, slopes)
-        return self._slopes[ctx]
+            self._slopes[call] = self._rules.setdefault(key, slopes)
+        return self._slopes[call]
 
     def _node(
         self,
@@ -107,10 +109,10 @@ class Graph:
         return self.nodes.setdefault((slot, kind, operands, slopes, output), node)
 
     def _product(self, a: Node, b: Node) -> Node:
-        """a · b. Powers of two merge, so that tanh(0.5 · (2x)) is known for tanh(x)."""
+        """a · b. Powers of two are merged, so that tanh(0.5 · (2x)) is the same node as tanh(x)."""
         if b.slot in self.tape.constants:
             a, b = b, a
-        if self._is_dyadic(a) and b.kind == "mul" and self._is_dyadic(b.operands[0]):
+        if self._is_power_of_two(a) and b.kind == "mul" and self._is_power_of_two(b.operands[0]):
             factor = self.tape.constants[a.slot] * self.tape.constants[b.operands[0].slot]
             a, b = self.fixed(self.tape.constant(factor)), b.operands[1]
         if (one := self.fixed(self.tape.one)) in (a, b):
@@ -118,7 +120,7 @@ class Graph:
         step = step_of("mul")
         return self._node(self.tape.write(step, a.slot, b.slot)[0], "mul", (a, b), step)
 
-    def _is_dyadic(self, node: Node) -> bool:
+    def _is_power_of_two(self, node: Node) -> bool:
         term = None if node.sources else self.tape.term(node.slot)
         return bool(term and term.slot == self.tape.one and abs(np.frexp(term.weight)[0]) == 0.5)
 
@@ -126,6 +128,6 @@ class Graph:
 def _check_holomorphic(step: Step, varied: Sequence[Type]) -> None:
     """A complex step has a slope only if it is holomorphic, which a custom rule need not be."""
     complex = {np.dtype(t.dtype).kind == "c" for t in (*varied, *step.types)}
-    doubtful = len(complex) > 1 or step.name in _NOT_HOLOMORPHIC or is_custom(step.primitive)
+    doubtful = len(complex) > 1 or step.name in _NOT_HOLOMORPHIC or step.name in CUSTOM_CALLS
     if True in complex and doubtful:
         raise Declined(f"it uses {step.name} on complex numbers, which may not be holomorphic")

@@ -1,4 +1,4 @@
-"""Run a case in Taylor mode: broadcast it, walk it in blocks, and sum the gradients back."""
+"""Run a case in Taylor mode: broadcast it, evaluate it in blocks, and sum the gradients back."""
 
 from dataclasses import replace
 from typing import Any
@@ -25,7 +25,7 @@ _NEGLIGIBLE = 1e-9
 
 
 class _Expanded(Definition):
-    """A definition whose derivatives are already there."""
+    """Hands Taylor mode's program to `answer.values`, which asks a definition for one."""
 
     def __init__(self, derivatives: Derivatives) -> None:
         self._given = derivatives
@@ -38,18 +38,18 @@ def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part
     """The values and input gradients, as `answer.values` gives them. Raises `Declined`."""
     shape = _common_shape(definition, case)
     ones = all(np.all(v == 1) for entry in case.cotangents for v in entry)
-    flat = replace(case, cotangents=() if ones else case.cotangents, elementwise=True)
-    derivatives = expand(definition, flat)
-    flat = flat.map_arrays(lambda array: np.broadcast_to(widen(array), shape))
+    spread = replace(case, cotangents=() if ones else case.cotangents, elementwise=True)
+    derivatives = expand(definition, spread)
+    spread = spread.map_arrays(lambda array: np.broadcast_to(widen(array), shape))
     largest = _CACHED_BLOCK if device == "cpu" else _LIVE_ELEMENTS
     size = int(np.clip(_LIVE_ELEMENTS // _width(derivatives.program), 2**8, largest))
 
     found = {}
     for part in derivatives.parts:
         like = case.inputs[part.wrt or 0] if part.order else definition.outputs[part.output or 0]
-        found[part] = np.empty(flat.inputs[0].size, complex if like.dtype.kind == "c" else float)
-    problem, screen = Problem.of(derivatives, flat), Screen(derivatives.program)
-    trusted = np.zeros(flat.inputs[0].size, bool)
+        found[part] = np.empty(spread.inputs[0].size, complex if like.dtype.kind == "c" else float)
+    problem, screen = Problem.of(derivatives, spread), Screen(derivatives.program)
+    trusted = np.zeros(spread.inputs[0].size, bool)
     if device == "cpu":
         for place, block in blocks(problem, size):
             arrays, trusted[place] = screen(block)
@@ -66,7 +66,7 @@ def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part
 
 
 def _with_roots(problem: Problem, found: dict[Part, np.ndarray]) -> dict[Part, np.ndarray]:
-    """Restore the derivatives that have no correct digit only because they are at a root.
+    """Restore the derivatives that became NaN, for want of a correct digit, by being near 0.
 
     High derivatives are large. The twelfth of arctan at 1 is 0 to within 1e-8, which is as good as
     exact beside an eleventh of 56,700.
@@ -74,15 +74,15 @@ def _with_roots(problem: Problem, found: dict[Part, np.ndarray]) -> dict[Part, n
     if not any(np.isnan(array).any() for array in found.values()):
         return found
     with np.errstate(all="ignore"), jax.enable_x64(True):
-        walked, case = passes.run(problem), problem.case
-        for part, (value, sigma, _) in walked.readings.items():
+        result, case = passes.run(problem), problem.case
+        for part, (value, sigma, _) in result.readings.items():
             if part.order > 1:
                 lower = [abs(found[part._replace(order=part.order - 1, wrt=i)]) for i in case.wrt]
                 vector: Any = (
                     case.cotangents[part.order - 1] if case.cotangents else [1.0] * len(lower)
                 )
                 scale = sum(gradient * abs(v) for gradient, v in zip(lower, vector))
-                root = ~walked.opened & (ELEMENT_SIGMAS * sigma < _NEGLIGIBLE * scale)
+                root = ~result.opened & (ELEMENT_SIGMAS * sigma < _NEGLIGIBLE * scale)
                 found[part] = np.where(root & np.isnan(found[part]), value, found[part])
     return found
 

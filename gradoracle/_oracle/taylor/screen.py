@@ -1,7 +1,7 @@
-"""A quick pass that settles the ordinary elements, and leaves the others to the full walk.
+"""A quick pass that settles the ordinary elements, and leaves the rest to the error interpreter.
 
-Nearly all of a Taylor program is sums of products. Run on magnitudes, with every minus read as
-plus, these give a number that bounds both a result and, times a small factor, its rounding error.
+Nearly all of a Taylor program is sums of products. Running them on absolute values, with every
+minus read as plus, gives each result's magnitude, which bounds its size and its rounding error.
 """
 
 from functools import reduce
@@ -12,21 +12,22 @@ import numpy as np
 from gradoracle._core.formats import FLOAT64, widen
 from gradoracle._graph.host import PRIMITIVES
 from gradoracle._graph.program import Program
+from gradoracle._graph.types import Array
 from gradoracle._oracle.problem import Problem
 from gradoracle._rounding import Arithmetic, ErrorInterpreter
 from gradoracle._rounding.tracked import is_inexact
 
 _LEAF_ERROR = 1e-13
-"""A magnitude is large enough for σ to be at most this part of it."""
+"""A library function's magnitude is raised until its error σ is at most this fraction of it."""
 _CANCELLATION = 1e9
-"""A result this far below its magnitude keeps a digit, after hundreds of such errors."""
+"""A result this many times below its magnitude still has a digit after hundreds of such errors."""
 
 _Pair = tuple[Any, Any]
 """A value and its magnitude."""
 
 
 class Screen:
-    """A program in two parts: the library functions, which are walked, and the arithmetic."""
+    """A program in two parts: library functions for the error interpreter, and then arithmetic."""
 
     def __init__(self, program: Program) -> None:
         plain = {"add", "div", "mul", "select_n", "sub"}
@@ -36,8 +37,8 @@ class Screen:
             if step.name not in plain or step.types[0].dtype.kind not in "fc"
             for slot in step.outputs
         ]
-        walked = {step.outputs for step in program.only(special).steps}
-        steps = tuple(step for step in program.steps if step.outputs not in walked)
+        interpreted = {step.outputs for step in program.only(special).steps}
+        steps = tuple(step for step in program.steps if step.outputs not in interpreted)
         read = {slot for step in steps for slot in step.inputs}.union(program.outputs)
         leaves = tuple(read.difference((step.outputs[0] for step in steps), program.constants))
         self.head, self.tail = program.only(leaves), Program(steps, {}, leaves, program.outputs)
@@ -45,7 +46,7 @@ class Screen:
             slot: (widen(c), _magnitude(widen(c), None)) for slot, c in program.constants.items()
         }
 
-    def __call__(self, problem: Problem) -> tuple[list[Any], Any]:
+    def __call__(self, problem: Problem) -> tuple[list[Array], Array | np.bool_]:
         """The program's outputs, and where they can be trusted."""
         interpreter = ErrorInterpreter(Arithmetic(FLOAT64, strict=True))
         with np.errstate(all="ignore"):
@@ -85,7 +86,7 @@ class Screen:
         return [pairs[slot] for slot in self.tail.outputs], list(divisors.values())
 
 
-def _magnitude(value: Any, sigma: Any) -> Any:
+def _magnitude(value: Array, sigma: Array | None) -> Any:
     if not is_inexact(value):
         return None
-    return abs(value) if sigma is None else np.maximum(abs(value), sigma / _LEAF_ERROR)
+    return np.abs(value) if sigma is None else np.maximum(np.abs(value), sigma / _LEAF_ERROR)

@@ -85,7 +85,7 @@ class Series:
                 yield self.tape.product(self.derivative(a, first), factor, weight)
 
     def _quotient(self, node: Node, index: Index) -> Term | None:
-        """From a = y · b. Each derivative of b is divided by b first, which keeps the range."""
+        """From a = y · b. Each derivative of b is divided by b first, to avoid overflow."""
         tape, (a, b) = self.tape, node.operands
         terms = [tape.quotient(self.derivative(a, index), b.slot)]
         for first, second, weight in _splits(index)[:-1]:
@@ -109,8 +109,8 @@ class Series:
         if node in self._slopes:
             return self._slopes[node]
         sources = [x.sources for x in node.operands if x.sources]
-        entangled = sum(map(len, sources)) > len(node.sources)
-        if entangled and not self._inner and node not in self._partials:
+        share_variables = sum(map(len, sources)) > len(node.sources)
+        if share_variables and not self._inner and node not in self._partials:
             self._partials[node] = _Partials(self.graph, node), (0,) * len(sources)
         slopes: list[Node | None] = []
         if node in self._partials:

@@ -1,14 +1,14 @@
-"""A flat elementwise program under construction, and sums of products written onto it."""
+"""Write sums of products into an elementwise program."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
-from gradoracle._graph.program import Program, Step, flatten
+from gradoracle._graph.program import Builder, Step, flatten
 
 _MAX_STEPS = 400_000
 _WEIGHT_RANGE = 2.0**64
@@ -19,7 +19,7 @@ class Declined(Exception):
 
 
 class Term(NamedTuple):
-    """A slot times a number. Where a term may be None, that is a structural zero."""
+    """A slot times a number. In place of a term, None stands for a value that is always 0."""
 
     weight: float
     slot: int
@@ -31,46 +31,20 @@ def step_of(name: str) -> Step:
     return flatten(jax.make_jaxpr(getattr(lax, name))(np.float64(2), np.float64(2))).steps[0]
 
 
-class Tape:
-    """Steps in the order in which they were asked for. None is written twice."""
+class Tape(Builder):
+    """A builder that also writes sums and products of terms, and folds their weights together."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
-        self.constants: dict[int, Any] = {}
-        self._known: dict[Hashable, tuple[int, ...]] = {}
-        self._count = 0
+        super().__init__()
         self.one = self.constant(1.0)
 
-    def fresh(self) -> int:
-        """A slot that no step writes."""
-        self._count += 1
-        return self._count
-
-    def constant(self, value: Any) -> int:
-        """The slot of a scalar."""
-        value = np.asarray(value)
-        key = (value.dtype, value.tobytes())
-        if key not in self._known:
-            self._known[key] = (self.fresh(),)
-            self.constants[self._known[key][0]] = value
-        return self._known[key][0]
-
     def write(self, step: Step, *inputs: int) -> tuple[int, ...]:
-        """The results of a step's primitive on these slots."""
-        key = (step.primitive, inputs, *step.params.items())
-        if key not in self._known:
-            if len(self.steps) >= _MAX_STEPS:
-                raise Declined(f"its derivatives take more than {_MAX_STEPS:,} steps")
-            self._known[key] = outputs = tuple(self.fresh() for _ in step.outputs)
-            self.steps.append(step._replace(inputs=inputs, outputs=outputs))
-        return self._known[key]
-
-    def program(self, inputs: Sequence[int], outputs: Sequence[int]) -> Program:
-        """The steps that these outputs need."""
-        return Program(tuple(self.steps), self.constants, tuple(inputs), ()).only(outputs)
+        if len(self.steps) > _MAX_STEPS:
+            raise Declined(f"its derivatives take more than {_MAX_STEPS:,} steps")
+        return super().write(step, *inputs)
 
     def term(self, slot: int) -> Term | None:
-        """A slot as a term. A short constant of moderate size becomes the weight."""
+        """A slot as a term. A constant of moderate size that float32 holds becomes the weight."""
         value = self.constants.get(slot)
         if value is not None and value == 0:
             return None
@@ -109,7 +83,7 @@ class Tape:
         kept = [Term(weight, slot) for slot, weight in weights.items() if weight]
         if len(kept) < 2:
             return kept[0] if kept else None
-        # A power of two leaves the sum exactly, and spares the first term its multiplication.
+        # Factoring out a power of two is exact, and saves the first term's multiplication.
         common = kept[0].weight if abs(np.frexp(kept[0].weight)[0]) == 0.5 else 1.0
         total = self.slot(Term(kept[0].weight / common, kept[0].slot))
         for weight, slot in kept[1:]:

@@ -142,6 +142,6 @@ def _exponential(ctx: StepContext, a: Tracked, *directions: Tracked) -> Tracked:
     if not strict:  # A kernel may exponentiate one block matrix, which holds the directions too.
         doubled = doubled + own * len(directions) * y.shape[-1] / 2
     common = doubled + relative + largest(xp, a.value) * shared(xp, a) * y.shape[-1]
-    size = abs(y) if strict else xp.maximum(abs(y), rms(xp, y))
+    size = xp.abs(y) if strict else xp.maximum(xp.abs(y), rms(xp, y))
     growth = _near_pole(xp, xp.minimum(largest(xp, errors[0]), 1.0))
     return result(ctx, y, response * growth, common * size, zero=zero)

@@ -58,7 +58,7 @@ def _spectrum(ctx: StepContext, a: Tracked, hermitian: bool) -> _Spectrum:
     sigma = quadrature(xp, xp.diagonal(error, 0, -2, -1)[..., None, :], shared(xp, a) * row)
     if not hermitian and ctx.accumulator.name == "float64":
         error = quadrature(xp, error, _SVD_DEFLATION * own * xp.maximum(row, column))
-    gap = abs(row - column)
+    gap = xp.abs(row - column)
     together = xp.where(eye, 0.0, _angle(xp, error, gap))
     # A value within rounding error of its neighbour takes on the neighbour's error too.
     sigma = xp.maximum(sigma, xp.max(together * error, -2, keepdims=True))
@@ -154,5 +154,5 @@ def _recompose(ctx: StepContext, a: Tracked, g: Tracked) -> Tracked:
     # Vectors that are not quite orthonormal, or that leave the range, affect every element.
     stray = (found.outside + found.own / 2) * row
     rows, columns = norm(xp, found.u * stray, -1), norm(xp, found.v * stray, -1)
-    scaled = shared(xp, g, -1)[..., None] * abs(y)
+    scaled = shared(xp, g, -1)[..., None] * xp.abs(y)
     return result(ctx, y, inside, rows, transpose(columns), scaled, zero=zero)
