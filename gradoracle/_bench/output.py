@@ -6,7 +6,6 @@ import platform
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -76,7 +75,7 @@ def to_json(rows: Sequence[Row], device: str | None) -> str:
         "hardware": hardware(),
         "device": device or "cpu",
         "dtype": "float64",
-        "results": list(map(asdict, rows)),
+        "results": [row._asdict() for row in rows],
     }
     return json.dumps(document, indent=2) + "\n"
 

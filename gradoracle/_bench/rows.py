@@ -1,6 +1,5 @@
 """What is timed, and what comes back."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +24,7 @@ class Work(NamedTuple):
         return self.inputs[0].size
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """One framework's cost for one derivative. Only an "ok" row has figures."""
 
     op: str

@@ -2,24 +2,21 @@
 
 import math
 import os
-import pickle
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
+from contextlib import closing
 
 import numpy as np
 
 from gradoracle._api.arguments import MAX_ELEMENTS
 from gradoracle._bench.plan import draw_work
 from gradoracle._bench.rows import ORACLE, Row, Work
-from gradoracle._bench.worker import Request
+from gradoracle._bench.worker import OUT_OF_MEMORY, Request
 from gradoracle._core.op import Op
+from gradoracle._remote.pool import Worker
+from gradoracle._remote.process import WorkerDied
 
 _EXHAUSTED = ("memory", "timeout", "unsupported")
-"""After one of these, a higher order has no chance."""
+"""After a row with one of these statuses, the framework's higher orders are skipped."""
 
 
 def run(
@@ -52,7 +49,7 @@ def _orders(
         for framework in (ORACLE, *frameworks):
             row = Row(work.op, work.size, order, framework, "skipped", stopped.get(framework, ""))
             if framework != ORACLE and not expected and not row.note:
-                row = replace(row, note="no reference to check it against")
+                row = row._replace(note="no reference to check it against")
             if not row.note:
                 request = Request(row, work, device, expected, _memory_limit())
                 row, gradients = ask(request, timeout)
@@ -70,31 +67,19 @@ def _memory_limit() -> float:
 
 
 def ask(request: Request, timeout: float) -> tuple[Row, list[np.ndarray]]:
-    """Measure a row in a fresh process."""
-    # The worker finds this very package, and no compile cache that would make a cold call warm.
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
-        "JAX_ENABLE_COMPILATION_CACHE": "false",
-        "CACHELEVEL": "0",  # tinygrad's.
-    }
-    with tempfile.TemporaryDirectory(prefix="gradoracle-bench-") as name:
-        folder = Path(name)
-        (folder / "request").write_bytes(pickle.dumps(request))
-        with (folder / "log").open("wb") as log:
-            try:
-                code = subprocess.run(
-                    [sys.executable, "-P", "-m", "gradoracle._bench.worker", name],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    env=environment,
-                    timeout=timeout,
-                ).returncode
-            except subprocess.TimeoutExpired:
-                return replace(request.row, status="timeout", note=f"over {timeout:g} s"), []
-        if (folder / "reply").exists():
-            return pickle.loads((folder / "reply").read_bytes())
-        last = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
-    ending = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-    note = f"the process {ending}" + f": {last}" * bool(last)
-    return replace(request.row, status="error", note=note), []
+    """Measure a row in a fresh process. The oracle's row comes with its gradients."""
+    # Without JAX's and tinygrad's compile caches, which would make a cold call warm.
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "CACHELEVEL": "0"}
+    with closing(Worker(environment=environment)) as worker:
+        try:
+            row, gradients = worker.call("gradoracle._bench.worker:run", *request, timeout=timeout)
+            return Row(*row), gradients
+        except TimeoutError:
+            status, note = "timeout", f"over {timeout:g} s"
+        except WorkerDied as error:
+            code, last = error.status or 0, error.printed.strip().rpartition("\n")[2]
+            ending = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
+            status, note = "error", f"the process {ending}" + f": {last}" * bool(last)
+            if code == OUT_OF_MEMORY:
+                status, note = "memory", f"over {request.memory_limit / 2**30:.1f} GiB"
+    return request.row._replace(status=status, note=note), []

@@ -1,55 +1,61 @@
-"""The script that another interpreter runs: it makes one adapter and answers requests for it.
+"""The script of a worker process: it calls the functions that its parent names.
 
-Its argument is the descriptor of a socket, so that nothing printed can mix with the answers.
+A request is `("module:function", *arguments)`. The reply is `(True, result)`, or `(False,
+description)` after an exception. Both travel on a socket, so nothing printed can mix with them.
+The script's arguments are that socket's descriptor and then, optionally, a `sys.path` to use.
 """
 
 import contextlib
-import importlib
 import importlib.util
 import os
 import socket
 import sys
 import traceback
+from functools import lru_cache
 from typing import Any
 
 OLDEST_PYTHON = (3, 9)
 
 
-def mount(name: str, path: str) -> None:
-    """Import one package from its file, and leave its neighbours, such as another NumPy, unseen."""
+def _import_alone(name: str, path: str) -> None:
+    """Import a package from its file. Adding its folder to `sys.path` could bring another NumPy."""
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])
 
 
-class Server:
-    """Each method answers the request of the same name."""
+@lru_cache(maxsize=1)
+def _adapter(target: str, parents_file: str, device: Any) -> Any:
+    """Make an adapter once. If its package is not installed here, use the parent's copy."""
+    from gradoracle.adapters.base import make_adapter
 
-    def start(self, target: str, home: str, device: Any) -> Any:
-        from gradoracle.adapters.base import make_adapter
-
-        package = target.partition(":")[0].partition(".")[0]
-        if home and package not in sys.modules and not importlib.util.find_spec(package):
-            mount(package, home)
-        self.adapter = make_adapter(target, device)
-        facts = ("name", "device", "dtypes", "conjugate", "strided")
-        return {key: getattr(self.adapter, key) for key in facts}, list(self.adapter.operators)
-
-    def evaluate(self, fields: Any, directory: str) -> Any:
-        from gradoracle.adapters._load import load_candidate
-        from gradoracle.adapters.base import Job
-
-        os.chdir(directory)
-        job = Job(*fields)
-        return list(self.adapter.evaluate(job._replace(function=load_candidate(job.function))))
-
-    def notes(self) -> Any:
-        return self.adapter.notes()
+    package = target.partition(":")[0].partition(".")[0]
+    if parents_file and package not in sys.modules and not importlib.util.find_spec(package):
+        _import_alone(package, parents_file)
+    return make_adapter(target, device)
 
 
-def describe(error: BaseException) -> Any:
-    """An exception as plain data."""
+def attributes(*which: Any) -> Any:
+    """The attributes that `Remote` copies from the real adapter. `which` selects that adapter."""
+    adapter, names = _adapter(*which), ("name", "device", "dtypes", "conjugate", "strided")
+    found = {name: getattr(adapter, name) for name in names}
+    return {**found, "operators": dict.fromkeys(adapter.operators)}
+
+
+def evaluate(fields: Any, directory: str, *which: Any) -> Any:
+    from gradoracle.adapters._load import load_candidate
+    from gradoracle.adapters.base import Job
+
+    os.chdir(directory)
+    return list(_adapter(*which).evaluate(Job(load_candidate(fields[0]), *fields[1:])))
+
+
+def notes(*which: Any) -> Any:
+    return _adapter(*which).notes()
+
+
+def _describe(error: BaseException) -> Any:
     return {
         "types": [f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__],
         "message": str(error),
@@ -58,24 +64,26 @@ def describe(error: BaseException) -> Any:
     }
 
 
-def serve(descriptor: int) -> None:
-    """Answer requests until the other side closes."""
+def _serve(descriptor: int) -> None:
+    """Answer requests until the parent closes the socket."""
     from gradoracle._remote import wire
+    from gradoracle.adapters._load import load_object
 
-    os.set_inheritable(descriptor, False)
-    # A copy of the socket in a forked child would hide this process's death from the other side.
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, descriptor, inheritable=False))
-    connection, server = socket.socket(fileno=descriptor), Server()
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
     connection.setblocking(True)
+    if os.name == "posix":
+        # A copy of the socket in a forked child would hide this process's death from the parent.
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, descriptor, inheritable=False))
     stream: Any = connection.makefile("rwb")
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            method, *arguments = wire.read(stream)
+            function, *arguments = wire.read(stream)
             try:
-                reply = wire.encode((True, getattr(server, method)(*arguments)))
+                reply = wire.encode((True, load_object(function)(*arguments)))
             except Exception as error:
-                reply = wire.encode((False, describe(error)))
+                reply = wire.encode((False, _describe(error)))
             wire.write(stream, reply)
 
 
@@ -84,11 +92,11 @@ def main() -> None:
         sys.exit("it must be Python {}.{} or later".format(*OLDEST_PYTHON))
     here = os.path.dirname(os.path.realpath(__file__))
     # The working directory comes last: it offers candidates, and shadows no installed package.
-    sys.path[:] = [*(entry for entry in sys.path if os.path.realpath(entry) != here), ""]
+    sys.path[:] = sys.argv[2:] or [*(p for p in sys.path if os.path.realpath(p) != here), ""]
     if not importlib.util.find_spec("numpy"):
         sys.exit("NumPy is not installed there")
-    mount("gradoracle", os.path.join(os.path.dirname(here), "__init__.py"))
-    serve(int(sys.argv[1]))
+    _import_alone("gradoracle", os.path.join(os.path.dirname(here), "__init__.py"))
+    _serve(int(sys.argv[1]))
 
 
 if __name__ == "__main__":

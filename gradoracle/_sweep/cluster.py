@@ -12,14 +12,15 @@ from concurrent.futures import CancelledError
 from functools import partial
 
 from gradoracle._core.report import Verdict
+from gradoracle._remote.pool import Worker
 from gradoracle._sweep.plan import Finished, Settings, Task, batches
-from gradoracle._sweep.worker import Worker
+from gradoracle._sweep.run import run_task, workers
 
 _CONNECT_SECONDS = 15
 _WORKER_SECONDS = 300
 
 _workers: dict[int, tuple[str, Worker]] = {}
-"""On a Dask worker: for each thread, the sweep that it served last, and its worker for that."""
+"""Filled in a Dask worker: for each of its threads, the id of its latest sweep, and its worker."""
 
 
 def _run_batch(batch: list[Task], settings: Settings, sweep: str) -> list[Finished]:
@@ -28,11 +29,11 @@ def _run_batch(batch: list[Task], settings: Settings, sweep: str) -> list[Finish
     if not last or last[0] != sweep:
         if last:
             last[1].close()
-        last = _workers[thread] = (sweep, Worker(settings))
-    return [last[1].run(task) for task in batch]
+        last = _workers[thread] = (sweep, workers(settings, 1)[0])
+    return [run_task(settings, last[1], task) for task in batch]
 
 
-def _release(sweep: str) -> None:
+def _stop_workers(sweep: str) -> None:
     for served, worker in list(_workers.values()):
         if served == sweep:
             worker.stop()
@@ -74,4 +75,4 @@ def run(settings: Settings, tasks: Sequence[Task], address: str) -> Generator[Fi
         finally:
             with contextlib.suppress(Exception):  # The cluster may be gone.
                 client.cancel(list(futures))
-                client.run(_release, sweep, on_error="ignore")
+                client.run(_stop_workers, sweep, on_error="ignore")

@@ -1,16 +1,23 @@
-"""Run one task in this process."""
+"""What a sweep's worker process does: load the framework with `start`, then `run` each task."""
 
+import faulthandler
+import sys
 import traceback
 from dataclasses import replace
 from functools import lru_cache
+from importlib import import_module
+from typing import Any
 
 from gradoracle._api.candidate import try_candidate
-from gradoracle._catalogue import lookup
+from gradoracle._candidate import frameworks
+from gradoracle._catalogue import catalogue, lookup
 from gradoracle._core.case import Case
 from gradoracle._core.formats import COMPLEX_DTYPES, parse_dtype
 from gradoracle._core.report import Report, Verdict
 from gradoracle._core.samples import Drawn, draw
 from gradoracle._judge.reproduce import reproducer
+from gradoracle._oracle.devices import choose_device
+from gradoracle._sweep import folders
 from gradoracle._sweep.plan import Settings, Task
 from gradoracle._sweep.results import Result, belongs, split
 from gradoracle._sweep.store import Store
@@ -22,17 +29,50 @@ _LINE_LENGTH = 300
 _ORACLE = tuple(f"gradoracle._{name}" for name in ("oracle", "derivatives", "rounding", "graph"))
 
 
+def start(fields: dict[str, Any]) -> dict[str, Any]:
+    """In a new worker, load the framework. The reply has its "version", or why it is "refused"."""
+    faulthandler.enable(all_threads=False)  # A thread's id would make a crash's note vary.
+    settings = Settings(**fields)
+    try:
+        adapter, _ = _load(settings)
+    except Exception as error:
+        plain = isinstance(error, ValueError | ImportError | OSError)
+        return {"refused": str(error) if plain else explain(error)}
+    # Load what the first task needs now, so that its time limit is not spent on imports.
+    catalogue()
+    import_module("scipy.stats")
+    module = None if settings.python else sys.modules.get(adapter.name)
+    return {"version": str(getattr(module, "__version__", "")) or None}
+
+
+def run(fields: dict[str, Any], task: tuple[Any, ...]) -> list[dict[str, Any]]:
+    """`execute`, with the settings, the task and the results as plain data."""
+    settings = Settings(**fields)
+    return list(map(vars, execute(settings, *_load(settings), Task(*task))))
+
+
+@lru_cache(maxsize=1)
+def _load(settings: Settings) -> tuple[Adapter, Store]:
+    adapter = frameworks.adapter(settings.framework, python=settings.python, device=settings.device)
+    choose_device(settings.device)
+    if not adapter.operators:
+        raise ValueError(f"{adapter.name} has no operators of its own to check")
+    return adapter, Store(folders.folder("answers") if settings.cache else None)
+
+
 @lru_cache(maxsize=1)
 def _drawn(op: str, dtype: str, seed: int) -> list[Drawn]:
     return list(draw(lookup(op), parse_dtype(dtype), seed))
 
 
 def execute(settings: Settings, adapter: Adapter, store: Store, task: Task) -> list[Result]:
-    """The task's results. An exception makes `error` of the orders that raise it."""
-    if reason := _declined(adapter, task):
+    """Run one task. After an exception, retry each mode and lower order, so that only the
+    derivatives that raise it become `error`.
+    """
+    if reason := _why_unsupported(adapter, task):
         return task.unjudged(settings, Verdict.UNSUPPORTED, reason)
     try:
-        return _judged(settings, adapter, store, task)
+        return _compare(settings, adapter, store, task)
     except Exception as error:
         errors = task.unjudged(settings, Verdict.ERROR, explain(error))
     if settings.mode == "both":
@@ -46,7 +86,7 @@ def execute(settings: Settings, adapter: Adapter, store: Store, task: Task) -> l
 
 
 def explain(error: Exception) -> str:
-    """The start of an exception's message, and its innermost frames."""
+    """A note for an exception: the start of its message, and its innermost frames."""
     lines = f"{type(error).__name__}: {error}".strip().splitlines()[:_MESSAGE_LINES]
     lines = [line if len(line) < _LINE_LENGTH else f"{line[:_LINE_LENGTH]}..." for line in lines]
     frames = traceback.walk_tb(error.__traceback__)
@@ -55,7 +95,7 @@ def explain(error: Exception) -> str:
     return "\n".join([*lines, "".join(traceback.format_tb(error.__traceback__, -3)).rstrip()])
 
 
-def _judged(settings: Settings, adapter: Adapter, store: Store, task: Task) -> list[Result]:
+def _compare(settings: Settings, adapter: Adapter, store: Store, task: Task) -> list[Result]:
     drawn = _drawn(task.op, task.dtype, task.seed)[task.number]
     case, oracle = store.ask(lookup(task.op), drawn, task.seed, settings, adapter)
     report = try_candidate(case, oracle, adapter, None)
@@ -70,8 +110,8 @@ def _judged(settings: Settings, adapter: Adapter, store: Store, task: Task) -> l
     return results
 
 
-def _declined(adapter: Adapter, task: Task) -> str | None:
-    """What is plain before the oracle has spent any time."""
+def _why_unsupported(adapter: Adapter, task: Task) -> str | None:
+    """A reason to skip the task that is known without asking the oracle, if there is one."""
     if task.op not in adapter.operators:
         return f"{adapter.name} has no operator for {task.op}"
     if task.dtype not in adapter.dtypes:
@@ -84,7 +124,7 @@ def _declined(adapter: Adapter, task: Task) -> str | None:
 def _reproducer(
     settings: Settings, adapter: Adapter, case: Case, report: Report, result: Result
 ) -> str:
-    """Code for this result's own failure; the report's is for its worst. Empty if too long."""
+    """Python that reproduces this result's failure, or "" if the inputs are too large to print."""
     own = [found for found in report.findings if belongs(found, result.order, result.mode)]
     framework = adapter_source(adapter.name, settings.python, settings.device)
     first = min(own, key=lambda found: found.verdict is not result.verdict)

@@ -4,14 +4,16 @@ import contextlib
 import os
 from pathlib import Path
 
+import platformdirs
+
 LIMIT = 2**29
-"""The bytes that a folder keeps."""
+"""The size in bytes to which each folder is trimmed."""
 
 
 def folder(name: str) -> Path | None:
-    """One of the cache's folders, trimmed. None if it cannot be made: a sweep is then slower."""
+    """Make a folder in the user's cache and trim it. None if that fails, which only costs time."""
     try:
-        path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gradoracle", name)
+        path = platformdirs.user_cache_path("gradoracle", appauthor=False) / name
         path.mkdir(parents=True, exist_ok=True)
         trim(path, LIMIT)
     except (OSError, RuntimeError):
@@ -31,8 +33,9 @@ def trim(folder: Path, limit: int) -> None:
                 os.unlink(path)
 
 
-def use_compile_cache() -> None:
-    """Keep what JAX compiles, unless the user has a cache of their own. JAX must not be loaded."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (path := folder("jax")):
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(path)
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+def compile_cache_settings() -> dict[str, str]:
+    """Environment variables that make JAX keep what it compiles, unless the user has a cache."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ or not (path := folder("jax")):
+        return {}
+    least_seconds = "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
+    return {"JAX_COMPILATION_CACHE_DIR": str(path), least_seconds: "0"}

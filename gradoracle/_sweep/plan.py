@@ -78,7 +78,7 @@ class Finished(NamedTuple):
     task: Task
     results: list[Result]
     version: str | None
-    """The framework's, where it ran."""
+    """The framework's version. Only the first task of each process reports it."""
 
 
 def plan(ops: "Sequence[Op]", dtypes: Sequence[str], seeds: Sequence[int]) -> list[Task]:

@@ -107,11 +107,11 @@ def _same(a: Path, b: Path) -> bool:
 def _run(settings: "Settings", tasks: "list[Task]", jobs: int, scheduler: str | None) -> "Sweep":
     """Run the tasks under a progress bar. Whatever stops them, the results so far are kept."""
     from gradoracle._render.terminal import progress
-    from gradoracle._sweep import cluster, local
+    from gradoracle._sweep import cluster, run
     from gradoracle._sweep.results import Sweep
 
     if scheduler is None:
-        running = local.run(settings, tasks, jobs)
+        running = run.locally(settings, tasks, jobs)
     else:
         running = cluster.run(settings, tasks, scheduler)
     done, stopped = {}, None

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from gradoracle._core.files import write_atomically
+
 if TYPE_CHECKING:
     from gradoracle._core.op import Op
 
@@ -109,11 +111,5 @@ def write_file(path: Path, text: str) -> None:
     if _is_stream(path):
         with path.open("ab") as stream:
             stream.write(data)
-        return
-    path = path.resolve()
-    draft = path.with_name(f".gradoracle-{os.getpid()}.tmp")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    else:
+        write_atomically(path.resolve(), data)

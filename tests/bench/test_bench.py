@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 
 import numpy as np
 import pytest
@@ -81,12 +80,9 @@ def test_running_out_of_memory_costs_a_row():
     assert run.ask(request("jax", [X], memory_limit=1), 100)[0].status == "memory"
 
 
-def test_a_crash_costs_a_row():
-    class Fatal:
-        def __reduce__(self):
-            return os._exit, (7,)
-
-    row, _ = run.ask(request("jax", [X], SINE._replace(params={"fatal": Fatal()})), 100)
+def test_a_crash_costs_a_row(tmp_path):
+    (tmp_path / "fatal.py").write_text("import os; os._exit(7)")
+    row, _ = run.ask(request("jax", [X], SINE._replace(op=f"{tmp_path}/fatal.py:kernel")), 100)
     assert (row.status, row.note) == ("error", "the process ended with status 7")
 
 
