@@ -11,9 +11,9 @@ PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"(?:<!-- needs: ([^>]*?) -->\n)?^```python\n(.*?)^```$", re.M | re.S)
 
 
-def examples():
+def examples(pages=PAGES):
     """For each page, its blocks for each set of needs, after the blocks that need nothing."""
-    for page in PAGES:
+    for page in pages:
         blocks = BLOCK.findall(page.read_text())
         for needs in dict.fromkeys(needs for needs, _ in blocks):
             last = max(k for k, block in enumerate(blocks) if block[0] == needs)
