@@ -15,7 +15,7 @@ from gradoracle._catalogue import catalogue
 from gradoracle._core.samples import draw
 from gradoracle.cli import main
 from tests.adapters.adapters import load
-from tests.adapters.faults import Fault
+from tests.adapters.faults import Fault, confirm
 
 NEW, OLD = "mxnet-1.9.1", "mxnet-1.6.0"
 both = pytest.mark.parametrize("name", [NEW, OLD])
@@ -31,40 +31,53 @@ def selu(x):
     return scale * alpha * mpmath.expm1(x)
 
 
-def variance(x):
-    mean = (x + 2 + 6) / 3
-    return sum((y - mean) ** 2 for y in (x, 2, 6)) / 2
+def variance(*xs):
+    return sum((x - sum(xs) / 3) ** 2 for x in xs) / 2
 
 
 SIGNS = [
-    Fault("arcsinh", [[0.3]], mpmath.asinh, 0.26362, order=2),
-    Fault("arccosh", [[2.0]], mpmath.acosh, 0.38490, order=2),
+    Fault(NEW, "arcsinh", [[0.3]], 2, mpmath.asinh, 0.263622),
+    Fault(NEW, "arccosh", [[2.0]], 2, mpmath.acosh, 0.384900),
 ]
 FAULTS = [
-    Fault("prod", [[2, 0, 5]], lambda x: 2 * x * 5, math.nan, index=1),
+    Fault(NEW, "prod", [[2, 0, 5]], 1, lambda *xs: mpmath.fprod(xs), math.nan, index=1),
     Fault(
+        NEW,
         "take",
         [[[1]], np.zeros(3000, int)],
+        1,
         lambda x: 3000 * x,
         2048,
         params={"axis": 0},
         dtype="float16",
     ),
-    Fault("selu", [[-1]], selu, 0.59042, dtype="float32"),
-    Fault("var", [[-2, 2, 6]], variance, 0),
-    Fault("std", [[-2, 2, 6]], lambda x: mpmath.sqrt(variance(x)), 0),
-    Fault("det", [[[1, 0], [0, 0]]], lambda x: mpmath.det([[1, 0], [0, x]]), 0, index=3),
-    Fault("matmul", [[[[[1]]], [[[1]]]], [[[1]], [[3]]]], lambda x: x * 1 + x * 3, 2),
+    Fault(NEW, "selu", [[-1]], 1, selu, 0.590420, dtype="float32"),
+    Fault(NEW, "var", [[-2, 2, 6]], 1, variance, 0, index=0),
+    Fault(NEW, "std", [[-2, 2, 6]], 1, lambda *xs: mpmath.sqrt(variance(*xs)), 0, index=0),
+    Fault(NEW, "det", [[[1, 0], [0, 0]]], 1, lambda a, b, c, d: a * d - b * c, 0, index=3),
     Fault(
+        NEW,
+        "matmul",
+        [[[[[1]]], [[[1]]]], [[[1]], [[3]]]],
+        1,
+        lambda a, b, c, d: (a + b) * (c + d),
+        2,
+        index=0,
+    ),
+    Fault(
+        NEW,
         "binary_cross_entropy_with_logits",
         [[0], [0.25]],
-        lambda x: mpmath.log1p(mpmath.exp(x)) - x / 4,
+        1,
+        lambda x, target: mpmath.log1p(mpmath.exp(x)) - x * target,
         -0.25,
     ),
     Fault(
+        NEW,
         "avg_pool1d",
         [[[[1, 2, 3]]]],
-        lambda x: 1.5 + x,
+        1,
+        lambda a, b, c: (a + b) / 2 + c,
         0.5,
         index=2,
         params={"kernel_size": 2, "ceil_mode": True},
@@ -76,12 +89,12 @@ FAULTS = [
 @both
 @pytest.mark.parametrize("fault", SIGNS, ids=lambda fault: fault.op)
 def test_second_derivatives_of_the_wrong_sign(name, fault):
-    fault.check(load(name))
+    confirm(fault._replace(framework=name))
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.op)
 def test_faults(fault):
-    fault.check(load(NEW))
+    confirm(fault)
 
 
 def test_the_nan_under_a_zero_cotangent_and_its_mend():

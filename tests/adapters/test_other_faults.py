@@ -8,7 +8,7 @@ import pytest
 
 import gradoracle
 from tests.adapters.adapters import load
-from tests.adapters.fault_rows import Row, confirm
+from tests.adapters.faults import Fault, confirm
 
 
 def running_products(a, b, c):
@@ -29,13 +29,13 @@ def real_spectrum(*x):
 
 
 NAN = math.nan
-ROWS = [
-    Row("tensorflow", "xlogy", [0.0, 2.0], 2, lambda x, y: x * mp.log(y), 0),
-    Row("tensorflow", "xlog1py", [0.0, 1.0], 2, lambda x, y: x * mp.log1p(y), 0),
-    Row("tensorflow", "zeta", [2.0, 1.0], 1, mp.zeta, 0),
-    Row("tensorflow", "spence", [1.0], 2, lambda x: mp.polylog(2, 1 - x), NAN),
-    Row("tensorflow", "cumprod", [[0.0, 0.0, 5.0]], 2, running_products, 0),
-    Row(
+FAULTS = [
+    Fault("tensorflow", "xlogy", [0.0, 2.0], 2, lambda x, y: x * mp.log(y), 0),
+    Fault("tensorflow", "xlog1py", [0.0, 1.0], 2, lambda x, y: x * mp.log1p(y), 0),
+    Fault("tensorflow", "zeta", [2.0, 1.0], 1, mp.zeta, 0),
+    Fault("tensorflow", "spence", [1.0], 2, lambda x: mp.polylog(2, 1 - x), NAN),
+    Fault("tensorflow", "cumprod", [[0.0, 0.0, 5.0]], 2, running_products, 0),
+    Fault(
         "tensorflow",
         "cross_entropy",
         [[[1.0, 2.0]], [[0.25, 0.75]]],
@@ -45,11 +45,11 @@ ROWS = [
         1,
         along=[[[1.0, 0.0]], [[0.0, 0.0]]],
     ),
-    Row("tensorflow", "sinc", [0.0], 1, mp.sincpi, NAN),
-    Row("tensorflow", "hypot", [1.0, 1.0], 1, mp.hypot, 2**0.5),
-    Row("tensorflow", "logaddexp", [0.0, 0.0], 1, lambda a, b: mp.log(mp.exp(a) + mp.exp(b)), 1),
-    Row("mlx", "celu", [0.0], 1, elu, 0),
-    Row(
+    Fault("tensorflow", "sinc", [0.0], 1, mp.sincpi, NAN),
+    Fault("tensorflow", "hypot", [1.0, 1.0], 1, mp.hypot, 2**0.5),
+    Fault("tensorflow", "logaddexp", [0.0, 0.0], 1, lambda a, b: mp.log(mp.exp(a) + mp.exp(b)), 1),
+    Fault("mlx", "celu", [0.0], 1, elu, 0),
+    Fault(
         "mlx",
         "huber_loss",
         [[1.0], [1.0]],
@@ -58,26 +58,26 @@ ROWS = [
         0,
         along=[[1.0], [0.0]],
     ),
-    Row("mlx", "cumprod", [[2.0, 0.0, 5.0]], 2, running_products, NAN),
-    Row("tinygrad", "erf", [0.0], 1, mp.erf, 0),
-    Row("tinygrad", "arcsin", [0.0], 1, mp.asin, 0),
-    Row("tinygrad", "arccos", [0.0], 1, mp.acos, 0),
-    Row("tinygrad", "arctan", [0.0], 1, mp.atan, 0),
-    Row("tinygrad", "elu", [0.0], 1, elu, 0),
-    Row("tinygrad", "gelu", [0.0], 2, lambda x: x * mp.ncdf(x), 0),
-    Row("tinygrad", "power", [2.0, 0.0], 2, mp.power, 1, 1, along=[1.0, 0.0]),
-    Row("tinygrad", "prod", [[0.0, 0.0, 5.0]], 2, lambda *x: mp.fprod(x), 0),
-    Row("autograd", "sinc", [0.0], 1, mp.sincpi, NAN),
-    Row("autograd", "prod", [[2.0, 0.0, 5.0]], 1, lambda *x: mp.fprod(x), NAN),
-    Row("autograd", "norm", [[1.0, 3.0]], 1, max, NAN, params={"ord": math.inf}),
-    Row("autograd", "power", [2.0, 0.0], 2, mp.power, 2, 1, along=[1.0, 0.0]),
-    Row("autograd", "rfft", [[1.0, 2.0, 3.0, 4.0]], 1, real_spectrum, 8 / 3, params={"n": 3}),
+    Fault("mlx", "cumprod", [[2.0, 0.0, 5.0]], 2, running_products, NAN),
+    Fault("tinygrad", "erf", [0.0], 1, mp.erf, 0),
+    Fault("tinygrad", "arcsin", [0.0], 1, mp.asin, 0),
+    Fault("tinygrad", "arccos", [0.0], 1, mp.acos, 0),
+    Fault("tinygrad", "arctan", [0.0], 1, mp.atan, 0),
+    Fault("tinygrad", "elu", [0.0], 1, elu, 0),
+    Fault("tinygrad", "gelu", [0.0], 2, lambda x: x * mp.ncdf(x), 0),
+    Fault("tinygrad", "power", [2.0, 0.0], 2, mp.power, 1, 1, along=[1.0, 0.0]),
+    Fault("tinygrad", "prod", [[0.0, 0.0, 5.0]], 2, lambda *x: mp.fprod(x), 0),
+    Fault("autograd", "sinc", [0.0], 1, mp.sincpi, NAN),
+    Fault("autograd", "prod", [[2.0, 0.0, 5.0]], 1, lambda *x: mp.fprod(x), NAN),
+    Fault("autograd", "norm", [[1.0, 3.0]], 1, max, NAN, params={"ord": math.inf}),
+    Fault("autograd", "power", [2.0, 0.0], 2, mp.power, 2, 1, along=[1.0, 0.0]),
+    Fault("autograd", "rfft", [[1.0, 2.0, 3.0, 4.0]], 1, real_spectrum, 8 / 3, params={"n": 3}),
 ]
 
 
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.framework}-{row.op}")
-def test_a_wrong_number(row):
-    confirm(row)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.framework}-{fault.op}")
+def test_a_wrong_number(fault):
+    confirm(fault)
 
 
 @pytest.mark.parametrize("framework", ["tensorflow", "mlx"])

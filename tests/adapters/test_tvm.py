@@ -11,7 +11,7 @@ import gradoracle
 from gradoracle._catalogue import catalogue
 from gradoracle._core.samples import draw
 from tests.adapters.adapters import load
-from tests.adapters.faults import Fault
+from tests.adapters.faults import Fault, confirm
 
 tvm = pytest.importorskip("tvm")
 relax = pytest.importorskip("tvm.relax")
@@ -28,14 +28,14 @@ def compare(op, inputs, **options):
 def test_exclusive_cumsum_has_the_gradient_of_the_inclusive_one():
     params = {"axis": 0, "exclusive": True}
     # The outputs are 0, x₀, x₀ + x₁ and x₀ + x₁ + x₂, and none holds x₃.
-    Fault("cumsum", [[1, 2, 3, 4]], lambda x: 1 + 3 + 6, 1, 3, params=params).check(load("tvm"))
+    total = lambda a, b, c, d: 3 * a + 2 * b + c  # noqa: E731
+    confirm(Fault("tvm", "cumsum", [[1, 2, 3, 4]], 1, total, 1, params=params, index=3))
 
 
 def test_take_sums_in_float16():
     inputs = [[[1]], np.zeros(3000, int)]
-    Fault("take", inputs, lambda x: 3000 * x, 2048, params={"axis": 0}, dtype="float16").check(
-        load("tvm")
-    )
+    options = {"params": {"axis": 0}, "dtype": "float16"}
+    confirm(Fault("tvm", "take", inputs, 1, lambda x: 3000 * x, 2048, **options))
 
 
 def test_tanh_cancels_in_float16():
