@@ -55,7 +55,7 @@ class SweepCase:
             **options: Further arguments of `compare`, or of `fixtures.verify` for a fixture.
         """
         __tracebackhide__ = True
-        skipped = _listed(skip)
+        skipped = _as_list(skip)
         if not all(verdict in _SKIPPABLE for verdict in skipped):
             raise ValueError(f"skip takes 'unsupported' and 'inconclusive', not {skip!r}")
         report = self._run(candidate=candidate, framework=framework, **options)
@@ -81,7 +81,7 @@ def sweep(
     Args:
         op: A catalogue name, an `Op`, or a jax.numpy function.
         dtypes: One dtype or several, in any common spelling.
-        shapes: Each entry is one shape for all arguments, or a list with one shape an argument.
+        shapes: Each entry is one shape for all arguments, or a list of one shape per argument.
             Default: the operator's own samples, some of which set parameters.
         orders: One order or several. Each test checks every order up to its own.
         params: Keyword arguments for the operator and the candidate.
@@ -89,11 +89,11 @@ def sweep(
     operator = resolve(op)
     # A bare function gets the default domain, but `compare` still traces it anew for each call.
     source = operator if operator.domain else define(operator.function)
-    chosen = [parse_dtype(dtype) for dtype in _some("dtypes", dtypes)]
-    depths = [read_whole("orders", order, 1, MAX_ORDER) for order in _some("orders", orders)]
+    chosen = [parse_dtype(dtype) for dtype in _one_or_more("dtypes", dtypes)]
+    depths = [read_whole("orders", order, 1, MAX_ORDER) for order in _one_or_more("orders", orders)]
     cases, ids = [], []
     for dtype in chosen:
-        for label, (own, draw) in _drawers(source, dtype, shapes).items():
+        for label, (own, draw) in _input_sources(source, dtype, shapes).items():
             merged = {**own, **(params or {})}
             for order in depths:
                 run = partial(_compare_drawn, operator, draw, merged, order)
@@ -115,8 +115,8 @@ def sweep_fixtures(
         ops: Take only these operators, under the names in the files. Default: all.
         dtypes: Take only these dtypes. Default: all.
     """
-    names = [] if ops is None else _some("ops", ops)
-    chosen = [] if dtypes is None else [parse_dtype(d).name for d in _some("dtypes", dtypes)]
+    names = [] if ops is None else _one_or_more("ops", ops)
+    chosen = [] if dtypes is None else [parse_dtype(d).name for d in _one_or_more("dtypes", dtypes)]
     cases, ids = [], []
     for path in fixtures.find(folder):
         fixture = fixtures.load(path)
@@ -130,26 +130,26 @@ def sweep_fixtures(
     return pytest.mark.parametrize("case", cases, ids=ids)
 
 
-def _listed(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     several = isinstance(given, Iterable) and not isinstance(given, str)
     return list(given) if several else [given]
 
 
-def _some(name: str, given: Any) -> list[Any]:
-    """One or several values. A set is sorted, since every xdist worker must collect alike."""
-    if not (listed := _listed(given)):
+def _one_or_more(name: str, given: Any) -> list[Any]:
+    """A non-empty list. A set is sorted, since all xdist workers must collect the same order."""
+    if not (listed := _as_list(given)):
         raise ValueError(f"{name} is empty, so nothing would be checked")
     return sorted(listed, key=str) if isinstance(given, set | frozenset) else listed
 
 
-_Drawer = Callable[[int], list[np.ndarray]]
-"""From a seed to the inputs."""
+_DrawInputs = Callable[[int], list[np.ndarray]]
+"""A function that draws a test's inputs from a seed."""
 
 
-def _drawers(
+def _input_sources(
     op: Op, dtype: np.dtype, shapes: Sequence[Any] | None
-) -> dict[str, tuple[Mapping[str, Any], _Drawer]]:
-    """For each sample's label, its parameters and the source of its inputs."""
+) -> dict[str, tuple[Mapping[str, Any], _DrawInputs]]:
+    """For each sample's label, its parameters and a function that draws its inputs."""
 
     def own(label: str, seed: int) -> list[np.ndarray]:
         return samples(op, dtype, seed)[label].inputs
@@ -160,7 +160,7 @@ def _drawers(
     if shapes is None:
         drawn = samples(op, dtype, 0)
         return {label: (each.params, partial(own, label)) for label, each in drawn.items()}
-    given = [_sample(op, entry) for entry in _some("shapes", shapes)]
+    given = [_sample(op, entry) for entry in _one_or_more("shapes", shapes)]
     return {describe(sample): ({}, partial(shaped, sample)) for sample in given}
 
 
@@ -183,7 +183,12 @@ def _sample(op: Op, entry: Any) -> Sample:
 
 
 def _compare_drawn(
-    op: Op, draw: _Drawer, params: Mapping[str, Any], order: int, seed: Any = None, **options: Any
+    op: Op,
+    draw: _DrawInputs,
+    params: Mapping[str, Any],
+    order: int,
+    seed: Any = None,
+    **options: Any,
 ) -> Report:
     seed = read_seed(seed)
     return gradoracle.compare(op, draw(seed), params=params, order=order, seed=seed, **options)

@@ -1,1 +1,5 @@
-"""Time the oracle and each framework's nested autodiff, a row in a process of its own."""
+"""The bench: time the oracle and each framework's nested autodiff, for `gradoracle bench`.
+
+The way in is `run.run`. It yields one `Row` per derivative and framework, each timed in a new
+process.
+"""

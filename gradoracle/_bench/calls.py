@@ -1,4 +1,4 @@
-"""The call that is timed. Each takes host arrays and returns them, so it waits for the device."""
+"""The functions that are timed. Each returns NumPy arrays, so the time includes a GPU's work."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

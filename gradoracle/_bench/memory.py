@@ -21,7 +21,7 @@ def peak() -> int:
 
 
 def restart_peak() -> int:
-    """Lower the peak to what is resident now, where the system allows it, and return it."""
+    """Reset the recorded peak to the current usage, where the system allows it, and return it."""
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
     return peak()

@@ -30,7 +30,7 @@ def hardware() -> str:
 
 
 def duration(seconds: float | None) -> str:
-    """A time in three digits."""
+    """Format a time with three significant digits."""
     if seconds is None:
         return ""
     if seconds >= 0.9995:
@@ -39,7 +39,7 @@ def duration(seconds: float | None) -> str:
 
 
 def table(rows: Sequence[Row]) -> Table:
-    """The rows of one operator at one size. Why a row has no figures is told underneath."""
+    """The rows of one operator at one size. The caption says why a row has no timings."""
     notes = [
         f"{row.framework}, order {row.order}: {row.note}"
         for row in rows
@@ -81,7 +81,7 @@ def to_json(rows: Sequence[Row], device: str | None) -> str:
 
 
 def check_plot(path: Path) -> None:
-    """Find out before any timing whether a plot can be drawn."""
+    """Raise now, before anything is timed, if the plot could not be drawn."""
     if path.suffix.lower() not in _PLOT_FORMATS:
         raise ValueError(f"--plot must end in {', '.join(_PLOT_FORMATS)}, unlike {path.name!r}")
     if not find_spec("matplotlib"):
@@ -89,7 +89,7 @@ def check_plot(path: Path) -> None:
 
 
 def plot(groups: Sequence[Sequence[Row]], path: Path) -> None:
-    """Cost against order: a line a framework, and a row of panels for each operator and size."""
+    """Plot cost against order, with one line per framework and panels per operator and size."""
     from matplotlib.figure import Figure
 
     panels = {

@@ -48,10 +48,10 @@ def draw_work(op: Op, size: int, order: int) -> Work:
 
 
 def _drawn(op: Op, sample: Sample, shapes: list[Shape], order: int) -> Work:
-    # A sample that prepares its own arrays gets no special points, where frameworks may differ.
+    # With `prepare` set, the draw adds no special points (kinks), at which frameworks may differ.
     resized = Sample(*shapes, prepare=sample.prepare or (lambda *arrays: arrays))
     inputs = draw_sample(op, resized, np.dtype(np.float64), [0])
-    # Ones would do for an elementwise operator alone: they make softmax's gradient vanish.
+    # Only elementwise operators can use cotangents of ones: those give softmax a zero gradient.
     order = 1 if op.elementwise else min(order, MAX_ORDER)
     case = prepare(op, inputs, order=order, params=sample.params, seed=0).case
     cotangents = None if op.elementwise else case.cotangents

@@ -1,4 +1,4 @@
-"""What is timed, and what comes back."""
+"""The inputs of a timing (`Work`) and its result (`Row`)."""
 
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ class Work(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One framework's cost for one derivative. Only an "ok" row has figures."""
+    """The cost of one derivative in one framework. Only a row whose status is "ok" has timings."""
 
     op: str
     size: int

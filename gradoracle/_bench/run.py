@@ -1,4 +1,4 @@
-"""Run the rows one after another, so that none disturbs another and a failure costs one."""
+"""Time the rows one after another, each in its own process, so that none disturbs another."""
 
 import math
 import os

@@ -1,8 +1,8 @@
-"""Messages between two interpreters, as plain data. Reading one never runs code.
+"""The format of messages between processes. Unlike pickle, reading one never runs code.
 
 A message is a magic number, the length of a JSON tree, that tree, and the little-endian bytes of
 each array in the tree, in order. Numbers, strings, booleans and None are JSON's own; everything
-else is a list that starts with a tag.
+else is a list that starts with a tag, such as "tuple".
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from gradoracle.adapters.base import Data, dtype_name
 
 MAX_TREE_BYTES = 2**24
 MAX_ARRAY_BYTES = 2**36
-"""For all the arrays of a message, and for the memory that one array's strides span."""
+"""The limit on all arrays of a message together, and on the memory that any strides span."""
 MAX_DEPTH = 32
 
 _MAGIC = b"GOR1"
@@ -42,8 +42,8 @@ def encode(message: Any) -> list[bytes]:
     """The pieces of a message, to be written in order. TypeError if it is not plain data."""
     arrays: list[np.ndarray] = []
     tree = json.dumps(_tree(message, arrays, 0), separators=(",", ":")).encode()
-    _limit("description", len(tree), MAX_TREE_BYTES)
-    _limit("arrays", sum(x.nbytes for x in arrays), MAX_ARRAY_BYTES)
+    _check_size("description", len(tree), MAX_TREE_BYTES)
+    _check_size("arrays", sum(x.nbytes for x in arrays), MAX_ARRAY_BYTES)
     pieces = [x.astype(_DTYPES[dtype_name(x.dtype)], copy=False).tobytes() for x in arrays]
     return [_HEAD.pack(_MAGIC, len(tree)) + tree, *pieces]
 
@@ -56,25 +56,25 @@ def write(stream: IO[bytes], pieces: list[bytes]) -> None:
 
 def read(stream: IO[bytes]) -> Any:
     """The next message. EOFError if the stream ends first, and WireError for anything malformed."""
-    magic, length = _HEAD.unpack(_take(stream, _HEAD.size))
+    magic, length = _HEAD.unpack(_read_exactly(stream, _HEAD.size))
     if magic != _MAGIC:
         raise WireError(f"a message starts with {_MAGIC!r}, not {magic!r}")
-    _limit("description", length, MAX_TREE_BYTES)
+    _check_size("description", length, MAX_TREE_BYTES)
     try:
-        return _Reader(stream).value(json.loads(_take(stream, length).decode()), 0)
+        return _Reader(stream).value(json.loads(_read_exactly(stream, length).decode()), 0)
     except WireError:
         raise
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise WireError(f"malformed message: {error}") from None
 
 
-def _limit(what: str, size: int, limit: int) -> None:
+def _check_size(what: str, size: int, limit: int) -> None:
     if size > limit:
         raise WireError(f"{size:,} bytes for the {what} of a message; the limit is {limit:,}")
 
 
-def _take(stream: IO[bytes], count: int) -> bytearray:
-    """Memory grows with the bytes that arrive, not with the count that a message claims."""
+def _read_exactly(stream: IO[bytes], count: int) -> bytearray:
+    """Read `count` bytes in chunks, so that a false count cannot reserve much memory."""
     buffer = bytearray()
     while len(buffer) < count:
         if not (chunk := stream.read(min(count - len(buffer), _CHUNK))):
@@ -113,7 +113,7 @@ def _tree(value: Any, arrays: list[np.ndarray], depth: int) -> Any:
 
 
 def _to_bits(values: np.ndarray) -> np.ndarray:
-    """The bits of the nearest bfloat16, ties to even."""
+    """Round to the nearest bfloat16, with ties to even, and return the bits as uint16."""
     flat = np.array(values, np.float32, order="C").reshape(-1)
     bits = flat.view(np.uint32)
     upper = bits >> 16
@@ -121,7 +121,7 @@ def _to_bits(values: np.ndarray) -> np.ndarray:
     return rounded.astype(np.uint16).reshape(np.shape(values))
 
 
-def _counts(items: Any) -> bool:
+def _are_sizes(items: Any) -> bool:
     return all(type(n) is int and n >= 0 for n in items)
 
 
@@ -145,12 +145,14 @@ class _Reader:
         return _BUILDERS[tag](*[self.value(item, depth + 1) for item in rest])
 
     def array(self, name: str, *shape: int) -> np.ndarray:
-        if name not in _DTYPES or len(shape) > 64 or not _counts(shape):
+        if name not in _DTYPES or len(shape) > 64 or not _are_sizes(shape):
             raise WireError(f"no array has the dtype {name!r:.40} and the shape {shape!r:.80}")
         size = math.prod(shape) * _DTYPES[name].itemsize
         self.size += size
-        _limit("arrays", self.size, MAX_ARRAY_BYTES)
-        flat = np.frombuffer(_take(self.stream, size), "uint8" if name == "bool" else _DTYPES[name])
+        _check_size("arrays", self.size, MAX_ARRAY_BYTES)
+        flat = np.frombuffer(
+            _read_exactly(self.stream, size), "uint8" if name == "bool" else _DTYPES[name]
+        )
         return flat.astype(name, copy=False).reshape(shape)
 
 
@@ -164,10 +166,10 @@ def _data(values: Any, dtype: Any, strides: Any, device: Any) -> Data:
             raise WireError(f"bfloat16 travels as uint16, not {values.dtype}")
         values = (values.reshape(-1).astype(np.uint32) << 16).view(np.float32).reshape(values.shape)
     if strides is not None:
-        if not isinstance(strides, tuple) or len(strides) != values.ndim or not _counts(strides):
+        if not isinstance(strides, tuple) or len(strides) != values.ndim or not _are_sizes(strides):
             raise WireError(f"the strides {strides!r:.80} do not fit the shape {values.shape}")
         span = sum(max(size - 1, 0) * stride for size, stride in zip(values.shape, strides))
-        _limit("strides", span * values.itemsize, MAX_ARRAY_BYTES)
+        _check_size("strides", span * values.itemsize, MAX_ARRAY_BYTES)
     return Data(values, dtype, strides, device)
 
 

@@ -1,1 +1,1 @@
-"""A sweep's results for the terminal, as JSON and JUnit XML, and as a web page."""
+"""Show a sweep's results: `terminal.show`, `data.as_json`, `data.as_junit` and `page.as_html`."""

@@ -11,7 +11,7 @@ from gradoracle._sweep.results import Result, Sweep
 
 
 def as_json(sweep: Sweep) -> str:
-    """Format 1. NaN and infinity are text, so that any parser takes it."""
+    """The JSON report. NaN and infinity are written as strings, so that any parser accepts it."""
     results = [
         {**vars(r), "power": r.power if r.power is None or math.isfinite(r.power) else str(r.power)}
         for r in sweep.results
@@ -63,7 +63,7 @@ def _message(result: Result) -> str:
 def _add(
     parent: ElementTree.Element, tag: str, text: str = "", **attributes: str
 ) -> ElementTree.Element:
-    """A new child. XML cannot hold control characters, even escaped."""
+    """Add a child element. Control characters are replaced, since XML cannot hold them."""
     child = ElementTree.SubElement(parent, tag, {k: printable(v) for k, v in attributes.items()})
     child.text = printable(text) or None
     return child

@@ -16,7 +16,7 @@ from gradoracle._sweep.results import Result, Sweep
 
 
 def as_html(sweep: Sweep) -> str:
-    """The page. Results travel as JSON, and the script only ever makes text nodes of them."""
+    """The page. Results are embedded as JSON, which the script shows as text, never as HTML."""
     by_cell = summary.grouped(sweep.results, lambda r: (r.op, r.dtype, r.order, r.mode))
     data = {
         "counts": sweep.counts,

@@ -1,4 +1,4 @@
-"""Group results for people: into the cells of a grid, and into failures that belong together."""
+"""Summarise results for the terminal and the web page, which show them as a grid of cells."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
@@ -35,7 +35,7 @@ def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key
 
 
 def cell(results: list[Result]) -> Cell:
-    """What some cases amount to."""
+    """Summarise the cases of one cell by their most prominent outcome."""
     outcomes = [result.outcome for result in results]
     shown = min(outcomes, key=PROMINENCE.index)
     return Cell(shown, outcomes.count(shown), len(outcomes))
@@ -54,12 +54,12 @@ def clearest(failures: list[Result]) -> Result:
 
 
 def count(number: int, noun: str) -> str:
-    """A number with its noun."""
+    """A number with its noun, as in "1 case" or "2,000 cases"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def headline(sweep: Sweep) -> str:
-    """The size of a sweep."""
+    """The size of a sweep, as in "12 cases of 3 operators"."""
     operators = count(len({result.op for result in sweep.results}), "operator")
     return f"{count(len(sweep.results), 'case')} of {operators}"
 

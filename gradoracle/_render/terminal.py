@@ -9,13 +9,7 @@ from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeElapsedColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -40,17 +34,17 @@ _SHORT = {
     "inconclusive": "inconc.",
     "imprecise": "imprec.",
 }
-"""For a terminal in which the full words would be cut in two."""
-_ROWS = 40
+"""Abbreviations for a narrow terminal."""
+_MAX_OPERATORS = 40
 """With more operators than this, those with nothing to report are only counted."""
-_REASONS = 5
+_MAX_NOTES = 5
 _LOG_SECONDS = 60
-"""Without a terminal, progress is a line this often: CI systems end a silent job."""
+"""Without a terminal, a line of progress is printed this often, or CI may end the job as stuck."""
 
 
 @contextmanager
 def progress(total: int) -> Iterator[Callable[[str, Sequence[Result]], None]]:
-    """A progress bar on standard error. Call what it gives with each step's name and results."""
+    """Show a progress bar. Call the function that this yields with each step's name and results."""
     console, failures, logged = Console(stderr=True), 0, time.monotonic()
     columns = (
         BarColumn(),
@@ -78,7 +72,7 @@ def show(sweep: Sweep) -> None:
     """Print the table, each failure with its diagnosis, and the summary."""
     console = Console()
     if not console.is_terminal:
-        console.width = 200  # A log has no edge to wrap at.
+        console.width = 200  # A log file has no width of its own.
 
     def say(text: str, style: str = "") -> None:
         console.print(Text(printable(text), style), soft_wrap=True)
@@ -99,7 +93,7 @@ def show(sweep: Sweep) -> None:
     say("")
     if sweep.checked_nothing:
         reasons = Counter(note for result in sweep.results for note in result.notes)
-        for reason, _ in reasons.most_common(_REASONS):
+        for reason, _ in reasons.most_common(_MAX_NOTES):
             say(f"note: {reason}")
     for warning in summary.warnings(sweep):
         say(warning, "yellow")
@@ -132,15 +126,15 @@ def _table(sweep: Sweep, short: dict[str, str]) -> tuple[Table, list[str]]:
         by_cell = summary.grouped(results, lambda r: (r.mode, r.order, r.dtype))
         cells = {key: summary.cell(cases) for key, cases in by_cell.items()}
         outcomes = {cell.outcome for cell in cells.values()}
-        if len(by_op) > _ROWS and outcomes <= {"pass", "unsupported"}:
+        if len(by_op) > _MAX_OPERATORS and outcomes <= {"pass", "unsupported"}:
             quiet["pass wherever supported" if "pass" in outcomes else "unsupported"] += 1
             continue
         partial |= any(cell.partial for cell in cells.values())
         rows = {
-            (mode, order): [_word(cells.get((mode, order, dtype)), short) for dtype in dtypes]
+            (mode, order): [_cell_text(cells.get((mode, order, dtype)), short) for dtype in dtypes]
             for mode, order, _ in cells
         }
-        # Orders that fared alike share a row.
+        # Consecutive orders with the same outcomes share a row.
         alike = itertools.groupby(rows.items(), lambda row: (row[0][0], row[1]))
         for k, ((mode, words), merged) in enumerate(alike):
             first, *rest = (order for (_, order), _ in merged)
@@ -153,7 +147,7 @@ def _table(sweep: Sweep, short: dict[str, str]) -> tuple[Table, list[str]]:
     return table, remarks
 
 
-def _word(cell: summary.Cell | None, short: dict[str, str]) -> Text:
+def _cell_text(cell: summary.Cell | None, short: dict[str, str]) -> Text:
     if cell is None:
         return Text()
     share = f" {cell.share}/{cell.cases}" * cell.partial

@@ -1,4 +1,4 @@
-"""The known-failures file: read it, excuse what it lists, and bring it up to date."""
+"""The known-failures file, a TOML list of failures that should not fail `gradoracle check`."""
 
 import itertools
 import json
@@ -22,7 +22,7 @@ _KEYS = ("op", "dtypes", "orders", "modes", "samples", "verdict", *_NOTES)
 
 @dataclass(frozen=True)
 class Entry:
-    """Some failures of one operator. An empty tuple stands for any."""
+    """One `[[failure]]` table: some failures of one operator. An empty tuple matches any value."""
 
     op: str
     dtypes: tuple[str, ...] = ()
@@ -30,7 +30,7 @@ class Entry:
     modes: tuple[str, ...] = ()
     samples: tuple[str, ...] = ()
     verdict: Verdict | None = None
-    """The worst that is excused."""
+    """The worst verdict that the entry excuses."""
     notes: dict[str, Any] = field(default_factory=dict)
     comment: tuple[str, ...] = ()
     """The lines of comment right above the entry."""
@@ -50,8 +50,8 @@ class Entry:
         mild = not self.verdict or worst([result.verdict, self.verdict]) is self.verdict
         return result.failed and mild and self.covers(result)
 
-    def mended(self, results: Iterable[Result]) -> list[str]:
-        """The dtypes in which the entry has been seen to be needless."""
+    def fixed_dtypes(self, results: Iterable[Result]) -> list[str]:
+        """The dtypes in which every order and mode that the entry lists now passes."""
         covered = list(filter(self.covers, results))
         failing = {r.dtype for r in covered if r.failed}
         if failing and not self.dtypes:
@@ -92,19 +92,19 @@ class Known:
 
         stale = []
         for entry in () if sweep.stopped else self.entries:
-            if dtypes := entry.mended(sweep.results):
+            if dtypes := entry.fixed_dtypes(sweep.results):
                 orders = f" at order {', '.join(map(str, entry.orders))}" * bool(entry.orders)
                 stale.append(f"{entry.op}{orders} in {', '.join(dtypes)}")
         return replace(sweep, results=list(map(mark, sweep.results)), stale=stale)
 
     def updated(self, sweep: Sweep) -> "Known":
-        """With the sweep's new failures, and without those that it has shown to be gone."""
+        """A copy that adds the sweep's new failures, and drops those that now pass."""
         kept = []
         for entry in self.entries:
             # An entry for any dtype or order may be about cases that this sweep did not run.
             if entry.dtypes and entry.orders and not sweep.stopped:
-                mended = entry.mended(sweep.results)
-                entry = replace(entry, dtypes=tuple(d for d in entry.dtypes if d not in mended))
+                fixed = entry.fixed_dtypes(sweep.results)
+                entry = replace(entry, dtypes=tuple(d for d in entry.dtypes if d not in fixed))
                 if not entry.dtypes:
                     continue
             kept.append(entry)
@@ -190,7 +190,7 @@ def _entry(number: int, table: Any) -> Entry:
         return tuple(map(read, value if isinstance(value, list) else [value]))
 
     try:
-        values = _canonical(table)
+        values = _normalise_keys(table)
         if not isinstance(values.get("op"), str):
             raise ValueError('it needs one operator, as in op = "sin"')
         return Entry(
@@ -206,8 +206,8 @@ def _entry(number: int, table: Any) -> Entry:
         raise ValueError(f"entry {number}: {error}") from None
 
 
-def _canonical(table: Any) -> dict[str, Any]:
-    """A table under the usual spelling of its keys. A misspelt key would excuse too much."""
+def _normalise_keys(table: Any) -> dict[str, Any]:
+    """Give keys their usual spelling. An unknown key is refused: ignoring it would match more."""
     if not isinstance(table, dict):
         raise ValueError("it must be a table that starts with [[failure]]")
     values = {}

@@ -4,16 +4,14 @@ import itertools
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gradoracle._catalogue import catalogue
 from gradoracle._core.formats import COMPLEX_DTYPES, REAL_DTYPES
+from gradoracle._core.op import Op
 from gradoracle._core.report import Verdict
 from gradoracle._core.samples import describe, samples_of
-from gradoracle._sweep.results import Result, derivatives
-
-if TYPE_CHECKING:
-    from gradoracle._core.op import Op
+from gradoracle._sweep.results import Result, unjudged
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Settings:
 
 
 class Task(NamedTuple):
-    """One call of `compare`, and all that a crash can cost."""
+    """One call of `compare`, on one sample input of an operator. A crash loses only one task."""
 
     op: str
     dtype: str
@@ -40,10 +38,10 @@ class Task(NamedTuple):
     """The sample's position among the operator's."""
     sample: str
     empty: bool
-    """Whether the inputs have no elements, so that only a failure is worth a result."""
+    """Whether an input has no elements. Such a task gives a result only if it fails."""
 
     def command(self, settings: Settings, order: int, mode: str) -> str:
-        """A command line that runs this task, among few others."""
+        """A command line that runs this task, along with the operator's other samples."""
         words = ["gradoracle", "check", settings.framework, "--ops", self.op]
         words += ["--dtypes", self.dtype, "--order", str(order), "--seed", str(self.seed)]
         words += ["--mode", mode] * (mode != "reverse") + ["--strict"] * settings.strict
@@ -55,25 +53,13 @@ class Task(NamedTuple):
         """The results of a task that gave no report."""
         if self.empty and verdict is not Verdict.ERROR:
             return []
-        command = self.command(settings, settings.order, settings.mode)
-        return [
-            Result(
-                op=self.op,
-                dtype=self.dtype,
-                order=order,
-                mode=mode,
-                sample=self.sample,
-                seed=self.seed,
-                verdict=verdict,
-                notes=[note],
-                command=command if verdict is Verdict.ERROR else "",
-            )
-            for order, mode in derivatives(settings.order, settings.mode)
-        ]
+        command = self.command(settings, settings.order, settings.mode) * (verdict is Verdict.ERROR)
+        case = {"op": self.op, "dtype": self.dtype, "sample": self.sample, "seed": self.seed}
+        return unjudged(settings.order, settings.mode, verdict, note, **case, command=command)
 
 
 class Finished(NamedTuple):
-    """A task and what came of it."""
+    """A task and its results."""
 
     task: Task
     results: list[Result]
@@ -81,8 +67,8 @@ class Finished(NamedTuple):
     """The framework's version. Only the first task of each process reports it."""
 
 
-def plan(ops: "Sequence[Op]", dtypes: Sequence[str], seeds: Sequence[int]) -> list[Task]:
-    """The tasks, an operator at a time. No operators, or no dtypes, stand for all."""
+def plan(ops: Sequence[Op], dtypes: Sequence[str], seeds: Sequence[int]) -> list[Task]:
+    """List the tasks, grouped by operator. Empty `ops` or `dtypes` means all of them."""
     tasks = []
     for op in ops or [op for _, op in sorted(catalogue().items())]:
         chosen = dtypes or REAL_DTYPES + COMPLEX_DTYPES
@@ -103,5 +89,5 @@ def plan(ops: "Sequence[Op]", dtypes: Sequence[str], seeds: Sequence[int]) -> li
 
 
 def batches(tasks: Sequence[Task]) -> list[list[Task]]:
-    """One batch an operator, since a worker keeps the derivatives that it has traced."""
+    """Group tasks by operator. A batch stays on one worker, which reuses what JAX has traced."""
     return [list(batch) for _, batch in itertools.groupby(tasks, lambda task: task.op)]

@@ -12,7 +12,7 @@ FAILURES = (Verdict.IMPRECISE, Verdict.WRONG, Verdict.ERROR)
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """How one derivative of one operator fared on one input. Order 1 includes the value."""
+    """The outcome for one input, order and mode. Order 1 includes the forward value."""
 
     op: str
     dtype: str
@@ -58,12 +58,12 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """Everything that a report shows."""
+    """The results of a whole sweep, from which every kind of report is made."""
 
     framework: str
     results: list[Result]
     version: str | None = None
-    """The framework's."""
+    """The framework's version."""
     stopped: str | None = None
     """Why the sweep ended early, if it did."""
     stale: list[str] = field(default_factory=list)
@@ -99,20 +99,28 @@ def derivatives(order: int, mode: str) -> list[tuple[int, str]]:
     return [(k, each) for each in modes for k in range(1, order + 1)]
 
 
+def unjudged(order: int, mode: str, verdict: Verdict, note: str, **fields: Any) -> list[Result]:
+    """The results of a call that gave no report, with one verdict for every order and mode."""
+    return [
+        Result(order=k, mode=each, verdict=verdict, notes=[note], **fields)
+        for k, each in derivatives(order, mode)
+    ]
+
+
 def belongs(part: Check | Finding, order: int, mode: str) -> bool:
-    """Whether a part counts toward the result of this order and mode."""
+    """Whether a check or a finding counts toward the result of this order and mode."""
     return (part.order, part.mode) == (order, mode) or (part.order, order) == (0, 1)
 
 
 def split(report: Report, *, dtype: str, sample: str, mode: str = "reverse") -> list[Result]:
-    """A report's results, so that no order hides behind another."""
+    """Split a report into one result per order and mode, so that each has its own verdict."""
     plain, results = report.to_dict()["findings"], []
     for order, each in derivatives(report.order, mode):
         checks = [check for check in report.checks if belongs(check, order, each)]
         gradients = [check for check in checks if check.order]
         verdict, notes = worst(check.verdict for check in checks), list(report.notes)
         if not gradients and verdict not in FAILURES:
-            # The value was declined, or something below this order had the wrong shape.
+            # The forward pass is unsupported, or a lower order had the wrong shape.
             declined = any(c.verdict is Verdict.UNSUPPORTED and not c.order for c in report.checks)
             verdict = Verdict.UNSUPPORTED if declined else Verdict.INCONCLUSIVE
             notes += [] if declined else ["not reached: a lower order has the wrong shape"]
@@ -133,14 +141,14 @@ def split(report: Report, *, dtype: str, sample: str, mode: str = "reverse") -> 
                     for finding, data in zip(report.findings, plain)
                     if belongs(finding, order, each)
                 ],
-                notes=_about(order, notes),
+                notes=_notes_for(order, notes),
             )
         )
     return results
 
 
-def _about(order: int, notes: Sequence[str]) -> list[str]:
-    """Without the notes that are about a higher order, or about a lower order's elements."""
+def _notes_for(order: int, notes: Sequence[str]) -> list[str]:
+    """Drop the notes about other orders, except one that says a lower order is unsupported."""
 
     def applies(note: str) -> bool:
         first, second, *_ = [*note.split(maxsplit=2), "", ""]

@@ -25,8 +25,8 @@ from gradoracle._oracle.devices import choose_device
 from gradoracle._sweep import folders
 from gradoracle._sweep.plan import Settings
 from gradoracle.adapters.base import Adapter
-from gradoracle.fixtures._container import pack, unpack
-from gradoracle.fixtures._decode import Stored, decode
+from gradoracle.fixtures._container import Contents, pack, unpack
+from gradoracle.fixtures._decode import decode
 from gradoracle.fixtures._encode import encode
 
 
@@ -54,26 +54,26 @@ class Store:
         if not self.folder:
             return call().case, live()
         path = self.folder / _key(drawn, op.name, options, adapter.conjugate, device)
-        if stored := _read(path):
-            case = replace(stored.case, params=drawn.params, defaults=op._defaults)
-            answers = stored.answers
+        if contents := _read(path):
+            case, _, answers, lower, *_ = decode(contents)
+            case = replace(case, params=drawn.params, defaults=op._defaults)
         else:
             case, answers = call().case, live().answers()
-            self._write(path, case, answers, None)
+            self._write(path, encode(case, True, answers, None), complete=False)
 
         @cache
         def relaxed() -> Answers | None:
             """Only a failure needs the answers for a lower precision, so they are added late."""
-            found = stored.relaxed if stored else None
-            if not found and (found := live().relaxed()):
-                self._write(path, case, answers, found)
+            if contents and contents.metadata["complete"]:
+                return lower
+            self._write(path, encode(case, True, answers, found := live().relaxed()), complete=True)
             return found
 
         return case, Oracle.stored(answers, relaxed)
 
-    def _write(self, path: Path, case: Case, answers: Answers, relaxed: Answers | None) -> None:
-        contents = encode(case, True, answers, relaxed)
-        contents.metadata["key"] = path.name  # So that no entry can stand for another.
+    def _write(self, path: Path, contents: Contents, complete: bool) -> None:
+        # With its own name inside, a file cannot be mistaken for another entry.
+        contents.metadata.update(key=path.name, complete=complete)
         with contextlib.suppress(OSError):
             write_atomically(path, data := pack(contents), sync=False)
             self._written += len(data)
@@ -82,13 +82,13 @@ class Store:
                 folders.trim(path.parent, folders.LIMIT)
 
 
-def _read(path: Path) -> Stored | None:
+def _read(path: Path) -> Contents | None:
     """An entry, or None if it is missing or damaged."""
     try:
         contents = unpack(path.read_bytes())
         with contextlib.suppress(OSError):
             path.touch()  # The entries in use are then the last to be trimmed.
-        return decode(contents) if contents.metadata.get("key") == path.name else None
+        return contents if contents.metadata.get("key") == path.name else None
     except (OSError, ValueError):
         return None
 

@@ -1,4 +1,7 @@
-"""The command line. A command's module loads only when it is called, so `--help` is instant."""
+"""The `gradoracle` command. The way in is `main`, and each subcommand has a module.
+
+Those modules, and NumPy and JAX within them, are imported late so that `--help` is instant.
+"""
 
 import io
 import sys
@@ -16,7 +19,7 @@ _COMMANDS = {
     "fixtures": "Write golden files, or verify a framework against them.",
     "bench": "Time the oracle and the frameworks.",
 }
-"""Each is defined under its own name in the module of that name."""
+"""Each subcommand's help line. The command `ops` is the function `ops` in ops.py, and so on."""
 
 
 class _CannotRun(click.ClickException):
@@ -35,7 +38,7 @@ class _Commands(click.Group):
             formatter.write_dl(list(_COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Keep status 1 for faults that were found: a command that cannot do its job gives 2."""
+        """Turn any exception into exit status 2, since status 1 means that a fault was found."""
         try:
             return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):

@@ -1,6 +1,5 @@
 """`gradoracle bench`."""
 
-import itertools
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -84,17 +83,16 @@ def bench(
     rows = run(ops or [lookup("arcsin")], sizes, order, names, device, timeout)
     each = order * (1 + len(names))
     with Console(stderr=True).status("") as status:
-        while True:
-            group = []
-            for row in itertools.islice(rows, each):
-                group.append(row)
-                status.update(f"{row.op}, {row.size:,} elements: {len(group)} of {each} rows")
-            if not group:
-                break
-            groups.append(group)
-            status.stop()
-            console.print(output.table(group))
-            status.start()
+        group = []
+        for row in rows:
+            group.append(row)
+            status.update(f"{row.op}, {row.size:,} elements: {len(group)} of {each} rows")
+            if len(group) == each:  # One operator at one size is complete.
+                status.stop()
+                console.print(output.table(group))
+                status.start()
+                groups.append(group)
+                group = []
     everything = [row for group in groups for row in group]
     if json_file:
         options.write_file(json_file, output.to_json(everything, device))

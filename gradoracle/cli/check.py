@@ -82,9 +82,10 @@ def check(
         raise click.UsageError("--jobs is for local processes; leave it out with --scheduler")
     reports = [(json_file, data.as_json), (junit, data.as_junit), (html, page.as_html)]
     named = [path for path in (json_file, junit, html, write_known) if path]
-    named += [known] if known and not (write_known and _same(known, write_known)) else []
+    if known and not (write_known and known.resolve() == write_known.resolve()):
+        named.append(known)
     for k, path in enumerate(named):
-        if any(_same(path, other) for other in named[:k]):
+        if path.resolve() in map(Path.resolve, named[:k]):
             raise click.UsageError(f"two options name the file {str(path)!r}")
     listed = known_failures.read(known) if known else known_failures.Known()
     earlier = known_failures.read(write_known) if write_known and write_known.is_file() else listed
@@ -98,10 +99,6 @@ def check(
         options.write_file(write_known, earlier.updated(sweep).as_toml())
     terminal.show(sweep)
     raise SystemExit(sweep.status)
-
-
-def _same(a: Path, b: Path) -> bool:
-    return a.resolve() == b.resolve()
 
 
 def _run(settings: "Settings", tasks: "list[Task]", jobs: int, scheduler: str | None) -> "Sweep":
@@ -128,7 +125,7 @@ def _run(settings: "Settings", tasks: "list[Task]", jobs: int, scheduler: str | 
         if not done:
             raise
     if stopped and not done:
-        raise KeyboardInterrupt  # Earlier reports are worth more than empty ones.
+        raise KeyboardInterrupt  # Do not overwrite earlier reports with empty ones.
     return Sweep(
         framework=settings.framework,
         version=next((each.version for each in done.values() if each.version), None),
@@ -138,7 +135,7 @@ def _run(settings: "Settings", tasks: "list[Task]", jobs: int, scheduler: str | 
 
 
 def _allow_one_interruption() -> None:
-    """Treat SIGTERM as Ctrl-C. After either, let nothing cut the writing of results short."""
+    """Treat SIGTERM as Ctrl-C. After either, ignore both, so that the results can be written."""
     signals = (signal.SIGINT, signal.SIGTERM)
 
     def interrupt(number: int, frame: Any) -> None:

@@ -45,7 +45,7 @@ def write(
     from gradoracle._core.formats import COMPLEX_DTYPES, REAL_DTYPES
     from gradoracle._render.summary import count
     from gradoracle._render.terminal import progress
-    from gradoracle.fixtures._plan import plan, strays
+    from gradoracle.fixtures._plan import plan, unplanned_files
 
     if check:
         files.find(folder)
@@ -59,26 +59,27 @@ def write(
             path, (_, inputs, params) = folder / each.name, each.drawn
             if not check:
                 files.write(path, each.op, inputs, params=params, order=order, seed=seed)
-            elif problem := _problem(path, each, order, seed):
+            elif problem := _check_file(path, each, order, seed):
                 problems.append(problem)
             advance(each.op.name, ())
     agreeing = len(planned) - len(problems)
-    stale, others = strays(folder, (each.name for each in planned), ops, chosen)
+    stale, others = unplanned_files(folder, (each.name for each in planned), ops, chosen)
     problems += [f"{path}: stale, since this command writes no such file" for path in stale]
     total = count(len(planned), "fixture")
     if not check:
-        _say(*problems, f"Wrote {total} to {folder}.")
+        _print_lines(*problems, f"Wrote {total} to {folder}.")
         return
     left = f" Outside this selection, and not checked: {count(len(others), 'file')}."
     cure = ["To bring them up to date, run without --check, and delete any stale file."]
     summary = f"{agreeing:,} of {total} up to date.{left * bool(others)}"
-    _say(*problems, summary, *(cure if problems else ()))
+    _print_lines(*problems, summary, *(cure if problems else ()))
     raise SystemExit(1 if problems else 0)
 
 
-def _problem(path: Path, planned: "Planned", order: int, seed: int) -> str | None:
+def _check_file(path: Path, planned: "Planned", order: int, seed: int) -> str | None:
+    """Why a file is not up to date, or None if it is."""
     from gradoracle.fixtures._decode import read
-    from gradoracle.fixtures._drift import drift
+    from gradoracle.fixtures._outdated import difference
 
     try:
         stored = read(path)
@@ -86,11 +87,11 @@ def _problem(path: Path, planned: "Planned", order: int, seed: int) -> str | Non
         return f"{path}: missing"
     except ValueError as error:
         return str(error)
-    difference = drift(stored, planned, order, seed)
-    return difference and f"{path}: {difference}"
+    found = difference(stored, planned, order, seed)
+    return found and f"{path}: {found}"
 
 
-def _say(*lines: str) -> None:
+def _print_lines(*lines: str) -> None:
     from gradoracle._core.report import printable
 
     click.echo(printable("\n".join(lines)))
@@ -125,7 +126,7 @@ def verify(folder: Path, framework: str, python: str | None, device: str | None)
     with terminal.progress(len(paths)) as advance:
         for path in paths:
             call = f"gradoracle.fixtures.verify({str(path)!r}, framework={source})"
-            found = _results(path, path.relative_to(folder).as_posix(), chosen)
+            found = _verify_file(path, path.relative_to(folder).as_posix(), chosen)
             code = f"import gradoracle\nprint({call})"
             results += [replace(r, reproducer=code) if r.failed else r for r in found]
             advance(path.name, found)
@@ -134,11 +135,11 @@ def verify(folder: Path, framework: str, python: str | None, device: str | None)
     raise SystemExit(sweep.status)
 
 
-def _results(path: Path, sample: str, adapter: "Adapter") -> "list[Result]":
-    """One file's results. Whatever the framework raises is an `error`, and stops no other file."""
+def _verify_file(path: Path, sample: str, adapter: "Adapter") -> "list[Result]":
+    """One file's results. An exception becomes an `error`, so that the other files still run."""
     from gradoracle import fixtures as files
     from gradoracle._core.report import Verdict
-    from gradoracle._sweep.results import Result, derivatives, split
+    from gradoracle._sweep.results import split, unjudged
     from gradoracle.fixtures._decode import read
     from gradoracle.fixtures._encode import mode_of
 
@@ -152,16 +153,5 @@ def _results(path: Path, sample: str, adapter: "Adapter") -> "list[Result]":
             verdict, note = Verdict.ERROR, f"{type(error).__name__}: {error}"
         else:
             return split(report, dtype=stored.dtype, sample=sample, mode=mode)
-    return [
-        Result(
-            op=case.op,
-            dtype=stored.dtype,
-            order=order,
-            mode=each,
-            sample=sample,
-            seed=case.seed,
-            verdict=verdict,
-            notes=[note],
-        )
-        for order, each in derivatives(case.order, mode)
-    ]
+    fields = {"op": case.op, "dtype": stored.dtype, "sample": sample, "seed": case.seed}
+    return unjudged(case.order, mode, verdict, note, **fields)

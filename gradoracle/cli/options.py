@@ -79,7 +79,7 @@ device = click.option("--device", metavar="D", help="Where to compute, such as c
 
 
 class OutputFile(click.ParamType):
-    """A file to be written at the end. Whether it can be is found out at the start."""
+    """A file that is written at the end of a run. It is checked first, so that no run is wasted."""
 
     name = "file"
 
@@ -106,7 +106,7 @@ def _is_stream(path: Path) -> bool:
 
 
 def write_file(path: Path, text: str) -> None:
-    """Write a file whole or not at all."""
+    """Replace a file atomically, or append to a stream such as /dev/stdout."""
     data = text.encode(errors="backslashreplace")
     if _is_stream(path):
         with path.open("ab") as stream:
