@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+from gradoracle import _oracle
 from gradoracle._api import vectors
 from gradoracle._api.arguments import (
     MAX_ORDER,
@@ -19,7 +20,6 @@ from gradoracle._core.arrays import snapshot
 from gradoracle._core.case import Arrays, Case
 from gradoracle._core.formats import is_floating, parse_precision
 from gradoracle._core.op import Op
-from gradoracle._derivatives.definition import Definition, trace
 from gradoracle.adapters.base import Adapter
 
 
@@ -27,7 +27,7 @@ class Call(NamedTuple):
     """A call whose arguments are valid. `definition` is its traced jax.numpy function."""
 
     case: Case
-    definition: Definition
+    definition: "_oracle.definition.Definition"
     devices: tuple[str | None, ...]
     """The device that each input came from."""
 
@@ -93,9 +93,9 @@ def prepare(
     return Call(case, definition, tuple(device for _, device in read))
 
 
-def _trace(op: Op, arrays: Arrays, params: dict[str, Any]) -> Definition:
+def _trace(op: Op, arrays: Arrays, params: dict[str, Any]) -> "_oracle.definition.Definition":
     try:
-        definition = trace(op, arrays, params)
+        definition = _oracle.definition.trace(op, arrays, params)
     except (TypeError, ValueError, IndexError, AttributeError) as error:
         reason = str(error).strip().partition("\n")[0]
         if re.search("Tracer|traced array|ShapedArray", f"{type(error).__name__} {reason}"):

@@ -4,14 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import update_wrapper
 from typing import Any, ParamSpec
 
+from gradoracle import _oracle
 from gradoracle._api.call import prepare
 from gradoracle._api.candidate import adapter_for, source_name, try_candidate
 from gradoracle._api.inputs import as_list
 from gradoracle._catalogue import is_listed, resolve
 from gradoracle._core.op import Op
 from gradoracle._core.report import GradientError, Report
-from gradoracle._oracle import answer
-from gradoracle._oracle.devices import choose_device
 from gradoracle.adapters.base import Adapter
 
 P = ParamSpec("P")
@@ -78,7 +77,9 @@ def compare(
                 "it; pass the function to check as candidate="
             )
         candidate = operator.function
-    oracle = answer.oracle(definition, case, choose_device(device, (adapter.device, *devices)))
+    oracle = _oracle.answer.oracle(
+        definition, case, _oracle.devices.choose_device(device, (adapter.device, *devices))
+    )
     source = None if listed else source_name(operator.function, "my_definition")
     return try_candidate(case, oracle, adapter, candidate, devices, source)
 

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from gradoracle import _oracle
 from gradoracle._api.arguments import MAX_ORDER, read_whole
 from gradoracle._api.call import prepare
 from gradoracle._catalogue import resolve
 from gradoracle._core.case import Part
 from gradoracle._core.op import Op
-from gradoracle._oracle import answer, taylor
-from gradoracle._oracle.devices import choose_device
 
 MAX_TAYLOR_ORDER = 16
 _FIRST_TAYLOR_ORDER = 5
@@ -74,14 +73,14 @@ def reference(
         ones=True,
         max_order=MAX_TAYLOR_ORDER,
     )
-    device = choose_device(device, devices)
+    device = _oracle.devices.choose_device(device, devices)
     if case.order >= _FIRST_TAYLOR_ORDER:
         try:
-            return Reference(taylor.values(definition, case, device))
-        except taylor.Declined as reason:
+            return Reference(_oracle.taylor.values(definition, case, device))
+        except _oracle.taylor.Declined as reason:
             if case.order > MAX_ORDER:
                 raise ValueError(
                     f"order must be at most {MAX_ORDER} for {case.op}, not {case.order}: higher "
                     f"orders need Taylor mode, which is for elementwise functions, but {reason}"
                 ) from None
-    return Reference(answer.values(definition, case, device))
+    return Reference(_oracle.answer.values(definition, case, device))

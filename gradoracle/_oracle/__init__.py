@@ -1,6 +1,22 @@
-"""The oracle: compute a case's reference derivatives in float64, and σ for each element.
+"""Compute the reference derivatives of a case, and how far rounding may move each element.
 
-The way in is `answer.oracle`. A `problem.Problem` pairs a case with the program of its derivatives.
-`passes` runs that program, `subgradients` finds the valid answers on kinks, and `targets` decides
-which elements can be checked. The thresholds are in `constants`.
+The way in is `answer.oracle`. The names below load JAX on first use, so that a caller may import
+`compare` and set JAX's environment variables afterwards, and may verify fixtures without JAX.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradoracle._derivatives import definition
+    from gradoracle._oracle import answer, devices, taylor
+
+__all__ = ["answer", "definition", "devices", "taylor"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(name)
+    return import_module(
+        "gradoracle._derivatives.definition" if name == "definition" else f"{__name__}.{name}"
+    )

@@ -101,7 +101,7 @@ def test_the_oracle_lowers_for_cuda_in_float64(op):
     case, definition, _ = prepare(resolve(op), [X, X + 2] if op == "mod" else [X], order=2)
     problem = Problem.of(definition.derivatives(case), case)
     with jax.enable_x64(True):
-        lower = jax.export.export(devices.CompiledWalk(problem).function, platforms=["cuda"])
+        lower = jax.export.export(devices.CompiledPass(problem).function, platforms=["cuda"])
         exported = lower(*map(widen, problem.arrays()))
     assert exported.platforms == ("cuda",)
     assert {a.dtype.name for a in exported.out_avals} == {"float64", "bool"}

@@ -38,7 +38,7 @@ def forbid_tracing(monkeypatch):
     def refuse(*arguments):
         raise AssertionError("the oracle ran")
 
-    monkeypatch.setattr("gradoracle._api.call.trace", refuse)
+    monkeypatch.setattr("gradoracle._derivatives.definition.trace", refuse)
 
 
 @pytest.mark.parametrize("op", ["max", "maximum", "det", "embedding", "top_k", "sqrt"])
