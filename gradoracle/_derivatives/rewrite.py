@@ -9,9 +9,23 @@ import numpy as np
 from jax import lax
 
 from gradoracle._derivatives import library_calls
-from gradoracle._derivatives.rules import softmax
-from gradoracle._derivatives.rules.registry import COMPLEX, COMPOSED, STABLE, TEXTBOOK, Rule
-from gradoracle._graph.jax_compat import CUSTOM_CALLS, SOFTMAX_CALLS, callee, library_name
+from gradoracle._derivatives.rules import roots, softmax
+from gradoracle._derivatives.rules.registry import (
+    COMPLEX,
+    COMPOSED,
+    OF_COMPLEX,
+    STABLE,
+    TEXTBOOK,
+    Rule,
+)
+from gradoracle._graph.jax_compat import (
+    CUSTOM_CALLS,
+    SOFTMAX_CALLS,
+    approximates,
+    callee,
+    hides_arguments,
+    library_name,
+)
 from gradoracle._graph.matching import Node
 from gradoracle._graph.program import Program, Step, bind, flatten
 from gradoracle._graph.types import Array, Equation, Jaxpr
@@ -26,10 +40,26 @@ def read(jaxpr: Jaxpr) -> Program:
 
 def _has_rule(eqn: Equation) -> bool:
     name = library_name(eqn.primitive, eqn.params)
-    if f"{name}()" in STABLE or f"{name}()" in TEXTBOOK:
+    if hides_arguments(eqn):
+        return False
+    if any(f"{name}()" in table for table in (STABLE, TEXTBOOK, OF_COMPLEX)):
+        return True
+    if approximates(eqn.primitive, eqn.params):
         return True
     # JAX's rules for softmax only restate the body's derivative, and would hide its pattern.
     return eqn.primitive.name in _WITH_OWN_RULE and name not in SOFTMAX_CALLS
+
+
+def _without_reference(step: Step, operands: list[Array]) -> list[Array]:
+    """NaN results with NaN derivatives, in place of an approximation that may be far off."""
+    total = sum(jnp.sum(x).real for x in operands)
+    return [jnp.broadcast_to(jnp.exp(np.nan * total), t.shape).astype(t.dtype) for t in step.types]
+
+
+def _key(step: Step) -> str:
+    """The name under which the tables would hold a step's rule."""
+    name = library_name(step.primitive, step.params)
+    return f"{name}()" if name else step.name
 
 
 class Rewriter:
@@ -53,12 +83,13 @@ class Rewriter:
         nodes = {slot: Node(value=value) for slot, value in values.items()}
         for step in program.steps:
             operands = tuple(nodes[slot] for slot in step.inputs)
-            node = Node(step.name, operands, step.params)
+            node = Node(_key(step), operands, step.params)
             if (rewritten := softmax.rewrite(node, step.types, self.textbook)) is not None:
                 results: list[Array] = [rewritten]
                 self.differs |= self.textbook
             else:
                 results = self.apply(step, [x.value for x in operands])
+                results[0] = roots.through_zero(node, results[0])
             for slot, result in zip(step.outputs, results, strict=True):
                 nodes[slot] = replace(node, value=result)
         return [nodes[slot].value for slot in program.outputs]
@@ -73,12 +104,18 @@ class Rewriter:
             return [lax.select_n(operands[0], *cases) for cases in zip(*branches)]
         if step.name == "convert_element_type" and isinstance(operands[0], np.ndarray):
             return [operands[0].astype(step.params["new_dtype"])]
-        name = library_name(step.primitive, step.params)
-        for table in self.tables:
-            rule = table.get(f"{name}()" if name else step.name)
-            if rule and (results := self.attempt(rule, step, name, operands)):
-                self.differs |= table is not STABLE
+        name, key, tables = library_name(step.primitive, step.params), _key(step), self.tables
+        dtypes = [jnp.result_type(x) for x in operands] + [t.dtype for t in step.types]
+        if key not in COMPLEX and any(jnp.issubdtype(t, jnp.complexfloating) for t in dtypes):
+            tables = [OF_COMPLEX]
+            if self.textbook and key in OF_COMPLEX and not key.endswith("()"):
+                tables, self.differs = [], True
+        for table in tables:
+            if key in table and (results := self.attempt(table[key], step, name, operands)):
+                self.differs |= table is not STABLE and table is not OF_COMPLEX
                 return results
+        if approximates(step.primitive, step.params):
+            return _without_reference(step, operands)
         if name and step.name not in CUSTOM_CALLS:
             return self.run(read(callee(step.params)), operands)
         return bind(step, *operands)
@@ -87,15 +124,15 @@ class Rewriter:
         self, rule: Rule, step: Step, name: str | None, operands: list[Array]
     ) -> list[Array]:
         """A rule's results, or none if it does not cover these operands."""
-        key = f"{name}()" if name else step.name
-        dtypes = [jnp.result_type(x) for x in operands] + [t.dtype for t in step.types]
         if not jnp.issubdtype(step.types[0].dtype, jnp.inexact):
             return []
-        if key not in COMPLEX and any(dtype.kind == "c" for dtype in dtypes):
+        constants = operands[: step.params.get("num_consts", 0)]
+        if not all(isinstance(x, np.ndarray) for x in constants):
             return []
-        if name and not library_calls.computes(callee(step.params), rule):
+        tables = tuple(np.asarray(x).tobytes() for x in constants)
+        if name and not library_calls.computes(callee(step.params), rule, tables):
             return []
-        result = rule(*operands) if name else rule(*operands, **step.params)
+        result = rule(*operands[len(tables) :]) if name else rule(*operands, **step.params)
         if result is NotImplemented:
             return []
         results = result if isinstance(result, list | tuple) else [result]

@@ -77,12 +77,26 @@ def _extreme(reduce: Callable[..., Any], sign: int) -> Callable[..., Any]:
     return apply
 
 
+def _logistic(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return scipy.special.expit(x)
+    small = np.exp(np.where(x.real < 0, x, -x))
+    return np.where(x.real < 0, small, 1.0) / (1 + small)
+
+
+def _log1p(x: Array) -> Array:
+    """NumPy's forms 1 + x for a complex x, and so loses the real part of a small one."""
+    if x.dtype.kind != "c":
+        return np.log1p(x)
+    return np.where(np.abs(x) < 0.5, scipy.special.log1p(x), np.log(x - -1))
+
+
 def _ignoring_params(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands, **_: function(*operands)
 
 
 _SAME_NAME = "abs acos acosh asin asinh atan atan2 atanh cbrt ceil conj cos cosh exp exp2 expm1"
-_SAME_NAME += " floor imag log log1p real sign sin sinh sqrt square tan tanh"
+_SAME_NAME += " floor imag log real sign sin sinh sqrt square tan tanh"
 _RENAMED: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "add_any": np.add,
@@ -100,7 +114,8 @@ _RENAMED: dict[str, Callable[..., Any]] = {
     "is_finite": np.isfinite,
     "le": np.less_equal,
     "lgamma": scipy.special.gammaln,
-    "logistic": lambda x: 1 / (1 + np.exp(-x)) if x.dtype.kind == "c" else scipy.special.expit(x),
+    "log1p": _log1p,
+    "logistic": _logistic,
     "lt": np.less,
     "max": np.maximum,
     "min": np.minimum,

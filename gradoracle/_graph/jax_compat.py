@@ -2,11 +2,12 @@
 
 import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
 from typing import Any
 
 import jax
+from jax._src.config import config_states
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
@@ -20,7 +21,16 @@ CUSTOM_CALLS = {"custom_jvp_call", CUSTOM_VJP}
 CALLS = PLAIN_CALLS | CUSTOM_CALLS
 SOFTMAX_CALLS = {"_logsumexp_impl", "_softmax"}
 """The functions inside `jax.nn.logsumexp` and `jax.nn.softmax` that may have a custom rule."""
-_PUBLIC_NAMES = {"_hyp1f1": "hyp1f1", "_hyp2f1": "hyp2f1"}  # JAX 0.12 has the private ones.
+_PRIVATE = "betaln dawsn erfcinv expn fresnel hyp1f1 hyp2f1 logit ndtri_exp wofz"
+_PUBLIC_NAMES = {f"_{name}": name for name in _PRIVATE.split()}
+_PUBLIC_NAMES |= {"_complex_loggamma_scipy": "loggamma", "_owens_t_impl": "owens_t"}
+"""The public names of the private functions that do the work in some versions of JAX."""
+_SPECIAL_FILES = (
+    *(f"scipy/{name}.py" for name in ("bessel", "betaln", "gamma", "special")),
+    "third_party/scipy/special.py",
+)
+_CLOSED_FORMS = {"gammasgn", "logit", "xlog1py", "xlogy", "_rel_entr", "_sph_harm"}
+_CLOSED_FORMS |= {"_gen_associated_legendre", "_gen_derivatives", "_xlogx"}
 _JITTED: Any = type(jax.jit(lambda: None))
 
 
@@ -41,8 +51,71 @@ def source(params: dict[str, Any]) -> str:
 
 def library_name(primitive: core.Primitive, params: dict[str, Any]) -> str | None:
     """The name of the function that a call runs, provided that it is one of JAX's own."""
-    name, _, path = (source(params) if primitive.name in CALLS else "").partition(" at ")
-    return _PUBLIC_NAMES.get(name, name) if "/jax/_src/" in path.replace("\\", "/") else None
+    name = source(params).partition(" at ")[0] if library_file(primitive, params) else None
+    return name and _PUBLIC_NAMES.get(name, name)
+
+
+def library_file(primitive: core.Primitive, params: dict[str, Any]) -> str:
+    """Where in JAX's source a call's function is, as in "scipy/special.py:12", or else ""."""
+    path = (source(params) if primitive.name in CALLS else "").partition(" at ")[2]
+    return path.replace("\\", "/").partition("/jax/_src/")[2]
+
+
+def approximates(primitive: core.Primitive, params: dict[str, Any]) -> bool:
+    """Whether a call is one of JAX's special functions, and not just a closed formula."""
+    if not library_file(primitive, params).startswith(_SPECIAL_FILES):
+        return False
+    name = library_name(primitive, params) or ""
+    return name not in _CLOSED_FORMS and not name.endswith("_jvp")
+
+
+def hides_arguments(eqn: Equation) -> bool:
+    """Whether this is the `expn` of JAX 0.10, whose n only the call inside it takes."""
+    custom = eqn.primitive.name in CUSTOM_CALLS and approximates(eqn.primitive, eqn.params)
+    return custom and source(eqn.params).startswith("expn at")
+
+
+def map_equations(jaxpr: Any, change: Callable[[Equation], Equation | None]) -> Any:
+    """A jaxpr with `change` applied to each equation or, where that gives None, to those inside."""
+
+    def mapped(value: Any) -> Any:
+        if type(value) is tuple:
+            return value if _same(new := tuple(map(mapped, value)), value) else new
+        return map_equations(value, change) if isinstance(value, Jaxpr) else value
+
+    def inside(eqn: Equation) -> Equation:
+        params = {key: mapped(value) for key, value in eqn.params.items()}
+        return eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params)
+
+    body = unpack(jaxpr)[0]
+    if _same(eqns := [change(eqn) or inside(eqn) for eqn in body.eqns], body.eqns):
+        return jaxpr
+    return (
+        body.replace(eqns=eqns) if body is jaxpr else jaxpr.replace(jaxpr=body.replace(eqns=eqns))
+    )
+
+
+def _same(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    return all(a is b for a, b in zip(first, second))
+
+
+def find_equations(jaxpr: Jaxpr, wanted: Callable[[Equation], bool]) -> list[Equation]:
+    """The outermost equations that are wanted, in the order in which `map_equations` meets them."""
+    found = []
+
+    def note(eqn: Equation) -> Equation | None:
+        if not wanted(eqn):
+            return None
+        found.append(eqn)
+        return eqn
+
+    map_equations(jaxpr, note)
+    return found
+
+
+def setting(name: str) -> Any:
+    """The context manager of one of JAX's settings, or None if this version has no such setting."""
+    return config_states.get(f"jax_{name}", config_states.get(name))
 
 
 def callers(eqn: Equation) -> Sequence[CodeType]:

@@ -19,6 +19,7 @@ from jax.scipy import special
 
 from gradoracle._graph import jax_compat
 from gradoracle._graph.matching import Node, match, op
+from gradoracle._graph.settings import own_settings
 from gradoracle._graph.types import Equation, Var
 
 _A, _X = Node(), Node()
@@ -43,6 +44,7 @@ _IDIOMS = [
 """Each idiom's name, arguments and pattern. The first that matches is taken."""
 
 _NAMES = "beta betaln entr erfcx exp1 gamma i0 i1 log_ndtr ndtr ndtri rel_entr spence"
+_NAMES += " boxcox boxcox1p gammainccinv gammaincinv kl_div"
 _INLINED = {f.__code__: f for name in _NAMES.split() if isfunction(f := getattr(special, name, 0))}
 _CONVERSIONS = {"broadcast_in_dim", "convert_element_type", "copy"}
 """The equations that come and go with the shapes and dtypes of a call's arguments."""
@@ -76,9 +78,10 @@ def _node(var: Var, nodes: dict[Var, Node]) -> Node:
 
 
 def _named(name: str, operands: list[Var], last: Equation) -> Equation | None:
-    """The replacement for a function's last equation, if that has one result and it is real."""
+    """The replacement for a function's last equation, if a rule covers its one result."""
     results: list[Any] = last.outvars
-    if len(results) > 1 or not jnp.issubdtype(results[0].aval.dtype, jnp.floating):
+    covered = jnp.inexact if name == "gamma" else jnp.floating
+    if len(results) > 1 or not jnp.issubdtype(results[0].aval.dtype, covered):
         return None
     return last.replace(primitive=_marker(name), invars=operands, params={})
 
@@ -94,7 +97,7 @@ def _inlined_call(eqns: Sequence[Equation], start: int) -> tuple[int, Equation] 
     """If a known function starts here, the index of its last equation, and the replacement."""
     callers = [] if eqns[start].primitive.name in _CONVERSIONS else jax_compat.callers(eqns[start])
     for function in filter(None, map(_INLINED.get, callers)):
-        for dtype in (np.float64, np.float32):
+        for dtype in (np.float64, np.float32, *[np.complex128] * (function is special.gamma)):
             pattern, count, first_uses = _traced_pattern(function, dtype)
             *_, end = islice(_computing(eqns, start), count)
             expression, uses = _expression(eqns[start : end + 1], {})
@@ -128,7 +131,7 @@ def _expression(eqns: Sequence[Equation], nodes: dict[Var, Node]) -> tuple[Node,
 def _traced_pattern(function: Callable[..., Any], dtype: type) -> tuple[Node, int, list[int]]:
     """A function's pattern, its number of equations, and where each argument is first used."""
     count = sum(p.default is p.empty for p in signature(function).parameters.values())
-    with jax.enable_x64(True):
+    with own_settings():
         jaxpr, _ = jax_compat.unpack(jax.make_jaxpr(function)(*[np.ones(2, dtype)] * count))
     nodes: dict[Var, Node] = {}
     pattern, uses = _expression(jaxpr.eqns, nodes)

@@ -2,9 +2,12 @@
 
 import math
 
+import jax.numpy as jnp
 import mpmath as mp
 import pytest
+from jax.scipy import linalg, special
 
+import gradoracle
 from tests.adapters.faults import Fault, confirm
 
 NAN = math.nan
@@ -74,3 +77,24 @@ FAULTS = [
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.framework} {fault.op}")
 def test_a_wrong_number(fault):
     confirm(fault)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "order", "got", "right"),
+    [
+        (jnp.arccosh, -2 + 1j, 1, 0.40224793 + 0.24860289j, lambda z: mp.diff(mp.acosh, z)),
+        (jnp.sign, 3 + 4j, 1, 0, lambda z: 1j * z.imag * z.conjugate() / abs(z) ** 3),
+        (lambda x: special.fresnel(x)[1], 3.0, 2, 0, lambda x: mp.diff(mp.fresnelc, x, 2)),
+        (
+            lambda b: linalg.cholesky(jnp.array([[9, b], [3, 5]]), lower=True)[1, 1],
+            3.0,
+            1,
+            -1 / 12,
+            lambda b: 0,
+        ),
+    ],
+)
+def test_a_wrong_number_of_a_jax_function(function, x, order, got, right):
+    found = gradoracle.compare(function, [x], order=order, cotangents=[1] * order).findings[0]
+    assert (found.order, found.verdict) == (order, "wrong")
+    assert (found.got, found.expected) == pytest.approx((got, complex(right(x))), abs=1e-8)

@@ -35,7 +35,7 @@ def test_a_zero_cotangent_gives_zero_at_a_singularity(op, singular):
 
 
 def test_a_computed_zero_times_infinity_is_undetermined():
-    assert np.isnan(reference(lambda x: jnp.sqrt(x) ** 2, [0.0]).grad())
+    assert np.isnan(reference(lambda x: jnp.cos(jnp.sqrt(x)), [0.0]).grad())
 
 
 @pytest.mark.parametrize(

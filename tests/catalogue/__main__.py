@@ -23,7 +23,9 @@ are compared in every partial derivative of orders 0 to 4: at tiny and huge argu
 edges, at zeros and ties, and on both sides of each switch between formulas. The others are compared
 at orders 0 to 3 on small shapes. The limit is 1e-12. Beside a root or a pole, where rounding an
 input moves a derivative by more than that, the limit is that movement instead, and the point does
-not count towards the figure. Complex arguments are not certified.
+not count towards the figure. Operators that take complex arguments are also compared there, at
+orders 0 to 3. For elementwise ones the points lie in all four quadrants, on both sides of every
+branch cut, beside branch points, and at tiny and huge magnitudes.
 
 `python -m tests.catalogue` measures the errors and writes this page.
 """

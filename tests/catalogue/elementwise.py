@@ -12,21 +12,21 @@ from mpmath import mp
 import gradoracle
 from gradoracle._catalogue import lookup
 from gradoracle._core.domains import Reals
+from tests.catalogue import complex_plane
 from tests.catalogue.elementwise_truths import TRUTHS, Truth
-from tests.catalogue.partials import UNDERFLOW, Orders, multi_indices, partials, step
+from tests.catalogue.partials import ROUNDING, UNDERFLOW, Orders, multi_indices, partials, step
 
 NAMES = set(TRUTHS)
 ORDER = 4
 TOLERANCE = 1e-12
-ROUNDING = 4 * 2.0**-53
-"""How far an input may move, relatively, to explain an error at an ill-conditioned point."""
 NEGLIGIBLE = 1e-50
 """What the differences may leave of a derivative that vanishes at 0."""
 
 
 def certify(name: str, full: bool) -> float:
     """The worst relative error at the well-conditioned points."""
-    op, worst = lookup(name), 0.0
+    op = lookup(name)
+    worst = complex_plane.certify(name) if op.complex else 0.0
     for truth in TRUTHS[name] if full else TRUTHS[name][:2]:
         points = list(truth.points)
         if full:

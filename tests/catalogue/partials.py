@@ -11,6 +11,8 @@ Orders = tuple[int, ...]
 
 UNDERFLOW = 1e-300
 """Derivatives below this are as good as 0: float64 is running out of digits."""
+ROUNDING = 4 * 2.0**-53
+"""How far an input may move, relatively, to explain an error at an ill-conditioned point."""
 _STEP_BITS = 72
 
 

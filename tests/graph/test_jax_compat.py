@@ -36,6 +36,27 @@ def evaluate(jaxpr, *arguments):
     return [values[slot] for slot in program.outputs]
 
 
+def test_equations_are_found_and_replaced_inside_loops_and_calls():
+    def loop(x):
+        return lax.scan(lambda y, _: (jax.jit(lambda y: lax.sin(y))(y), None), x, length=1)[0]
+
+    def is_sine(eqn):
+        return eqn.primitive is lax.sin_p
+
+    jaxpr = jax.make_jaxpr(loop)(X)
+    assert len(jax_compat.find_equations(jaxpr, is_sine)) == 1
+    changed = jax_compat.map_equations(
+        jaxpr, lambda eqn: eqn.replace(primitive=lax.cos_p) if is_sine(eqn) else None
+    )
+    assert not jax_compat.find_equations(changed, is_sine)
+    assert jax_compat.map_equations(jaxpr, lambda eqn: None) is jaxpr
+
+
+def test_a_setting_is_found_by_name():
+    assert jax_compat.setting("debug_nans") is jax.debug_nans
+    assert jax_compat.setting("no_such_setting") is None
+
+
 def with_jvp(x):
     function = jax.custom_jvp(lambda x: jnp.sin(x))
     function.defjvps(lambda t, *_: t)

@@ -22,11 +22,11 @@ from gradoracle._graph.types import ArrayLike
 
 # Functions that level off. Each derivative is a product of factors that do not cancel.
 
-_logistic_slope: Rule = with_slopes(
+logistic_slope: Rule = with_slopes(
     lambda x: lax.logistic(x) * lax.logistic(-x), lambda x, y: -y * tanh(0.5 * x)
 )
-tanh: Rule = with_slopes(lax.tanh, lambda x, _: 4 * _logistic_slope(2 * x))
-logistic: Rule = with_slopes(lax.logistic, lambda x, _: _logistic_slope(x))
+tanh: Rule = with_slopes(lax.tanh, lambda x, _: 4 * logistic_slope(2 * x))
+logistic: Rule = with_slopes(lax.logistic, lambda x, _: logistic_slope(x))
 STABLE["expm1"] = with_slopes(lax.expm1, lambda x, _: lax.exp(x))
 
 
@@ -96,10 +96,17 @@ STABLE["atan"] = with_slopes(lax.atan, lambda x, _: lax.square(_cosine(1.0, x)))
 # Powers.
 
 
-# p − 1. Unless the base is positive, only a whole exponent is valid, so this one must be exact.
-_minus_one = with_slopes(
-    lambda x, p: jnp.where(above(x, 0.0), p - 1, exact(p - 1)), None, lambda x, p, _: 1.0
-)
+_nearest_whole = Atom(np.rint, jnp.rint, roundings=0.0)  # Unlike `round`, this marks no jump.
+
+
+def _minus_one_value(x: Array, p: Array) -> Array:
+    """p − 1. It is exact for a whole p, the only valid kind if a real base is not positive."""
+    if jnp.iscomplexobj(x):
+        return jnp.where(equal(exact(_nearest_whole(exact(p.real))), p), exact(p - 1), p - 1)
+    return jnp.where(above(x, 0.0), p - 1, exact(p - 1))
+
+
+_minus_one = with_slopes(_minus_one_value, None, lambda x, p, _: 1.0)
 
 
 @cache
@@ -108,7 +115,7 @@ def _power_log(k: int) -> Rule:
 
     def value(x: Array, p: Array) -> Array:
         y = jnp.power(x, p)
-        return y * lax.log(jnp.where(equal(x, 0) & above(p, 0), 1.0, x)) ** k if k else y
+        return y * lax.log(jnp.where(equal(x, 0) & above(p.real, 0), 1.0, x)) ** k if k else y
 
     def along_base(x: Array, p: Array, _: Array) -> Array:
         # x**0 is constant, also at 0, where x**-1 would make its slope 0 · inf.
@@ -119,10 +126,10 @@ def _power_log(k: int) -> Rule:
     return with_slopes(value, along_base, lambda x, p, _: _power_log(k + 1)(x, p))
 
 
-def _power(x: Array, p: ArrayLike) -> Array:
-    """x**p."""
-    if isinstance(p, np.ndarray) and p.ndim == 0 and abs(p) <= 64 and p == int(p):
-        return lax.integer_pow(x, int(p))
+def power(x: Array, p: ArrayLike) -> Array:
+    """x**p, for real or complex operands."""
+    if isinstance(p, np.ndarray) and p.ndim == 0 and abs(p) <= 64 and p == int(p.real):
+        return lax.integer_pow(x, int(p.real))
     return _power_log(0)(x, p)
 
 
@@ -144,5 +151,5 @@ def _copysign(x: Array, sign: Array) -> Array:
 
 
 STABLE.update(cbrt=cbrt, div=quotient, logistic=logistic, rsqrt=rsqrt, sqrt=sqrt, tanh=tanh)
-STABLE.update(pow=_power, log2=lambda x, **_: log(x) / math.log(2))
+STABLE.update(pow=power, log2=lambda x, **_: log(x) / math.log(2))
 STABLE.update({"copysign()": _copysign, "hypot()": hypot})

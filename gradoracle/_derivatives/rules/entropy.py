@@ -65,11 +65,31 @@ def _rel_entr(log_ratio: Rule) -> Rule:
     )
 
 
+def _kl_div_value(p: np.ndarray, q: np.ndarray) -> np.ndarray:
+    """Beside p = q the three terms cancel, so there it is a series in p / q − 1."""
+    u = (p - q) / q
+    series = np.polyval([1 / (n * (n - 1)) for n in range(50, 1, -1)], -u)
+    far = np.where(p == 0, 0.0, p * _log_ratio_value(p, q)) - p + q
+    return np.where((p < 0) | (q < 0), np.inf, np.where(abs(u) < 0.5, q * u * u * series, far))
+
+
+_kl_div_along_q = with_slopes(
+    lambda p, q: (q - p) / q * _nan_if_negative(p, q),
+    lambda p, q, _: -quotient(_nan_if_negative(p, q), q),
+    lambda p, q, _: quotient(quotient(p * _nan_if_negative(p, q), q), q),
+)
+
 STABLE |= {
+    "kl_div()": with_slopes(
+        Atom(_kl_div_value, roundings=8.0),
+        lambda p, q, _: _log_ratio(p, q),
+        lambda p, q, _: _kl_div_along_q(p, q),
+    ),
     "rel_entr()": _rel_entr(_log_ratio),
     "xlog1py()": _times_logarithm(log1p, -1.0),
 }
 TEXTBOOK |= {
+    "kl_div()": lambda p, q: TEXTBOOK["rel_entr()"](p, q) - p + q,
     "logit()": lambda p: lax.log(p) - lax.log(1 - p),
     "rel_entr()": _rel_entr(lambda p, q: lax.log(p) - lax.log(q)),
 }

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.special
 from jax import Array, lax
 
+from gradoracle._derivatives.rules.elementary import quotient
 from gradoracle._derivatives.rules.families import by_cases, family, on_host
 from gradoracle._derivatives.rules.registry import COMPOSED, STABLE, TEXTBOOK, Rule, with_slopes
 from gradoracle._graph.primitives import Atom, above
@@ -101,9 +102,24 @@ def _log_ndtr_derivative(k: int, x: np.ndarray) -> np.ndarray:
 
 _erfcx, _log_ndtr = on_host(_erfcx_derivative), on_host(_log_ndtr_derivative)
 
+_log_ndtr_family = family(_log_ndtr)
+_erfcinv, _ndtri_exp, _owens_t = (
+    Atom(f, roundings=16.0)
+    for f in (scipy.special.erfcinv, scipy.special.ndtri_exp, scipy.special.owens_t)
+)
+
 STABLE |= {
+    "erfcinv()": with_slopes(_erfcinv, lambda _, y: -_ROOT_PI / 2 * lax.exp(y * y)),
     "erfcx()": family(_erfcx)(0),
-    "log_ndtr()": family(_log_ndtr)(0),
+    "log_ndtr()": _log_ndtr_family(0),
+    "ndtri_exp()": with_slopes(_ndtri_exp, lambda _, y: quotient(1.0, _log_ndtr_family(1)(y))),
+    "owens_t()": with_slopes(
+        _owens_t,
+        lambda h, a, _: (
+            -_gaussian(0)(_ROOT_HALF * h) * _ROOT_HALF / 4 * STABLE["erf"](_ROOT_HALF * a * h)
+        ),
+        lambda h, a, _: lax.exp(-(h * h + (a * h) ** 2) / 2) * quotient(0.5 / math.pi, 1 + a * a),
+    ),
     "ndtr()": lambda x: 0.5 * erfc(-_ROOT_HALF * x),
     "one_plus_erf()": lambda x: erfc(-x),
 }

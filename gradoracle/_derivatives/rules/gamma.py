@@ -10,7 +10,14 @@ import scipy.special
 from jax import Array, lax
 
 from gradoracle._derivatives.rules.families import by_cases, family, on_host
-from gradoracle._derivatives.rules.registry import STABLE, TEXTBOOK, Rule, nan_where, with_slopes
+from gradoracle._derivatives.rules.registry import (
+    OF_COMPLEX,
+    STABLE,
+    TEXTBOOK,
+    Rule,
+    nan_where,
+    with_slopes,
+)
 from gradoracle._graph.primitives import Atom, above, accumulated, exact
 
 _SHIFT = 24
@@ -91,7 +98,7 @@ def _zeta(k: int) -> Rule:
 
 
 def _increment_value(k: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The kth derivative of lgamma at a + b, less that at a, for positive a and b.
+    """The kth derivative of lgamma at a + b, less that at a, for positive a and a + b.
 
     Each term of Stirling's series is differenced by itself, so nothing cancels when b ≪ a.
     """
@@ -115,7 +122,7 @@ _positive_increment = on_host(_increment_value)
 
 def _increment(k: int, a: Array, b: Array) -> Array:
     plain = _log_gamma(k)(a + b) - _log_gamma(k)(a)
-    return jnp.where(above(a, 0.0) & above(b, 0.0), _positive_increment(k, a, b), plain)
+    return jnp.where(above(a, 0.0) & above(a + b, 0.0), _positive_increment(k, a, b), plain)
 
 
 @cache
@@ -187,6 +194,31 @@ def _beta(a: Array, b: Array) -> Array:
     return jnp.where(above(a, 0.0) & above(b, 0.0), _positive_beta(0, 0)(a, b), plain)
 
 
+@cache
+def _log_poch(k: int) -> Rule:
+    """The kth derivative in z of log |Γ(z + m) / Γ(z)|."""
+    return with_slopes(
+        lambda z, m: _increment(k, z, m),
+        lambda z, m, _: _log_poch(k + 1)(z, m),
+        lambda z, m, _: _log_gamma(k + 1)(z + m),
+    )
+
+
+def _complex_log_gamma_derivative(k: int, z: np.ndarray) -> np.ndarray:
+    """Beyond digamma: Stirling's series, after enough steps to the right. Too many give NaN."""
+    if k < 2:
+        return scipy.special.digamma(z) if k else scipy.special.loggamma(z)
+    z = np.where(z.real > -1e4, z, np.nan)
+    steps = _SHIFT + int(-np.nanmin(z.real, initial=0.0))
+    head, w = sum((1 / (z + n)) ** k for n in range(steps)), 1 / (z + steps)
+    series = sum(c * math.factorial(n + k - 2) * w ** (n + k - 1) for n, c in _BERNOULLI)
+    leading = math.factorial(k - 2) * w ** (k - 1)
+    return (-1) ** k * (math.factorial(k - 1) * (head + w**k / 2) + leading + series)
+
+
+_complex_log_gamma = family(on_host(_complex_log_gamma_derivative, 32.0))(0)
+
+
 def _textbook_betaln(a: Array, b: Array) -> Array:
     return lgamma(a) + lgamma(b) - lgamma(a + b)
 
@@ -195,12 +227,18 @@ STABLE |= {
     "beta()": _beta,
     "digamma": digamma,
     "lgamma": lgamma,
+    "poch()": lambda z, m: _signed_exp(_log_poch(0)(z, m), z, z + m),
     "polygamma": polygamma,
     "zeta": _zeta(0),
     "zeta()": _zeta(0),
+}
+OF_COMPLEX |= {
+    "gamma()": lambda z: lax.exp(_complex_log_gamma(z)),
+    "loggamma()": _complex_log_gamma,
 }
 TEXTBOOK |= {
     "beta()": lambda a, b: _signed_exp(_textbook_betaln(a, b), a, b, a + b),
     "betaln()": _textbook_betaln,
     "gamma()": lambda x: _signed_exp(lgamma(x), x),
+    "poch()": lambda z, m: _signed_exp(lgamma(z + m) - lgamma(z), z, z + m),
 }

@@ -131,6 +131,17 @@ def _plain_density(a: Array, x: Array) -> Array:
     return lax.exp((a - 1) * lax.log(x) - x - lgamma(a))
 
 
+def _inverse(function: Rule, sign: float) -> Rule:
+    """The x at which a tail has a given value."""
+    return with_slopes(
+        Atom(function, roundings=_ROUNDINGS),
+        lambda a, _, x: -quotient(_shape_derivative(1)(a, x), _density(0)(a, x)),
+        lambda a, _, x: quotient(sign, _density(0)(a, x)),
+    )
+
+
+STABLE["gammaincinv()"] = _inverse(scipy.special.gammaincinv, 1.0)
+STABLE["gammainccinv()"] = _inverse(scipy.special.gammainccinv, -1.0)
 _lower = Atom(scipy.special.gammainc, roundings=_ROUNDINGS)
 _upper = Atom(scipy.special.gammaincc, roundings=_ROUNDINGS)
 for _table, _slope in ((STABLE, _density(0)), (TEXTBOOK, _plain_density)):

@@ -50,6 +50,21 @@ def _is_square(a: Array) -> bool:
     return jnp.ndim(a) >= 2 and a.shape[-1] == a.shape[-2] > 0
 
 
+def _mirrored(a: ArrayLike) -> Array:
+    """The Hermitian matrix that LAPACK sees in the lower triangle of a.
+
+    JAX's rules assume a Hermitian tangent, and so give a gradient to entries that are never read.
+    """
+    a, n = jnp.asarray(a), np.shape(a)[-1]
+    both = jnp.where(np.tri(n, dtype=bool), a, adjoint(a))
+    return jnp.where(np.eye(n, dtype=bool), a.real, both) if jnp.iscomplexobj(a) else both
+
+
+@rule(STABLE, "cholesky", complex=True)
+def _cholesky_rule(a: Array, **_: Any) -> Array:
+    return lax.linalg.cholesky_p.bind(_mirrored(a))
+
+
 # Linear systems.
 
 _solve = _primitive("solve", lambda xp, a, b: xp.linalg.solve(a, b), lambda _, b: b)
@@ -216,7 +231,7 @@ _transpose_in_second(_recompose, lambda a, t, **p: _rayleigh.bind(a, t.conj(), *
 def _eigh_rule(a: Array, *, lower: bool, subset_by_index: Any, **_: Any) -> Any:
     if not a.size or subset_by_index not in (None, (0, a.shape[-1])):
         return NotImplemented
-    return _decompose(jnp.asarray(a if lower else adjoint(a)), True)[:2]
+    return _decompose(_mirrored(a if lower else adjoint(a)), True)[:2]
 
 
 @rule(STABLE, "svd", complex=True)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from gradoracle._graph.jax_compat import source
 from gradoracle._graph.types import ArrayLike
 
 Rule = Callable[..., Any]
@@ -26,6 +27,8 @@ COMPOSED: dict[str, Rule] = {}
 """Textbook rules for a function that is one step of a longer formula, not the whole operator."""
 COMPLEX: set[str] = set()
 """The names whose rules also take complex operands."""
+OF_COMPLEX: dict[str, Rule] = {}
+"""Stable rules for complex operands alone. For a primitive, JAX's own is the textbook rule."""
 
 
 def rule(table: dict[str, Rule], *names: str, complex: bool = False) -> Callable[[R], R]:
@@ -54,7 +57,12 @@ def with_slopes(value: Rule, *slopes: Rule | None) -> Rule:
         ]
         return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
 
-    return with_tangent(value, tangent)
+    def checked(*operands: Array) -> Array:
+        if len(operands) != len(slopes):  # A call keeps its name when `jax.grad` adds operands.
+            raise TypeError(f"this rule takes {len(slopes)} operands, not {len(operands)}")
+        return value(*operands)
+
+    return with_tangent(checked, tangent)
 
 
 def with_tangent(value: Rule, tangent: Rule) -> Rule:
@@ -75,6 +83,16 @@ def with_tangent(value: Rule, tangent: Rule) -> Rule:
         return function(*(jnp.asarray(x, dtype) for x in operands))
 
     return call
+
+
+def is_our_rule(params: dict[str, Any]) -> bool:
+    """Whether a custom call came from `with_tangent`. On complex numbers those are holomorphic."""
+    return __file__ in source(params)
+
+
+def undetermined(*operands: Array) -> Array:
+    """A slope of NaN, which means that there is no reference."""
+    return jnp.nan * operands[-1]
 
 
 def nan_where(condition: Array) -> Array:

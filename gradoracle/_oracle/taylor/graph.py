@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradoracle._core.formats import is_floating
+from gradoracle._derivatives.rules.registry import is_our_rule
 from gradoracle._graph.jax_compat import CUSTOM_CALLS
 from gradoracle._graph.program import Step
 from gradoracle._graph.types import Type
@@ -128,6 +129,7 @@ class Graph:
 def _check_holomorphic(step: Step, varied: Sequence[Type]) -> None:
     """A complex step has a slope only if it is holomorphic, which a custom rule need not be."""
     complex = {np.dtype(t.dtype).kind == "c" for t in (*varied, *step.types)}
-    doubtful = len(complex) > 1 or step.name in _NOT_HOLOMORPHIC or step.name in CUSTOM_CALLS
+    custom = step.name in CUSTOM_CALLS and not is_our_rule(step.params)
+    doubtful = len(complex) > 1 or step.name in _NOT_HOLOMORPHIC or custom
     if True in complex and doubtful:
         raise Declined(f"it uses {step.name} on complex numbers, which may not be holomorphic")
