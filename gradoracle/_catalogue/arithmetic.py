@@ -13,7 +13,7 @@ _LINE = Reals()
 _NONZERO = Reals(0.25, 4.0, special=(-1.0, 1.0), log=True, signed=True)
 _TIED = Reals(special=(0.0, 1.0))
 _FAR_APART = Reals(special=(0.0, 1.0, -40.0))
-_BASES = Reals(0.25, 4.0, special=(1.0, 2.0), log=True)
+_BASES = Reals(0.25, 4.0, special=(1.0, 2.0), log=True, plane=True)
 _SCALED = [Sample((41,), (41,), (41,)), Sample((41,), (41,), (41,), value=-0.3)]
 
 

@@ -19,6 +19,8 @@ class Reals:
     """Spread the draws evenly over the exponents. Needs 0 < low."""
     signed: bool = False
     """Give each draw a random sign, for a domain with a hole around 0."""
+    plane: bool = False
+    """Add a complex sample of all four quadrants, for an interval that keeps off branch cuts."""
 
     def place(self, unit: np.ndarray) -> np.ndarray:
         """Map points of [0, 1) into the domain."""

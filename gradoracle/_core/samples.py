@@ -11,7 +11,11 @@ from gradoracle._core.arrays import with_strides
 from gradoracle._core.domains import Domain, Reals, Sample
 from gradoracle._core.op import Op
 
+PLANE = "plane"
+"""The label of the complex sample that leaves an operator's domain to reach all quadrants."""
 _SPECIAL_COMBINATIONS = 64
+_WHOLE_PLANE = Reals(0.05, 4.0, log=True, signed=True)
+"""Where each part of that sample lies: on both sides of every cut, and beyond ±1 and ±i."""
 
 
 class Drawn(NamedTuple):
@@ -24,7 +28,7 @@ class Drawn(NamedTuple):
 
 def draw(op: Op, dtype: np.dtype, seed: int = 0) -> Iterator[Drawn]:
     """Inputs for each of an operator's samples. The same arguments always give the same ones."""
-    for number, sample in enumerate(samples_of(op)):
+    for number, sample in enumerate(samples_of(op, dtype.kind == "c")):
         label = sample.label or describe(sample)
         arrays = draw_sample(op, sample, dtype, [seed, number])
         if sample.label == "strided":
@@ -38,7 +42,7 @@ def describe(sample: Sample) -> str:
     return ",".join([shapes, *(f"{key}={value}" for key, value in sample.params.items())])
 
 
-def samples_of(op: Op) -> list[Sample]:
+def samples_of(op: Op, complex: bool = False) -> list[Sample]:
     """List the operator's own samples, and standard ones such as a strided and an empty input."""
     samples, count = list(op.samples), len(op.domain)
     if samples and not op.elementwise:
@@ -56,6 +60,8 @@ def samples_of(op: Op) -> list[Sample]:
     }
     if count > 1 and op.elementwise:
         shapes["broadcast"] = [(4, 1, 3), (5, 3), *[(3,)] * (count - 2)]
+    if complex and any(isinstance(domain, Reals) and domain.plane for domain in op.domain):
+        shapes[PLANE] = [(3, 67)] * count
     return [*samples, *(Sample(*each, label=label, **params) for label, each in shapes.items())]
 
 
@@ -64,6 +70,9 @@ def draw_sample(op: Op, sample: Sample, dtype: np.dtype, seed: Sequence[int]) ->
     random = np.random.default_rng([*seed, zlib.crc32(op.name.encode())])
     domains = [op.domain[min(k, len(op.domain) - 1)] for k in range(len(sample.shapes))]
     arrays = [_spread(d, shape, dtype, random) for d, shape in zip(domains, sample.shapes)]
+    if sample.label == PLANE and dtype.kind == "c":
+        parts = _spread(_WHOLE_PLANE, (2, *sample.shapes[0]), np.dtype(float), random)
+        arrays[0] = parts[0] + 1j * parts[1]
     if sample.prepare:
         arrays = [np.asarray(x) for x in sample.prepare(*arrays)]
     else:

@@ -74,18 +74,23 @@ def plan(ops: Sequence[Op], dtypes: Sequence[str], seeds: Sequence[int]) -> list
         chosen = dtypes or REAL_DTYPES + COMPLEX_DTYPES
         if not op.complex and not (ops and dtypes):
             chosen = [dtype for dtype in chosen if dtype not in COMPLEX_DTYPES]
-        samples: dict[str, bool] = {}
-        for number, sample in enumerate(samples_of(op)):
-            label = sample.label or describe(sample)
-            label = f"{label} #{number}" if label in samples else label
-            samples[label] = any(0 in shape for shape in sample.shapes)
         tasks += [
             Task(op.name, dtype, seed, number, label, empty)
             for dtype in chosen
             for seed in seeds
-            for number, (label, empty) in enumerate(samples.items())
+            for number, (label, empty) in enumerate(_labels(op, dtype).items())
         ]
     return tasks
+
+
+def _labels(op: Op, dtype: str) -> dict[str, bool]:
+    """A distinct label for each of an operator's samples, and whether that sample is empty."""
+    samples: dict[str, bool] = {}
+    for number, sample in enumerate(samples_of(op, dtype in COMPLEX_DTYPES)):
+        label = sample.label or describe(sample)
+        label = f"{label} #{number}" if label in samples else label
+        samples[label] = any(0 in shape for shape in sample.shapes)
+    return samples
 
 
 def batches(tasks: Sequence[Task]) -> list[list[Task]]:

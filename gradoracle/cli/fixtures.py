@@ -79,12 +79,12 @@ def write(
 def _check_file(path: Path, planned: "Planned", order: int, seed: int) -> str | None:
     """Why a file is not up to date, or None if it is."""
     from gradoracle.fixtures._decode import read
-    from gradoracle.fixtures._outdated import difference
+    from gradoracle.fixtures._outdated import difference, predates
 
     try:
         stored = read(path)
     except FileNotFoundError:
-        return f"{path}: missing"
+        return None if predates(path.parent, planned) else f"{path}: missing"
     except ValueError as error:
         return str(error)
     found = difference(stored, planned, order, seed)
