@@ -37,6 +37,14 @@ _FORMATS = {
     np.dtype(np.complex64): FLOAT32,
     np.dtype(np.complex128): FLOAT64,
 }
+_NARROW = {
+    np.dtype(kind): Format(
+        name, float(info.eps) / 2, float(info.smallest_subnormal), float(info.max)
+    )
+    for name, kind in vars(ml_dtypes).items()
+    if name.startswith(("float4_", "float6_", "float8_")) and (info := ml_dtypes.finfo(kind))
+}
+"""The formats of 8 bits and fewer, to which a definition may cast."""
 _SPELLINGS = {
     "bf16": "bfloat16",
     **dict.fromkeys(("f16", "fp16", "half"), "float16"),
@@ -81,9 +89,14 @@ def is_floating(dtype: np.dtype) -> bool:
     return dtype in _FORMATS
 
 
+def has_format(dtype: np.dtype) -> bool:
+    """Whether this is a floating-point dtype of any width, float8 included."""
+    return dtype in _FORMATS or dtype in _NARROW
+
+
 def format_of(dtype: np.dtype) -> Format:
     """Return the format of a real dtype, or of the real and imaginary parts of a complex one."""
-    return _FORMATS[dtype]
+    return _FORMATS.get(dtype) or _NARROW[dtype]
 
 
 def coarsest(formats: Iterable[Format]) -> Format:
@@ -98,6 +111,6 @@ def finest(formats: Iterable[Format]) -> Format:
 
 def widen(array: np.ndarray) -> np.ndarray:
     """The same numbers as float64 or complex128. Integers and booleans stay as they are."""
-    if not is_floating(array.dtype):
+    if not has_format(array.dtype):
         return array
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)

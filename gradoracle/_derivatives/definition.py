@@ -1,20 +1,23 @@
 """Trace a definition once, and make a `Program` of its derivatives for each kind of case."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gradoracle._core.case import Arrays, Case, Part
+from gradoracle._core.formats import has_format
 from gradoracle._core.op import Op
+from gradoracle._derivatives.draws import draws_of, with_draws_of
 from gradoracle._derivatives.nesting import Vector, all_parts, wide_type
 from gradoracle._derivatives.rewrite import Rewriter, read
 from gradoracle._graph.caches import limit_caches
 from gradoracle._graph.program import Program, flatten
+from gradoracle._graph.settings import own_settings
 from gradoracle._graph.types import Array, Jaxpr, Type
 from gradoracle._rounding import ELEMENTWISE
 
@@ -38,13 +41,44 @@ class Derivatives:
         """The part of the program that gives the reference."""
         return self.program.only(self.program.outputs[: len(self.parts)])
 
+    @cached_property
+    def unrounded(self) -> "Derivatives":
+        """The same without casts to 16 bits or fewer, whose error is no doubt about the value."""
+        return replace(self, program=_widened(self.program), compiled={})
+
+
+def _widened(value: Any) -> Any:
+    """A program, or a step's parameter that may hold some, with its narrow casts made wide."""
+    if not isinstance(value, Program):
+        return list(map(_widened, value)) if isinstance(value, list) else value
+    steps = []
+    for step in value.steps:
+        params = {key: _widened(entry) for key, entry in step.params.items()}
+        dtype = params.get("new_dtype") if step.name == "convert_element_type" else None
+        if dtype is not None and has_format(dtype) and dtype.itemsize < 4:
+            params["new_dtype"] = np.dtype(np.float64)
+        steps.append(step._replace(params=params))
+    return replace(value, steps=tuple(steps))
+
+
+class Given(NamedTuple):
+    """How a JAX candidate is run, which decides the random numbers that it draws."""
+
+    dtypes: tuple[np.dtype, ...]
+    x64: bool
+
 
 class Definition:
     """An operator, traced at fixed shapes and parameters."""
 
-    def __init__(self, op: Op, types: tuple[Type, ...], params: Mapping[str, Any]) -> None:
+    @own_settings()
+    def __init__(
+        self, op: Op, types: tuple[Type, ...], params: Mapping[str, Any], given: Given | None = None
+    ) -> None:
         limit_caches(object())
-        self.op, self.types, self.params = op, types, params
+        self.op, self.types, self.params, self._candidate = op, types, params, given
+        self.random = False
+        """Whether it draws random numbers."""
         jaxpr = self._trace(op.function)
         self.outputs: list[Type] = [wide_type(t.shape, np.dtype(t.dtype)) for t in jaxpr.out_avals]
         shapes = {t.shape for t in (*types, *self.outputs)}
@@ -63,12 +97,21 @@ class Definition:
             leaves = map(jnp.asarray, jax.tree.leaves(function(*inputs, **self.params)))
             return [y for y in leaves if jnp.issubdtype(y.dtype, jnp.inexact)]
 
-        with jax.enable_x64(True):
-            return jax.make_jaxpr(floating_outputs)(*self.types)
+        wide = jax.make_jaxpr(floating_outputs)(*self.types)
+        self.random |= (draws := bool(draws_of(wide)))
+        if not draws or not self._candidate:
+            return wide
+        with own_settings(x64=self._candidate.x64):
+            dtypes = map(jax.dtypes.canonicalize_dtype, self._candidate.dtypes)
+            types = [Type(t.shape, dtype) for t, dtype in zip(self.types, dtypes)]
+            try:
+                narrow = jax.make_jaxpr(floating_outputs)(*types)
+            except TypeError:  # It needs float64, so that is what a candidate draws in too.
+                return wide
+        return with_draws_of(narrow, wide)
 
     def _rewritten(self) -> Jaxpr:
-        with jax.enable_x64(True):
-            return jax.make_jaxpr(Rewriter(self._program, unroll=False))(*self.types)
+        return jax.make_jaxpr(Rewriter(self._program, unroll=False))(*self.types)
 
     def stable_function(self) -> Callable[..., list[Any]]:
         """The operator under the stable rules, as a function for JAX to transform."""
@@ -78,7 +121,7 @@ class Definition:
         """The program for a case's order, modes and `wrt`."""
         key = (case.wrt, len(case.cotangents), len(case.tangents), case.conjugate, case.strict)
         if key not in self._derivatives:
-            with jax.enable_x64(True):
+            with own_settings():
                 self._derivatives[key] = self._differentiate(case)
         return self._derivatives[key]
 
@@ -113,8 +156,12 @@ def trace(op: Op, inputs: Arrays, params: Mapping[str, Any]) -> Definition:
     scalar = op.elementwise and len({x.shape for x in inputs}) == 1
     types = tuple(wide_type(() if scalar else x.shape, x.dtype) for x in inputs)
     if op._pure and all(map(_is_plain, params.values())):
-        return _cached(op, types, tuple(params.items()), repr(params))
-    return Definition(op, types, params)
+        definition = _cached(op, types, tuple(params.items()), repr(params))
+        if not definition.random:
+            return definition
+    dtypes = tuple(x.dtype for x in inputs)
+    x64 = jax.enable_x64.value or any(dtype in (np.float64, np.complex128) for dtype in dtypes)
+    return Definition(op, types, params, Given(dtypes, x64))
 
 
 def _is_plain(value: Any) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradoracle._core.case import Case, Part
-from gradoracle._core.formats import is_floating
+from gradoracle._core.formats import has_format
 from gradoracle._graph.types import Array, Type
 
 Vector = Sequence[Array]
@@ -20,7 +20,7 @@ Vector = Sequence[Array]
 @lru_cache(maxsize=256)
 def wide_type(shape: tuple[int, ...], dtype: np.dtype) -> Type:
     """The type in which the reference holds an array: every floating dtype gets 64 bits."""
-    if is_floating(dtype):
+    if has_format(dtype):
         dtype = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
     return Type(shape, dtype)
 

@@ -67,7 +67,7 @@ def conclude(
             elif part.order and (count := _count(target.no_reference)):
                 notes.append(
                     f"{part.describe()}: {count:,} of {found.size:,} elements are on a "
-                    "singularity, a kink or a branch of the definition, and have no right answer"
+                    "singularity, a kink or a branch of the definition, and have no reference"
                 )
             concluded.append(found)
         elif found:
@@ -103,8 +103,9 @@ def _shortfall(part: Part, found: Check, target: Target, checks: dict[Part, Chec
     # Name the cause that accounts for at least half of the elements.
     if 2 * _count(~np.isfinite(target.value)) >= found.size - found.checked:
         return (
-            "the derivative does not exist here: choose inputs inside the domain and off its "
-            "singular points, or leave this input out of wrt="
+            "the steps of the definition give no derivative here, though the function may still "
+            "have one: choose inputs inside the domain and off singular points and ties, write "
+            "the definition another way, or leave this input out of wrt="
         )
     ranged = 0 if target.low is None else _count(target.low < target.high)
     if target.low is not None and 2 * (ranged + unanswerable) >= found.size:

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-import jax
 import numpy as np
 
 from gradoracle._core.answers import ELEMENT_SIGMAS, Answers, Expected, Oracle
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT32, FLOAT64, TF32, finest, widen
 from gradoracle._derivatives.definition import Definition
+from gradoracle._graph.settings import own_settings
 from gradoracle._oracle import devices, passes, targets
 from gradoracle._oracle.blocks import Joined, map_blocks
 from gradoracle._oracle.constants import MAX_ABSOLUTE_ERROR, MAX_RELATIVE_ERROR
@@ -24,7 +24,7 @@ _JUMPS = {"ceil", "division", "floor", "round"}
 
 @contextmanager
 def _on_host() -> Iterator[None]:
-    with jax.enable_x64(True), jax.default_device("cpu"), np.errstate(all="ignore"):
+    with own_settings(), np.errstate(all="ignore"):
         yield
 
 
@@ -102,7 +102,7 @@ def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part
         with _on_host():
             return _determined(problem, passes.settle(problem, first))
 
-    problem = Problem.of(definition.derivatives(case), case.map_arrays(widen))
+    problem = Problem.of(definition.derivatives(case).unrounded, case.map_arrays(widen))
     if not problem.derivatives.elementwise:
         return determine(problem)
     pieces = map_blocks(problem, lambda _, block: determine(block), devices.block_size(device))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradoracle._core.formats import FLOAT64, is_floating, widen
+from gradoracle._graph.settings import own_settings
 from gradoracle._graph.types import Array
 from gradoracle._oracle import passes
 from gradoracle._oracle.problem import Problem, Reading
@@ -71,7 +72,7 @@ def first_pass(problem: Problem, device: str) -> passes.Pass | None:
     if key not in problem.derivatives.compiled:
         problem.derivatives.compiled[key] = CompiledPass(problem)
     compiled = problem.derivatives.compiled[key]
-    with jax.enable_x64(True):
+    with own_settings():
         results = compiled.function(*jax.device_put(values, find_device(device)))
     readings, opened = jax.tree.map(
         lambda array: np.asarray(array)[:size] if elementwise and array.ndim else np.asarray(array),

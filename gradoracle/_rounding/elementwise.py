@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradoracle._core.formats import FLOAT64, coarsest, format_of, is_floating
+from gradoracle._core.formats import FLOAT64, coarsest, format_of, has_format
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding import constants
 from gradoracle._rounding.branches import jump
@@ -225,7 +225,7 @@ def _stored(ctx: StepContext, x: Tracked, offset: Tracked) -> Tracked:
 def _convert(ctx: StepContext, x: Tracked) -> Tracked:
     """Values stay in float64. A cast in the definition only tells where a kernel rounds."""
     dtype, xp = np.dtype(ctx.step.params["new_dtype"]), ctx.xp
-    if not is_floating(dtype):
+    if not has_format(dtype):
         if is_inexact(x.value) and dtype.kind != "b":
             x = jump(ctx, x, xp.trunc)
         return Tracked(x.value.astype(dtype))

@@ -4,10 +4,9 @@ import math
 from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
-import jax
-
 from gradoracle._core.case import Case, Part
 from gradoracle._derivatives.definition import Definition, Derivatives
+from gradoracle._graph.settings import own_settings
 from gradoracle._oracle.taylor.formula import Formula
 from gradoracle._oracle.taylor.graph import Graph
 from gradoracle._oracle.taylor.series import Index, Series, raised, variable
@@ -27,7 +26,7 @@ def expand(definition: Definition, case: Case) -> Derivatives:
     known = _expanded.setdefault(definition, {})
     key = (case.wrt, case.order, bool(case.cotangents))
     if key not in known:
-        with jax.enable_x64(True):
+        with own_settings():
             derivatives = _expand(definition, *key)
         if len(known) >= 8:
             known.clear()

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from gradoracle._core.answers import ELEMENT_SIGMAS
@@ -11,6 +10,7 @@ from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT64, widen
 from gradoracle._derivatives.definition import Definition, Derivatives
 from gradoracle._graph.program import Program
+from gradoracle._graph.settings import own_settings
 from gradoracle._oracle import answer, passes
 from gradoracle._oracle.blocks import blocks
 from gradoracle._oracle.problem import Problem
@@ -34,6 +34,7 @@ class _Expanded(Definition):
         return self._given
 
 
+@own_settings()
 def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part, np.ndarray]:
     """The values and input gradients, as `answer.values` gives them. Raises `Declined`."""
     shape = _common_shape(definition, case)
@@ -73,7 +74,7 @@ def _with_roots(problem: Problem, found: dict[Part, np.ndarray]) -> dict[Part, n
     """
     if not any(np.isnan(array).any() for array in found.values()):
         return found
-    with np.errstate(all="ignore"), jax.enable_x64(True):
+    with np.errstate(all="ignore"):
         result, case = passes.run(problem), problem.case
         for part, (value, sigma, _) in result.readings.items():
             if part.order > 1:
