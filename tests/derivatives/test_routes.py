@@ -80,3 +80,13 @@ def test_a_cast_is_a_rounding_step(name):
     x = np.linspace(0.1, 3, 64, dtype="f")
     assert compare(round_trip, [x]).verdict != "wrong"
     assert compare(round_trip, [x], candidate=lambda x: -round_trip(x)).verdict == "wrong"
+
+
+def test_a_cast_to_float8_has_no_reference_beyond_its_range():
+    def round_trip(x):
+        return x.astype(jnp.float8_e4m3fn).astype(x.dtype)
+
+    x = np.linspace(100, 500, 41, dtype="f")
+    assert np.array_equal(np.isnan(reference(round_trip, [x]).value), np.isnan(round_trip(x)))
+    for kernel in (round_trip, lambda x: round_trip(jnp.clip(x, -470, 464))):
+        assert compare(round_trip, [x], candidate=kernel).verdict != "wrong"
