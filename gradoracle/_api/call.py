@@ -44,6 +44,7 @@ def prepare(
     precision: Any = None,
     strict: bool = False,
     seed: Any = None,
+    in_place: bool = True,
     adapter: Adapter | None = None,
     ones: bool = False,
     max_order: int = MAX_ORDER,
@@ -89,8 +90,18 @@ def prepare(
         precision=precision,
         strict=bool(strict),
         seed=seed,
+        in_place=bool(in_place),
+        aliases=_aliases(given),
     )
     return Call(case, definition, tuple(device for _, device in read))
+
+
+def _aliases(given: list[Any]) -> tuple[tuple[int, ...], ...]:
+    places: dict[int, list[int]] = {}
+    for i, x in enumerate(given):
+        if hasattr(x, "dtype"):
+            places.setdefault(id(x), []).append(i)
+    return tuple(tuple(group) for group in places.values() if len(group) > 1)
 
 
 def _trace(op: Op, arrays: Arrays, params: dict[str, Any]) -> "_oracle.definition.Definition":

@@ -31,6 +31,7 @@ def compare(
     strict: bool = False,
     seed: int | None = None,
     device: str | None = None,
+    in_place: bool = True,
 ) -> Report:
     """Check a framework's gradients against the reference, within derived rounding bounds.
 
@@ -53,6 +54,8 @@ def compare(
             a singular point.
         seed: Default: the environment's GRADORACLE_SEED, else 0.
         device: Where the oracle and the framework run. Default: where the inputs are.
+        in_place: Whether a kernel may overwrite its inputs, cotangents or saved tensors without
+            telling its framework. If so the report notes it, and if not it is `wrong`.
     """
     operator, given = resolve(op), as_list(inputs)
     adapter = adapter_for(candidate, framework, given, device)
@@ -67,6 +70,7 @@ def compare(
         precision=precision,
         strict=strict,
         seed=seed,
+        in_place=in_place,
         adapter=adapter,
     )
     listed = isinstance(op, str) or is_listed(operator)

@@ -1,5 +1,6 @@
 """Read whatever a caller passes as an array: a framework's tensor, a NumPy array, or numbers."""
 
+import re
 from functools import cache
 from typing import Any
 
@@ -34,7 +35,12 @@ def read_array(
     elif isinstance(given, np.ndarray | np.generic) or not hasattr(given, "dtype"):
         reader = None
     if reader:
-        data = reader.data(given)
+        if kind := _special_layout(given):
+            raise TypeError(
+                f"{what} is a {kind} tensor, which gradoracle cannot pass on as it is; pass a "
+                "dense one, and convert it inside the candidate"
+            )
+        data = reader.raw(given)
         if data.floating and data.dtype not in REAL_DTYPES + COMPLEX_DTYPES:
             raise TypeError(_unusable(what, data.dtype))
         return from_data(data), data.device
@@ -52,6 +58,17 @@ def read_array(
     if array.dtype.kind not in "biu" and not is_floating(array.dtype):
         raise TypeError(_unusable(what, type(given).__name__ if array.ndim == 0 else array.dtype))
     return array, None
+
+
+def _special_layout(array: Any) -> str | None:
+    """Name the way in which a tensor is not a plain strided array, if there is one."""
+    if getattr(array, "is_nested", False) is True:
+        return "nested"
+    if getattr(array, "is_quantized", False) is True:
+        return "quantized"
+    names = f"{getattr(array, 'layout', '') if owner(array) == 'torch' else ''} {type(array)}"
+    found = re.search("sparse|mkldnn|ragged|indexedslices", names.lower())
+    return found and found[0].replace("indexedslices", "sparse")
 
 
 def _unusable(what: str, dtype: object) -> str:

@@ -1,15 +1,15 @@
 """Get outputs and derivatives from a framework's adapter, as NumPy arrays."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from operator import mul
 from typing import Any
 
 import numpy as np
 
-from gradoracle._candidate.probes import Observed
-from gradoracle._core.arrays import to_data
+from gradoracle._candidate.probes import Observed, Probe
+from gradoracle._candidate.uses import Use, Way, laid_out
+from gradoracle._core.arrays import numbers, to_data
 from gradoracle._core.case import Arrays, Case, Part
+from gradoracle.adapters._training import Outcome, Step, Usage
 from gradoracle.adapters.base import Adapter, Data, Job
 
 
@@ -23,37 +23,62 @@ class Observer:
         candidate: Any = None,
         devices: Sequence[str | None] = (),
     ) -> None:
-        self.adapter, self.strided = adapter, adapter.strided
-        self.devices = list(devices) or [None] * len(case.inputs)
-        if adapter.device:
-            self.devices = [None] * len(case.inputs)
+        self.adapter, self.case, self.built_in = adapter, case, candidate is None
+        self.bits = "bits" in adapter.usages
+        if adapter.device or not devices:
+            devices = [None] * len(case.inputs)
         self.job = Job(
             case.op if candidate is None else candidate,
-            [to_data(x, device=device) for x, device in zip(case.inputs, self.devices)],
+            [to_data(x, None, device, self.bits) for x, device in zip(case.inputs, devices)],
             {**case.defaults, **case.params} if candidate is None else case.params,
             case.wrt,
             conjugate=case.conjugate,
         )
         self.outputs: list[tuple[str, str | None]] = []
         """The dtype and the device of each floating output."""
+        self.integers: list[np.ndarray] = []
+        """The integer and boolean outputs."""
+        self.written: Sequence[tuple[str, int]] = ()
+        """What the plain call changed, as in `Outcome.written`."""
 
-    def values(self) -> list[np.ndarray]:
+    def values(self, uses: Sequence[Use] = ()) -> list[np.ndarray]:
         """Run the forward pass. Call this first, since cotangents take the outputs' dtypes."""
-        outputs = [y for y in self.adapter.evaluate(self.job) if y is not None]
-        self.outputs = [(y.dtype, y.device) for y in outputs]
-        return [np.asarray(y.values) for y in outputs]
+        (outcome,) = self.adapter.train(self._job(uses), Usage(watched=True))
+        floating = [y for y in outcome.values if y.floating]
+        if not uses:
+            self.outputs = [(y.dtype, y.device) for y in floating]
+            self.integers = [np.array(y.values) for y in outcome.values if not y.floating]
+        return list(map(self._own, floating))
 
-    def reverse(self, cotangents: Sequence[Arrays], strided: bool = False) -> Observed:
-        """Compute the gradients of order `len(cotangents)`, which `strided` lays out with gaps."""
-        order, wrt = len(cotangents), self.job.wrt
-        first = [to_data(v, *like) for v, like in zip(cotangents[0], self.outputs)]
-        vectors = [first, *map(self._like_inputs, cotangents[1:])]
-        if strided:
-            vectors = [list(map(_with_gaps, entry)) for entry in vectors]
-        results = self.adapter.evaluate(self.job._replace(vectors=vectors))
-        parts = [Part(order, "reverse", "input", wrt=i) for i in wrt]
-        parts += [Part(order, "reverse", "cotangent", output=k) for k in range(len(first))]
-        return _by_part(parts if order > 1 else parts[: len(wrt)], results)
+    def reverse(self, cotangents: Sequence[Arrays], uses: Sequence[Use] = ()) -> Observed:
+        """Compute the gradients of order `len(cotangents)`."""
+        return self.run(Probe("", tuple(cotangents), uses=tuple(uses)))[0]
+
+    def run(self, probe: Probe, watched: bool = False) -> list[Observed]:
+        """Run a probe's highest order from a fresh start. A batch gives one result a member."""
+        if len(probe.cotangents) > 1:
+            return [self._higher(probe)]
+        earlier = []
+        if probe.has(Way.SHARED):
+            earlier.append(Probe("", self.case.cotangents[:1]))
+        if probe.has(Way.ACCUMULATED):
+            earlier.append(Probe("", (tuple(map(np.zeros_like, probe.cotangents[0])),)))
+        return self.together([*earlier, probe], watched)[len(earlier) :]
+
+    def together(self, probes: Sequence[Probe], watched: bool = False) -> list[Observed]:
+        """Run probes of order 1 in one request. The last one's uses decide the forward pass."""
+        last = probes[-1]
+        job, aliased = self._job(last.uses), last.has(Way.ALIASED)
+        usage = Usage(
+            list(map(self._step, probes)),
+            aliased.positions if aliased and not aliased.how else (),
+            bool(last.has(Way.CHECKPOINTED)),
+            watched and not self.built_in,
+        )
+        outcomes = self.adapter.train(job, usage)
+        if watched:
+            self.written = outcomes[0].written
+        return [self._observed(job, outcome) for outcome in outcomes]
 
     def forward(self, tangents: Sequence[Arrays]) -> Observed:
         """Compute the forward-mode derivatives of order `len(tangents)`."""
@@ -61,22 +86,65 @@ class Observer:
         for i in self.job.wrt:
             results = self.adapter.evaluate(self.job._replace(vectors=vectors, forward=i))
             parts = [Part(order, "forward", "input", i, k) for k in range(len(self.outputs))]
-            observed.update(_by_part(parts, results))
+            observed.update(self._by_part(parts, results))
+        return observed
+
+    def _job(self, uses: Sequence[Use]) -> Job:
+        inputs, wrt = list(self.job.inputs), self.job.wrt
+        for use in uses:
+            if use.way is Way.FROZEN:
+                wrt = use.positions
+            for i in use.positions if use.way in (Way.INPUTS, Way.ALIASED) else ():
+                same = use.way is Way.ALIASED
+                inputs[i] = inputs[use.positions[0]] if same else laid_out(inputs[i], use.how)
+        return self.job._replace(inputs=inputs, wrt=wrt) if uses else self.job
+
+    def _vectors(self, probe: Probe) -> list[list[Data]]:
+        pairs = zip(probe.cotangents[0], self.outputs)
+        first = [to_data(v, *like, self.bits) for v, like in pairs]
+        vectors = [first, *map(self._like_inputs, probe.cotangents[1:])]
+        if layout := probe.has(Way.COTANGENTS):
+            return [[laid_out(v, layout.how) for v in entry] for entry in vectors]
+        return vectors
+
+    def _step(self, probe: Probe) -> Step:
+        (vectors,), used, scale = self._vectors(probe), probe.has(Way.UNUSED), probe.has(Way.SCALED)
+        shared = probe.has(Way.SHARED)
+        return Step(
+            [None if used and k not in used.positions else v for k, v in enumerate(vectors)],
+            scale=2.0 ** int(scale.how) if scale else 1.0,
+            values=probe.zeroed is None and not used and not (shared and self.built_in),
+            fresh=not shared,
+            interleaved=bool(probe.has(Way.INTERLEAVED)),
+            accumulated=bool(probe.has(Way.ACCUMULATED)),
+            batched=bool(probe.has(Way.BATCHED)),
+        )
+
+    def _higher(self, probe: Probe) -> Observed:
+        order, mixed = len(probe.cotangents), bool(probe.has(Way.MIXED))
+        job = self._job(probe.uses)._replace(vectors=self._vectors(probe), mixed=mixed)
+        parts = [Part(order, "reverse", "input", wrt=i) for i in job.wrt]
+        heads = range(0 if mixed else len(self.outputs))
+        parts += [Part(order, "reverse", "cotangent", output=k) for k in heads]
+        return self._by_part(parts, self.adapter.evaluate(job))
+
+    def _observed(self, job: Job, outcome: Outcome) -> Observed:
+        parts = [Part(1, "reverse", "input", wrt=i) for i in job.wrt]
+        observed = self._by_part(parts, outcome.gradients)
+        for k, y in enumerate(outcome.values[: len(self.outputs)]):
+            observed[Part(0, "reverse", "value", output=k)] = self._own(y)
         return observed
 
     def _like_inputs(self, entry: Arrays) -> list[Data]:
         inputs = [self.job.inputs[i] for i in self.job.wrt]
-        return [to_data(v, x.dtype, x.device) for v, x in zip(entry, inputs)]
+        return [to_data(v, x.dtype, x.device, self.bits) for v, x in zip(entry, inputs)]
 
+    def _by_part(self, parts: list[Part], results: Sequence[Data | None]) -> Observed:
+        if len(results) != len(parts):
+            raise RuntimeError(f"the adapter returned {len(results)} arrays for {len(parts)} parts")
+        trained = parts[0][:2] == (1, "reverse")
+        return {p: None if y is None else self._own(y, trained) for p, y in zip(parts, results)}
 
-def _with_gaps(v: Data) -> Data:
-    """Lay the same values out column-major, with a gap after each element."""
-    if v.values.size < 2:
-        return v
-    return v._replace(strides=tuple(accumulate(v.values.shape[:-1], mul, initial=2)))
-
-
-def _by_part(parts: list[Part], results: list[Data | None]) -> Observed:
-    if len(results) != len(parts):
-        raise RuntimeError(f"the adapter returned {len(results)} arrays for {len(parts)} parts")
-    return {part: None if y is None else np.asarray(y.values) for part, y in zip(parts, results)}
+    def _own(self, result: Data, trained: bool = True) -> np.ndarray:
+        """Copy a result, which the kernel may overwrite, unless a native `train` already has."""
+        return np.array(numbers(result), order="C", copy=None if trained and self.bits else True)

@@ -1,39 +1,31 @@
-"""Probes: extra backward passes with zero, strided or constant cotangents.
+"""Probes: more runs of a candidate, with other cotangents or called in other ways.
 
-They find faults that random contiguous cotangents miss, such as a division by the cotangent.
+They find faults that a plain call misses, such as a division by the cotangent. `plan` chooses them.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from gradoracle._candidate.uses import Use, Way
 from gradoracle._core.answers import Answers, Expected, Target
 from gradoracle._core.case import Arrays, Case, Part
 
 Observed = dict[Part, np.ndarray | None]
 """The candidate's result for some parts. None is an absent gradient, which is judged as zero."""
 
-ZERO, STRIDED, BROADCAST = "a zero cotangent", "strided cotangents", "a broadcast cotangent"
+ZERO, BROADCAST = "a zero cotangent", "a broadcast cotangent"
 VARIED = "cotangents that are not all alike"
-
-
-class Candidate(Protocol):
-    """What the judge needs of the code under test."""
-
-    strided: bool
-
-    def values(self) -> list[np.ndarray]: ...
-    def reverse(self, cotangents: Sequence[Arrays], strided: bool = False) -> Observed: ...
-    def forward(self, tangents: Sequence[Arrays]) -> Observed: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    """Cotangents for one more run in reverse mode."""
+    """Cotangents for one more run in reverse mode, and how to call the candidate."""
 
     name: str
+    """What the cotangents are. Empty for the case's own."""
     cotangents: tuple[Arrays, ...]
     first: int = 1
     """The lowest order to run. Lower ones would repeat the main run."""
@@ -41,10 +33,33 @@ class Probe:
     """The index in `cotangents` of the tuple that is all zeros, if there is one."""
     own_targets: bool = False
     """Whether its targets are `Answers.broadcast` rather than `Answers.main`."""
+    uses: tuple[Use, ...] = ()
+
+    @property
+    def title(self) -> str:
+        """Describe the probe for a report."""
+        return ", ".join(filter(None, [self.name, *map(str, self.uses)])) or str(Use(Way.REPEATED))
+
+    def has(self, way: Way) -> Use | None:
+        """Return the first use of this kind, if there is one."""
+        for use in self.uses:
+            if use.way is way:
+                return use
+        return None
+
+    def using(self, *uses: Use) -> "Probe":
+        """The same probe with more uses."""
+        fields = self.name, self.cotangents, self.first, self.zeroed, self.own_targets
+        return Probe(*fields, self.uses + uses)
+
+    def without(self, way: Way) -> "Probe":
+        """The same probe without one kind of use."""
+        return replace(self, uses=tuple(use for use in self.uses if use.way is not way))
 
     def zeroes(self, part: Part) -> bool:
         """Whether a part must be 0. The gradient for a cotangent does not depend on that one."""
-        return self.zeroed is not None and not (part.kind == "cotangent" and self.zeroed == 0)
+        free = part.kind == "value" or (part.kind == "cotangent" and self.zeroed == 0)
+        return self.zeroed is not None and not free
 
     def expected(self, answers: Answers) -> Expected:
         """Return the oracle's answers for this probe, before any cotangent is set to zero."""
@@ -55,24 +70,17 @@ class Probe:
 
     def target(self, case: Case, answers: Answers, part: Part) -> Target:
         """Return the expected value of a part under this probe."""
-        target = self.expected(answers).targets[part]
+        target = (self.expected(answers) if part.order else answers.main).targets[part]
         return _zero_target(case, part, target) if self.zeroes(part) else target
 
 
-def probes(case: Case, strided: bool) -> Iterator[Probe]:
-    """Yield the probes of a case. `strided` says whether the framework's arrays have strides."""
-    if not case.cotangents:
-        return
-    for k, entry in enumerate(case.cotangents):
-        zeros = tuple(np.zeros(v.shape, v.dtype) for v in entry)
-        yield Probe(ZERO, (*case.cotangents[:k], zeros, *case.cotangents[k + 1 :]), k + 1, k)
-    if strided and any(v.size > 1 for entry in case.cotangents for v in entry):
-        yield Probe(STRIDED, case.cotangents)
-    uniform, second = case.has_uniform_cotangents, case.broadcast_probe().cotangents
-    yield Probe(VARIED if uniform else BROADCAST, second, own_targets=True)
-    first = case.cotangents[0]
-    if uniform and strided and all(v.size and (v == v.flat[0]).all() for v in first):
-        yield Probe(BROADCAST, (tuple(np.broadcast_to(v.flat[0], v.shape) for v in first),))
+class Run(NamedTuple):
+    """The candidate's results for one order. `probe` is None in the main run."""
+
+    observed: Observed
+    probe: Probe | None = None
+    targets: dict[Part, Target] | None = None
+    """What to expect, if that comes from the candidate's other runs and not from the oracle."""
 
 
 def dense(cotangents: Sequence[Arrays]) -> list[Arrays]:

@@ -3,28 +3,28 @@
 This happens before the oracle runs, so its arrays and the autograd graph are never both in memory.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 
-from gradoracle._candidate.probes import STRIDED, ZERO, Candidate, Observed, Probe, dense, probes
+from gradoracle._candidate import consistency, plan
+from gradoracle._candidate.observe import Observer
+from gradoracle._candidate.probes import ZERO, Observed, Probe, Run, dense
+from gradoracle._candidate.uses import Use, Way
 from gradoracle._core.arrays import Shape
 from gradoracle._core.case import Arrays, Case, Part
+from gradoracle.adapters._training import same_bits
 from gradoracle.adapters.base import Unsupported
 
-
-class Run(NamedTuple):
-    """The candidate's results for one order. `probe` is None in the main run."""
-
-    observed: Observed
-    probe: Probe | None = None
+_BACKWARD_ONLY = (Way.COTANGENTS, Way.SCALED, Way.INTERLEAVED, Way.ACCUMULATED)
 
 
 class Runs:
-    """All runs of a candidate. A probe result equal to the main run's is stored as that object."""
+    """All runs of a candidate. A result that equals an earlier one is stored as that object."""
 
-    def __init__(self, case: Case, shapes: Sequence[Shape], candidate: Candidate) -> None:
+    def __init__(self, case: Case, shapes: Sequence[Shape], candidate: Observer) -> None:
         self.case, self.shapes, self.candidate = case, shapes, candidate
         self.runs: list[Run] = []
         self.main: Observed = {}
@@ -32,14 +32,20 @@ class Runs:
         self.notes: list[str] = []
         self.outputs = case.outputs
         """How many floating outputs the candidate has."""
+        self._waiting: list[Probe] = []
+        self._early: list[Run] = []
 
     def _run_all(self) -> None:
         case, candidate = self.case, self.candidate
-        if self._run_forward():
-            depth = self._run_orders("reverse", candidate.reverse, case.cotangents)
-            self._run_orders("forward", candidate.forward, case.tangents)
-            for probe in probes(case, candidate.strided):
-                self._run_probe(probe, depth)
+        if not self._run_forward():
+            return
+        depth = self._run_orders("reverse", self._reverse, case.cotangents)
+        self._run_orders("forward", candidate.forward, case.tangents)
+        if depth:
+            self._probe_first_order()
+        for probe in plan.higher_orders(case, candidate) if depth > 1 else ():
+            for order in range(probe.first, min(depth, len(probe.cotangents)) + 1):
+                self._try(replace(probe, cotangents=probe.cotangents[:order]))
 
     def _run_forward(self) -> bool:
         """Run the forward pass, and return whether the outputs have the right number and shapes."""
@@ -66,46 +72,121 @@ class Runs:
                 return order - 1
         return len(vectors)
 
-    def _run_probe(self, probe: Probe, depth: int) -> None:
-        for order in range(probe.first, min(depth, len(probe.cotangents)) + 1):
-            cotangents = probe.cotangents[:order]
+    def _reverse(self, cotangents: tuple[Arrays, ...]) -> Observed:
+        """Make the plain call. At order 1, probes that need no other forward pass reuse its own."""
+        candidate, plain = self.candidate, Probe("", cotangents)
+        if len(cotangents) > 1:
+            return candidate.reverse(cotangents)
+        self._waiting = list(plan.first_order(self.case, candidate))
+        results, shared = [], []
+        if "shared" in candidate.adapter.usages:
+            leading = takewhile(
+                lambda p: all(u.way in _BACKWARD_ONLY for u in p.uses), self._waiting
+            )
+            shared = [probe.using(Use(Way.SHARED)) for probe in leading]
             try:
-                self._keep(self.candidate.reverse(cotangents, strided=probe.name == STRIDED), probe)
-            except Exception as error:
-                if probe.name == ZERO:
-                    raise
-                # A kernel may reject the strides, so retry with the same values, contiguous.
-                self._keep(self.candidate.reverse(dense(cotangents)), probe)
-                reason = str(error).strip().partition("\n")[0]
-                self.notes.append(
-                    f"under {probe.name} the candidate raised {type(error).__name__}: {reason}"
-                )
+                results = candidate.together([plain, *shared], watched=True)
+                del self._waiting[: len(shared)]
+            except Exception:
+                shared = []  # Each then gets a fresh start, which shows whose exception it is.
+        first, *others = results or candidate.run(plain, watched=True)
+        values = {part: first.pop(part) for part in list(first) if not part.order}
+        self._early = [Run(values, plain.using(Use(Way.DIFFERENTIATED))), *map(Run, others, shared)]
+        return first
+
+    def _probe_first_order(self) -> None:
+        case, candidate = self.case, self.candidate
+        while self._early:
+            self._keep(*self._early.pop(0)[:2])
+        # A kernel that changes its inputs cannot run twice on them, or take one of them twice.
+        pure = not any(kind in ("input", "declared") for kind, _ in candidate.written)
+        for probe in self._waiting:
+            if not (candidate.written and probe.has(Way.BATCHED)):
+                self._try(probe if pure else probe.without(Way.CHECKPOINTED))
+        if not candidate.built_in:
+            self._repeat()
+        with np.errstate(all="ignore"):
+            for group in plan.aliases(case, candidate) if pure else ():
+                name = str(Use(Way.ALIASED, positions=group))
+                self._add(name, consistency.aliased(case, candidate, self.main, group))
+            if case.outputs > 1 and "unused" in candidate.adapter.usages:
+                self._add("an unused output", consistency.unused(case, candidate, self.main))
+
+    def _add(self, name: str, runs: Iterable[Run]) -> None:
+        try:
+            self.runs += runs
+        except Exception as error:
+            self.notes.append(_refusal(name, error))
+
+    def _repeat(self) -> None:
+        """If probes changed the results, repeat the plain call to see whether it does so too."""
+        usual = [r for r in self.runs if r.probe and not r.probe.name and r.observed]
+        changed = [any(y is not self.main[p] for p, y in r.observed.items()) for r in usual]
+        if not any(changed) or (plan.is_large(self.case) and not all(changed[1:])):
+            return
+        count = len(self.runs)
+        self._try(Probe("", self.case.cotangents[:1]).using(Use(Way.REPEATED)))
+        first = self.main | next(r.observed for r in self.runs if r.probe)
+        if any(y is not first[p] for r in self.runs[count:] for p, y in r.observed.items()):
+            self.notes.append(
+                "the candidate is random or keeps state: two identical calls gave different results"
+            )
+
+    def _try(self, probe: Probe) -> None:
+        """Run a probe. If the kernel refuses a bundle, keep the runs of what it accepts."""
+        try:
+            runs = [Run(observed, probe) for observed in self.candidate.run(probe)]
+        except Exception as error:
+            if probe.name == ZERO:
+                raise
+            if not probe.name and len(probe.uses) == 1:
+                self.notes.append(_refusal(probe.title, error))
                 return
+            runs = list(self.apart(probe, self.notes, plain=bool(probe.name)))
+        for run in runs:
+            self._keep(run.observed, run.probe)
+
+    def apart(self, probe: Probe, notes: list[str], plain: bool = True) -> Iterator[Run]:
+        """Run a probe with none of its uses, and then with each alone. Refusals go to `notes`."""
+        bare = replace(probe, uses=())
+        for single in [bare] * plain + [bare.using(use) for use in probe.uses]:
+            try:
+                results = self.candidate.run(single)
+            except Exception as error:
+                notes.append(_refusal(single.title, error))
+                if single is not bare or not probe.name:
+                    continue
+                # A kernel may reject a broadcast's strides, so give it the same values, contiguous.
+                bare = replace(bare, cotangents=tuple(dense(bare.cotangents)))
+                yield from (Run(observed, bare) for observed in self.candidate.run(bare))
+                if probe.uses:
+                    yield from self.apart(replace(bare, uses=probe.uses), notes, plain=False)
+                return
+            yield from (Run(observed, single) for observed in results)
 
     def _unsupported(self, parts: list[Part], reason: str) -> None:
         self.declined += parts
         self.notes.append(reason)
 
     def _keep(self, observed: Observed, probe: Probe | None = None) -> bool:
-        """Record a run, and return whether its shapes were right."""
+        """Record a run, and return whether the runs that depend on its shapes can follow."""
         kept = {part: self._stored(part, got, probe) for part, got in observed.items()}
         self.runs.append(Run(kept, probe))
-        if not probe:
-            self.main.update(kept)
+        if probe:
+            return True
+        self.main.update(kept)
         return all(got is None or got.shape == self._shape(part) for part, got in kept.items())
 
     def _stored(self, part: Part, got: np.ndarray | None, probe: Probe | None) -> np.ndarray | None:
-        """Copy a result, unless it is a correct zero (None) or equals the main run's."""
-        if got is None:
-            return None
-        if probe and probe.zeroes(part):
-            if got.shape == self._shape(part) and not (got != 0).any():
-                return None
-        elif probe and not probe.own_targets:
-            seen = self.main[part]
-            if seen is not None and got.shape == seen.shape and (got == seen).all():
+        """Return None for a correct zero, an earlier result for its equal, or else `got`."""
+        if got is None or not probe:
+            return got
+        if probe.zeroes(part):
+            return None if got.shape == self._shape(part) and _is_zero(got) else got
+        for run in self.runs:
+            if (seen := run.observed.get(part)) is not None and same_bits(got, seen):
                 return seen
-        return np.array(got, order="C")  # A kernel may write its next result into the same buffer.
+        return got
 
     def _shape(self, part: Part) -> Shape:
         if part.output is None:
@@ -113,7 +194,18 @@ class Runs:
         return self.shapes[part.output]
 
 
-def run_candidate(case: Case, shapes: Sequence[Shape], candidate: Candidate) -> Runs:
+def _is_zero(array: np.ndarray) -> bool:
+    if array.itemsize == 2:  # Arithmetic on 16-bit floats is slow, so look at the bits.
+        return not np.bitwise_or.reduce(array.view(np.uint16), None) & 0x7FFF
+    return not (array != 0).any()
+
+
+def _refusal(name: str, error: Exception) -> str:
+    reason = str(error).strip().partition("\n")[0]
+    return f"under {name} the candidate raised {type(error).__name__}: {reason}"
+
+
+def run_candidate(case: Case, shapes: Sequence[Shape], candidate: Observer) -> Runs:
     """Run every order and probe. `shapes` are those of the operator's floating outputs."""
     runs = Runs(case, shapes, candidate)
     runs._run_all()

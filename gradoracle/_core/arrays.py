@@ -3,6 +3,7 @@
 from types import EllipsisType
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from gradoracle.adapters.base import Data, as_numpy, dtype_name
 
@@ -11,9 +12,17 @@ Index = np.ndarray | slice | EllipsisType
 Mask = np.ndarray | np.bool_  # A scalar stands for every element.
 
 
+def numbers(data: Data) -> np.ndarray:
+    """Return the elements in their own dtype, if NumPy has it. They may have come as bits."""
+    if data.dtype != "bfloat16":
+        return np.asarray(data.values)
+    values = np.asarray(data.values)
+    return values.view(bfloat16) if values.itemsize == 2 else values.astype(bfloat16)
+
+
 def from_data(data: Data) -> np.ndarray:
     """Make a NumPy array with the dtype and strides that `data` describes."""
-    values = data.values.astype(data.dtype, copy=False)
+    values = numbers(data).astype(data.dtype, copy=False)
     if data.strides is None or values.size == 0:
         return values if values.flags.c_contiguous else values.copy()
     return with_strides(values, data.strides)
@@ -37,9 +46,18 @@ def snapshot(array: np.ndarray) -> np.ndarray:
     return with_strides(array, strides) if strides else np.array(array, order="C")
 
 
-def to_data(array: np.ndarray, dtype: str | None = None, device: str | None = None) -> Data:
-    """Describe an array to an adapter, which builds its tensor in `dtype` if that is given."""
+def to_data(
+    array: np.ndarray, dtype: str | None = None, device: str | None = None, bits: bool = False
+) -> Data:
+    """Describe an array to an adapter, which builds its tensor in `dtype` if that is given.
+
+    bfloat16 is held as float32, unless the adapter takes its `bits`.
+    """
     own = dtype_name(array.dtype)
-    held = "float32" if (dtype := dtype or own) == "bfloat16" else dtype
+    held = dtype = dtype or own
+    if (dtype == "bfloat16" and not bits) or dtype.startswith("float8"):
+        held = "float32"
+    elif dtype == "complex32":
+        held = "complex64"
     values = array if held == own else array.astype(held)
     return Data(values, dtype, strides_of(array), device)

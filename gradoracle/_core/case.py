@@ -67,6 +67,10 @@ class Case:
     precision: str | None = None
     strict: bool = False
     seed: int = 0
+    in_place: bool = True
+    """Whether a kernel may overwrite its arguments or what it saved, unknown to its framework."""
+    aliases: tuple[tuple[int, ...], ...] = ()
+    """Groups of positions at which the caller passed one and the same array."""
 
     def parts(self) -> list[Part]:
         """List every array that is compared, lowest order first."""

@@ -39,6 +39,26 @@ class Cause(StrEnum):
     REGION = "region"
     LAYOUT = "layout"
     INVALID_SUBGRADIENT = "invalid-subgradient"
+    MISSING_TERM = "missing-term"
+    MISSING_SUM = "missing-sum"
+    IGNORED_COTANGENT = "ignored-cotangent"
+    TRANSPOSED = "transposed"
+    SHIFTED = "shifted"
+    SPECIAL_VALUE = "special-value"
+    INPUT_RANGE = "input-range"
+    FORMULA = "formula"
+    GRAD_MODE = "grad-mode"
+    FROZEN_INPUT = "frozen-input"
+    UNUSED_OUTPUT = "unused-output"
+    ALIASING = "aliasing"
+    INTERLEAVING = "interleaving"
+    ACCUMULATION = "accumulation"
+    CHECKPOINT = "checkpoint"
+    COTANGENT_SCALE = "cotangent-scale"
+    BATCHING = "batching"
+    FORWARD_OVER_REVERSE = "forward-over-reverse"
+    IN_PLACE = "in-place"
+    NOT_REPEATABLE = "not-repeatable"
     UNKNOWN = "unknown"
 
 
@@ -86,7 +106,7 @@ class Finding(_PartResult):
     factor: float | None = None
     """For cause "scale", got / expected."""
     probe: str | None = None
-    """The extra cotangents under which it failed, if it passed under the main ones."""
+    """The way of calling under which it failed, if the plain call passed."""
     errors: tuple[tuple[int, float, float], ...] = field(default=(), repr=False)
     """(flat index, error, bound) for a sample of elements that includes the worst."""
 

@@ -6,12 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from gradoracle._candidate.probes import BROADCAST, STRIDED, VARIED, ZERO, Observed, Probe, dense
+from gradoracle._candidate.probes import BROADCAST, VARIED, ZERO, Observed, Probe, dense
 from gradoracle._candidate.runs import Runs
+from gradoracle._candidate.uses import Use, Way
 from gradoracle._core.answers import Answers, Expected, Target
 from gradoracle._core.case import Part
 from gradoracle._core.report import Cause, Check, Finding, Report, Verdict, worst
-from gradoracle._judge import coverage
+from gradoracle._judge import coverage, usage
 from gradoracle._judge.diagnose import Diagnosis, finding, shape_finding
 from gradoracle._judge.measure import Measurement, broken_ties
 from gradoracle.adapters.base import dtype_name
@@ -21,7 +22,10 @@ _ZERO_COTANGENT = Diagnosis(
     "not finite where a cotangent is 0; does the backward divide by it?",
 )
 _LAYOUT = Diagnosis(Cause.LAYOUT, "right only if the cotangent is contiguous in memory")
+_INPUT_LAYOUT = Diagnosis(Cause.LAYOUT, "right only if the inputs are contiguous in memory")
 _TIES = Diagnosis(Cause.INVALID_SUBGRADIENT, "the shares of tied elements do not add up")
+_CERTAIN = (Way.DIFFERENTIATED, Way.REPEATED)
+"""Uses that are plain calls, so that there is nothing to run apart."""
 
 
 def judge(
@@ -53,11 +57,13 @@ class _Judge:
     """Collects the checks, findings and notes of a candidate, one run at a time."""
 
     def __init__(self, runs: Runs, answers: Answers, relaxed: Callable[[], Answers | None]) -> None:
-        self.case, self.candidate, self.seen = runs.case, runs.candidate, runs.main
+        self.runs, self.case, self.candidate = runs, runs.case, runs.candidate
         self.answers, self.relax = answers, relaxed
         self.checks = {p: Check(**p._asdict(), verdict=Verdict.UNSUPPORTED) for p in runs.declined}
         self.findings: dict[Part, Finding] = {}
-        self.notes = list(runs.notes)
+        self.notes = [*runs.notes, *usage.dtype_notes(runs.candidate)]
+        self.passed: dict[tuple[Part, bool, int], np.ndarray | None] = {}
+        """The results that need no second look, by part, set of targets and identity."""
         if runs.outputs != self.case.outputs:
             first, what = self.case.parts()[0], "a number of floating outputs of"
             self.findings[first] = shape_finding(first, runs.outputs, self.case.outputs, what)
@@ -66,32 +72,96 @@ class _Judge:
     def relaxed(self) -> Answers | None:
         return self.relax()
 
-    def compare(self, observed: Observed, probe: Probe | None) -> None:
-        """Judge one run."""
-        expected, measured = probe.expected(self.answers) if probe else self.answers.main, {}
-        for part, got in observed.items():
-            shape = expected.targets[part].value.shape
-            if got is not None and got.shape != shape:
-                self.record(part, shape_finding(part, got.shape, shape))
-            elif not (probe and self.repeats(part, got, probe)):
-                measured[part] = self.measure(part, got, self.target(self.answers, part, probe))
-        for part, measurement in measured.items():
+    def compare(
+        self, observed: Observed, probe: Probe | None, targets: dict[Part, Target] | None = None
+    ) -> None:
+        """Judge one run. If a bundle of uses fails, find the use that fails alone."""
+        if probe and probe.has(Way.DIFFERENTIATED) and (what := usage.overwritten(self.candidate)):
+            self.in_place(what)
+        found = self.failures(observed, probe, targets)
+        if not found or not probe or not probe.uses:
+            return self.record(found)
+        if targets or (len(probe.uses) == 1 and probe.uses[0].way in _CERTAIN):
+            return self.record(found, probe.uses[0])
+        explained = not self.failures(observed, probe, lenient=True)
+        for results, single, _ in self.runs.apart(probe, self.notes):
+            assert single
+            alone = self.failures(results, single, lenient=True)
+            explained = explained or bool(alone)
+            if alone and single.has(Way.SHARED):
+                self.in_place("what it saved", alone)
+            elif single.uses or not single.name:
+                self.record(alone, (*single.uses, Use(Way.REPEATED))[0])
+            else:
+                self.record(alone)
+        if not explained:
+            self.record(found, probe.uses[0])
+
+    def failures(
+        self,
+        observed: Observed,
+        probe: Probe | None,
+        targets: dict[Part, Target] | None = None,
+        lenient: bool = False,
+    ) -> dict[Part, Finding]:
+        """Return a run's new findings. `lenient` allows for what its uses cost a correct kernel."""
+        expected = probe.expected(self.answers) if probe else self.answers.main
+        tied = expected.ties and not targets and not (probe and probe.zeroed is not None)
+        own, found, measured = bool(probe and probe.own_targets), {}, {}
+        keys = {part: (part, own and part.order > 0, id(got)) for part, got in observed.items()}
+        new = [part for part in observed if targets or not self.is_settled(keys[part], probe)]
+        if not new:
+            return {}
+        for part in observed if tied else new:
+            got, target = observed[part], (targets or {}).get(part)
+            target = target or self.target(self.answers, part, probe)
+            if got is not None and got.shape != target.value.shape:
+                found[part] = shape_finding(part, got.shape, target.value.shape)
+                continue
+            if lenient and probe:
+                target = usage.allowing(self.candidate, probe, part, expected) or target
+            measured[part] = measurement = self.measure(part, got, target)
             if not probe:
                 self.checks[part] = coverage.check(part, measurement)
-            elif probe.name == VARIED:
+            elif probe.name == VARIED and part.order and not lenient:
                 self.checks[part] = coverage.weakest(self.checks[part], part, measurement)
             self.note_nonfinite(part, measurement, probe)
             if not measurement.passes and not self.is_wrong(part):
-                self.fail(part, measurement, probe)
-        if not probe or probe.zeroed is None:
-            self.compare_ties(expected, measured, probe)
+                found[part] = self.fail(part, measurement, probe, bool(targets))
+        if tied and not found:
+            found = self.broken_ties(expected, measured, probe)
+        if not (lenient or targets or (probe and probe.zeroed is not None)):
+            self.passed.update({keys[p]: observed[p] for p in measured if p not in found})
+        return {part: new for part, new in found.items() if self.is_news(part, new, probe)}
 
-    def repeats(self, part: Part, got: np.ndarray | None, probe: Probe) -> bool:
-        """Whether a probe's result needs no judging: it is a correct zero, or the main run's."""
+    def is_settled(self, key: tuple[Part, bool, int], probe: Probe | None) -> bool:
+        """Whether a probe's result needs no judging: it is a correct zero, or was judged before."""
+        part, own, identity = key
+        if not probe:
+            return False
         if probe.zeroes(part):
-            return got is None
-        untied = probe.zeroed is not None or self.answers.main.ties is None
-        return not probe.own_targets and untied and got is self.seen[part]
+            return identity == id(None) or self.is_wrong(part)
+        main = not own and identity == id(self.runs.main[part])
+        return main or key in self.passed or self.is_wrong(part)
+
+    def is_news(self, part: Part, found: Finding, probe: Probe | None) -> bool:
+        """Whether a finding is worse than the part's last. A known cast also loses range."""
+        if part not in self.findings:
+            return True
+        scaled = probe and probe.has(Way.SCALED) and len(probe.uses) == 1
+        return found.verdict is Verdict.WRONG and not self.is_wrong(part) and not scaled
+
+    def in_place(self, what: str, found: dict[Part, Finding] | None = None) -> None:
+        """Report a write that the framework does not know of, as a note or as a failure."""
+        message = usage.OVERWRITES.format(what)
+        if self.case.in_place:
+            self.notes.append(f"{message}; in_place=False makes that a failure")
+            return
+        part = Part(1, "reverse", "input", self.case.wrt[0])
+        bare = Finding(**part._asdict(), verdict=Verdict.WRONG, cause=Cause.IN_PLACE, detail="")
+        detail = f"{message}; pass in_place=True if that is meant"
+        found = found or {part: bare}
+        self.record({p: replace(f, cause=Cause.IN_PLACE, detail=detail) for p, f in found.items()})
 
     def target(self, answers: Answers, part: Part, probe: Probe | None) -> Target:
         return probe.target(self.case, answers, part) if probe else answers.main.targets[part]
@@ -104,11 +174,14 @@ class _Judge:
     def is_wrong(self, part: Part) -> bool:
         return part in self.findings and self.findings[part].verdict is Verdict.WRONG
 
-    def record(self, part: Part, found: Finding) -> None:
-        if part not in self.findings or (
-            found.verdict is Verdict.WRONG and not self.is_wrong(part)
-        ):
-            self.findings[part] = found
+    def record(self, found: dict[Part, Finding], blamed: Use | None = None) -> None:
+        for part, new in found.items():
+            if blamed:
+                _, cause, detail = blamed.way.value
+                name = new.probe or str(blamed)
+                new = replace(new, cause=cause, detail=detail, factor=None, probe=name)
+            if self.is_news(part, new, None):
+                self.findings[part] = new
 
     def note_nonfinite(self, part: Part, measured: Measurement, probe: Probe | None) -> None:
         nan_ok = measured.target.may_be_nonfinite
@@ -122,16 +195,35 @@ class _Judge:
                 "singular or overflows; strict=True demands 0 at a singular point"
             )
 
-    def fail(self, part: Part, measured: Measurement, probe: Probe | None) -> None:
-        verdict, lower = Verdict.WRONG, self.relaxed
+    def fail(self, part: Part, measured: Measurement, probe: Probe | None, own: bool) -> Finding:
+        verdict, lower = Verdict.WRONG, None if own else self.relaxed
         if lower:
             again = replace(measured, target=self.target(lower, part, probe))
             # The wider bound must still check most elements, or passing it would mean nothing.
             if again.passes and (np.all(again.checked) or 2 * again.count > measured.count):
                 verdict = Verdict.IMPRECISE
-        known = self.cotangent_cause(part, measured, probe)
-        name = probe.name if probe else None
-        self.record(part, finding(self.case, part, measured, verdict, probe=name, known=known))
+        if probe and probe.uses:  # The use that fails alone will be the cause.
+            known: Diagnosis | None = Diagnosis(Cause.UNKNOWN, "")
+        else:
+            known = self.cotangent_cause(part, measured, probe) or self.input_cause(
+                part, measured, probe
+            )
+        name = probe.title if probe else None
+        return finding(self.case, part, measured, verdict, probe=name, known=known)
+
+    def input_cause(
+        self, part: Part, measured: Measurement, probe: Probe | None
+    ) -> Diagnosis | None:
+        """Blame the strides of the caller's inputs, if the failure goes away without them."""
+        strided = tuple(i for i, x in enumerate(self.case.inputs) if not x.flags.c_contiguous)
+        if not strided or part.mode == "forward" or not self.candidate.adapter.strided:
+            return None
+        uses = [Use(Way.INPUTS, "contiguous", strided)]
+        if part.order:
+            got = self.candidate.reverse((probe or self.case).cotangents[: part.order], uses)[part]
+        else:
+            got = self.candidate.values(uses)[part.output or 0]
+        return _INPUT_LAYOUT if self.measure(part, got, measured.target).passes else None
 
     def cotangent_cause(
         self, part: Part, measured: Measurement, probe: Probe | None
@@ -148,28 +240,24 @@ class _Judge:
             singular = not np.all(np.isfinite(self.answers.main.targets[part].value[nonfinite]))
             if singular or self.case.strict or got is None or np.all(np.isfinite(got[nonfinite])):
                 return _ZERO_COTANGENT
-        if probe and probe.name == STRIDED:
-            return _LAYOUT
         if (not probe or probe.name == BROADCAST) and not all(v.flags.c_contiguous for v in arrays):
             got = self.candidate.reverse(dense(cotangents))[part]
             return _LAYOUT if self.measure(part, got, measured.target).passes else None
         return None
 
-    def compare_ties(
+    def broken_ties(
         self, expected: Expected, measured: dict[Part, Measurement], probe: Probe | None
-    ) -> None:
-        parts = [Part(1, "reverse", "input", i) for i in self.case.wrt]
-        if not expected.ties or not all(p in measured and not self.is_wrong(p) for p in parts):
-            return
-        if not all(measured[part].passes for part in parts):
-            return
+    ) -> dict[Part, Finding]:
+        parts, found = [Part(1, "reverse", "input", i) for i in self.case.wrt], {}
+        if not expected.ties or not all(p in measured and measured[p].passes for p in parts):
+            return {}
         broken = broken_ties(expected.ties, [measured[p] for p in parts])
-        name = probe.name if probe else None
+        name = probe.title if probe else None
         for part in parts:
             size = measured[part].got.size
             own, broken = broken[broken < size], broken[broken >= size] - size
             if len(own):
-                found = finding(
+                found[part] = finding(
                     self.case,
                     part,
                     measured[part],
@@ -178,4 +266,4 @@ class _Judge:
                     known=_TIES,
                     tied=own,
                 )
-                self.record(part, found)
+        return found

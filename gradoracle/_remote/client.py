@@ -9,6 +9,7 @@ from typing import Any
 
 from gradoracle._remote.pool import Worker
 from gradoracle.adapters._load import adapter_source
+from gradoracle.adapters._training import Outcome, Usage
 from gradoracle.adapters.base import Adapter, Data, Job, Unsupported
 
 _WORKER = "gradoracle._remote.worker"
@@ -45,13 +46,20 @@ class Remote(Adapter):
         )
 
     def evaluate(self, job: Job) -> list[Data | None]:
+        return self._call("evaluate", self._fields(job), os.getcwd())
+
+    def train(self, job: Job, usage: Usage) -> list[Outcome]:
+        outcomes = self._call("train", self._fields(job), usage, os.getcwd())
+        return [Outcome(*fields) for fields in outcomes]
+
+    def _fields(self, job: Job) -> tuple[Any, ...]:
         functions = job.function if isinstance(job.function, tuple) else [job.function]
         if any(map(callable, functions)):
             raise TypeError(
                 f"a Python function cannot pass to {self.python}; put the candidate in a file, "
                 "and name it as candidate='file.py:function' or 'module:function'"
             )
-        return self._call("evaluate", tuple(job), os.getcwd())
+        return tuple(job)
 
     def notes(self) -> list[str]:
         return self._call("notes")
@@ -59,6 +67,7 @@ class Remote(Adapter):
     def _start(self) -> None:
         try:
             vars(self).update(self._worker.call(f"{_WORKER}:attributes", *self._which))
+            self.usages = frozenset(self.usages)
         except Exception as error:
             answered = self._worker.running
             self._worker.close()

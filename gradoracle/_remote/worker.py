@@ -40,15 +40,26 @@ def attributes(*which: Any) -> Any:
     """The attributes that `Remote` copies from the real adapter. `which` selects that adapter."""
     adapter, names = _adapter(*which), ("name", "device", "dtypes", "conjugate", "strided")
     found = {name: getattr(adapter, name) for name in names}
-    return {**found, "operators": dict.fromkeys(adapter.operators)}
+    return {**found, "operators": dict.fromkeys(adapter.operators), "usages": [*adapter.usages]}
 
 
-def evaluate(fields: Any, directory: str, *which: Any) -> Any:
+def _job(fields: Any, directory: str) -> Any:
     from gradoracle.adapters._load import load_candidate
     from gradoracle.adapters.base import Job
 
     os.chdir(directory)
-    return list(_adapter(*which).evaluate(Job(load_candidate(fields[0]), *fields[1:])))
+    return Job(load_candidate(fields[0]), *fields[1:])
+
+
+def evaluate(fields: Any, directory: str, *which: Any) -> Any:
+    return list(_adapter(*which).evaluate(_job(fields, directory)))
+
+
+def train(fields: Any, usage: Any, directory: str, *which: Any) -> Any:
+    from gradoracle.adapters._training import Step, Usage
+
+    steps = [Step(*step) for step in usage[0]]
+    return _adapter(*which).train(_job(fields, directory), Usage(steps, *usage[1:]))
 
 
 def notes(*which: Any) -> Any:

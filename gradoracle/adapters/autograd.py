@@ -13,6 +13,7 @@ import autograd.numpy as anp
 import numpy as np
 from autograd import builtins, make_jvp, make_vjp
 from autograd.extend import defvjp, primitive
+from autograd.tracer import getval
 
 from ._tables import (
     Operator,
@@ -201,6 +202,9 @@ class Autograd(Adapter):
 
     def data(self, array: Any) -> Data:
         return as_data(np.array(array))
+
+    def recorded(self, output: Any) -> Data:
+        return self.data(getval(output))
 
     def conj(self, array: Any) -> Any:
         return anp.conj(array)

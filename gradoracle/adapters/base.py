@@ -6,14 +6,16 @@ This file also runs in interpreters that have only Python 3.9, an old NumPy and 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from ._load import load_candidate, load_object
+from ._refusals import refusal
+from ._training import Outcome, Usage, train_by_evaluating
 
 Function = Callable[[list[Any]], list[Any]]
 
@@ -34,6 +36,8 @@ class Data(NamedTuple):
     """The layout, counted in elements. None is row-major."""
     device: str | None = None
     """None is the adapter's device."""
+    offset: int = 0
+    """Where the first element lies in its buffer. Only PyTorch's kernels can tell."""
 
     @property
     def floating(self) -> bool:
@@ -56,6 +60,8 @@ class Job(NamedTuple):
     """None for reverse mode. In forward mode, the input that the first order is taken along."""
     conjugate: bool = False
     """Whether complex gradients are wanted in PyTorch's convention rather than JAX's."""
+    mixed: bool = False
+    """Whether the last of `vectors` are tangents, for forward mode over reverse mode."""
 
 
 class Adapter:
@@ -74,6 +80,17 @@ class Adapter:
     """Whether `array` honours `Data.strides`."""
     declines: str | None = None
     """A regular expression for the framework's error messages that mean "not supported"."""
+    lacks_derivative: str | None = None
+    """The same for messages that mean so only above order 1 or in forward mode."""
+    usages: frozenset[str] = frozenset({"aliased", "frozen", "interleaved", "mixed", "unused"})
+    """The ways of calling that this adapter serves. With "bits", bfloat16 may come as 2 bytes."""
+
+    def __init_subclass__(cls) -> None:
+        # An inherited `train` would bypass the methods that a subclass replaces.
+        replaced = {"array", "data", "vjp", "evaluate", "_derive"} & set(vars(cls))
+        if replaced and "train" not in vars(cls):
+            cls.train, cls.raw = Adapter.train, Adapter.raw  # type: ignore[method-assign]
+            cls.usages &= Adapter.usages - ({"mixed"} if "evaluate" in replaced else set())
 
     def __init__(self, device: str | None = None) -> None:
         if device not in (None, "cpu"):
@@ -90,6 +107,14 @@ class Adapter:
     def data(self, array: Any) -> Data:
         """The elements of one of the framework's arrays."""
         raise NotImplementedError
+
+    def raw(self, array: Any) -> Data:
+        """As `data`, but bfloat16 may stay as its bits in uint16, which saves converting it."""
+        return self.data(array)
+
+    def recorded(self, output: Any) -> Data | None:
+        """The elements of an output that `vjp` has seen, or None if it is only a tracer."""
+        return None
 
     def is_floating(self, array: Any) -> bool:
         """Whether an output, which may be a tracer, is differentiated."""
@@ -128,6 +153,17 @@ class Adapter:
         Order 0 and forward mode give one array for each floating output. Reverse mode gives one
         for each of `wrt` and, from order 2, one more for each output's cotangent.
         """
+        with self._running(job) as job:
+            return [None if y is None else self.data(y) for y in self._derive(job)]
+
+    def train(self, job: Job, usage: Usage) -> list[Outcome]:
+        """Run the first order in the ways that `usages` lists, and return each step's outcome."""
+        loaded = load_candidate(job.function)
+        return train_by_evaluating(self, job._replace(function=loaded), usage)
+
+    @contextmanager
+    def _running(self, job: Job) -> Iterator[Job]:
+        """Load a job's function, enter its context, and turn a refusal into `Unsupported`."""
         job = job._replace(function=load_candidate(job.function))
         for x in job.inputs:
             if x.floating and x.dtype not in self.dtypes:
@@ -136,28 +172,34 @@ class Adapter:
             raise Unsupported(f"{self.name} has no operator for {job.function}")
         try:
             with self.context(job):
-                return [None if y is None else self.data(y) for y in self._derive(job)]
+                yield job
         except Exception as error:
-            if self.declines and (found := re.search(self.declines, text := str(error))):
-                line = text[text.rfind("\n", 0, found.start()) + 1 :].strip().splitlines()[0]
-                # Without a logger's time of day, so that the same call gives the same report.
-                raise Unsupported(re.sub(r"\[\d\d:\d\d:\d\d\] ", "", line)) from error
+            if reason := refusal(self, job, error):
+                raise Unsupported(reason) from error
             raise
 
-    def _derive(self, job: Job) -> Sequence[Any]:
+    def _caller(self, job: Job) -> Callable[[Sequence[Any]], list[Any]]:
+        """A job's function, from a list of all inputs to a list of all outputs."""
         call = self.operators[job.function] if isinstance(job.function, str) else job.function
-        inputs = [self.array(x) for x in job.inputs]
-        vectors = [[self.array(v) for v in entry] for entry in job.vectors]
 
-        def function(varied: list[Any]) -> list[Any]:
-            given = dict(zip(job.wrt, varied))
-            result = call(*(given.get(i, x) for i, x in enumerate(inputs)), **job.params)
-            if not (leaves := _leaves(result)):
+        def outputs(inputs: Sequence[Any]) -> list[Any]:
+            if not (leaves := _leaves(result := call(*inputs, **job.params))):
                 raise TypeError(
                     f"the candidate returned {type(result).__name__}, not an array; "
                     "for a torch.autograd.Function, pass its .apply"
                 )
-            return [y for y in leaves if self.is_floating(y)]
+            return leaves
+
+        return outputs
+
+    def _derive(self, job: Job) -> Sequence[Any]:
+        call, inputs = self._caller(job), [self.array(x) for x in job.inputs]
+        vectors = [[self.array(v) for v in entry] for entry in job.vectors]
+
+        def function(varied: list[Any]) -> list[Any]:
+            given = dict(zip(job.wrt, varied))
+            outputs = call([given.get(i, x) for i, x in enumerate(inputs)])
+            return [y for y in outputs if self.is_floating(y)]
 
         varied = [inputs[i] for i in job.wrt]
         if not vectors:
@@ -184,6 +226,11 @@ class Adapter:
             ]
 
         nested = len(vectors) < len(job.vectors)
+        if job.mixed and not nested:
+            heads = primals[count:]
+            return list(
+                self.jvp(lambda x: previous_order(x + heads), primals[:count], vectors[-1], False)
+            )
         if len(vectors) == 1:
             return to_convention(
                 self.vjp(function, primals[:count], to_convention(primals[count:]), nested)

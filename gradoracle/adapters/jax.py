@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import jax
@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._jax_operators import OPERATORS
-from .base import Adapter, Data, Function, Job, as_data
+from ._training import Outcome, Step, Usage, decoy, scaled, with_aliases
+from .base import Adapter, Data, Function, Job, as_data, dtype_name
 
 
 def find_device(name: str, user: str = "JAX") -> Any:
@@ -24,6 +25,15 @@ def find_device(name: str, user: str = "JAX") -> Any:
         raise ValueError(f"{user} cannot use the device {name!r}{cure} ({error})") from None
 
 
+def _as_bits(data: Data) -> Data:
+    return data._replace(values=data.values.view(np.uint16)) if data.dtype == "bfloat16" else data
+
+
+def _as_numbers(data: Data) -> Data:
+    bits = data.dtype == "bfloat16" and data.values.itemsize == 2
+    return data._replace(values=data.values.view(jnp.bfloat16)) if bits else data
+
+
 class Jax(Adapter):
     name = "jax"
     operators = OPERATORS
@@ -33,22 +43,76 @@ class Jax(Adapter):
         r"|can't apply forward-mode autodiff|Reverse-mode differentiation does not work"
         r"|is not supported, see docstring|gradient with respect to .* not supported"
     )
+    lacks_derivative = (
+        r"callbacks do not support (JVP|transpose)|FFI call to .* cannot be differentiated"
+        r"|Transpose rule .* not implemented|Linearization failed to produce known values"
+        r"|pallas_call's \w*(jvp|transpose|linearize)\w*"
+    )
+    usages = Adapter.usages | {"batched", "bits", "shared"}
 
     def __init__(self, device: str | None = None) -> None:
         self.device = device
         find_device(device or "cpu")
 
     def array(self, data: Data) -> Any:
-        values = np.array(data.values, jnp.bfloat16 if data.dtype == "bfloat16" else data.dtype)
+        dtype = jnp.bfloat16 if data.dtype == "bfloat16" else data.dtype
+        values = np.array(_as_numbers(data).values, dtype)
         return jax.device_put(values, find_device(data.device or self.device or "cpu"))
 
     def data(self, array: Any) -> Data:
+        data = self._read(array)
+        return as_data(data.values, data.device)
+
+    def raw(self, array: Any) -> Data:
+        return _as_bits(self._read(array))
+
+    def _read(self, array: Any) -> Data:
         values, device = np.asarray(array), None
         if isinstance(array, jax.Array):
             found = min(array.devices(), key=lambda device: device.id)
             platform = "cuda" if found.platform == "gpu" else found.platform
             device = f"{platform}:{jax.devices(found.platform).index(found)}"
-        return as_data(values, device)
+        return Data(values, dtype_name(values.dtype), None, device)
+
+    def train(self, job: Job, usage: Usage) -> list[Outcome]:
+        with self._running(job) as job:
+            call, inputs = self._caller(job), [self.array(x) for x in job.inputs]
+            if not usage.steps:
+                return [Outcome(list(map(self.raw, call(inputs))))]
+            used = [v is not None for v in usage.steps[0].cotangents]
+
+            def linearize(inputs: list[Any]) -> Any:
+                def function(varied: list[Any]) -> list[Any]:
+                    given = dict(zip(job.wrt, varied))
+                    arrays = [given.get(i, x) for i, x in enumerate(inputs)]
+                    outputs = filter(self.is_floating, call(with_aliases(arrays, usage.aliased)))
+                    return [y for y, wanted in zip(outputs, used) if wanted]
+
+                return jax.vjp(function, [inputs[i] for i in job.wrt])
+
+            outputs, pull = linearize(inputs)
+            outcomes = []
+            for step in usage.steps:
+                if step.interleaved:
+                    with suppress(Exception):  # These may be outside the kernel's domain.
+                        linearize([self.array(decoy(_as_numbers(x))) for x in job.inputs])
+                outcomes += self._pull(pull, outputs, step)
+            return outcomes
+
+    def _pull(self, pull: Any, outputs: list[Any], step: Step) -> list[Outcome]:
+        # NumPy does the scaling, since JAX would compile it for every new shape.
+        def read(values: Any, factor: float) -> Data:
+            return _as_bits(scaled(self._read(values), factor))
+
+        vectors = [scaled(_as_numbers(v), step.scale) for v in step.cotangents if v is not None]
+        if step.batched:
+            vectors = [v._replace(values=np.stack([v.values, -v.values])) for v in vectors]
+        arrays = [self.array(v).astype(y.dtype) for y, v in zip(outputs, vectors)]
+        if step.batched:
+            rows = list(map(np.asarray, jax.vmap(pull)(arrays)[0]))
+            return [Outcome((), [read(g[k], 1 - 2 * k) for g in rows]) for k in range(2)]
+        values = [self.raw(y) for y in outputs if step.values]
+        return [Outcome(values, [read(g, 1 / step.scale) for g in pull(arrays)[0]])]
 
     @contextmanager
     def context(self, job: Job) -> Iterator[None]:

@@ -298,6 +298,9 @@ class Mlx(Adapter):
             values = np.asarray(values.astype(np.uint32) << np.uint32(16)).view(np.float32)
         return Data(values, dtype, None if dense else strides)
 
+    def recorded(self, output: Any) -> Data:
+        return self.data(output)
+
     def context(self, job: Job) -> AbstractContextManager[Any]:
         return nullcontext() if self._place is None else mx.stream(self._place)
 

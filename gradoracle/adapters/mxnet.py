@@ -408,6 +408,9 @@ class Mxnet(Adapter):
         with mx.np_shape():
             return as_data(array.asnumpy())
 
+    def recorded(self, output: Any) -> Data:
+        return self.data(output)
+
     @contextmanager
     def context(self, job: Job) -> Iterator[None]:
         try:

@@ -7,11 +7,13 @@ The cotangent is a tuple if there are several floating outputs.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ._load import load_candidate
+from ._training import Outcome, Usage, same_bits, scaled
 from .base import Adapter, Data, Job, Unsupported, as_data, as_numpy
 
 _PAIR = "candidate=(forward, backward)"
@@ -22,6 +24,7 @@ class Numpy(Adapter):
     dtypes = (*Adapter.dtypes, "complex64", "complex128")
     conjugate = True
     strided = True
+    usages = frozenset()
 
     def array(self, data: Data) -> Any:
         try:
@@ -34,27 +37,48 @@ class Numpy(Adapter):
         return as_data(np.array(array, order="C"))  # A copy: a kernel may reuse its buffer.
 
     def evaluate(self, job: Job) -> list[Data | None]:
-        pair = load_candidate(job.function)
-        if isinstance(pair, str):
-            raise Unsupported(f"NumPy has no gradients of its own; pass {_PAIR}")
-        if not (isinstance(pair, tuple) and len(pair) == 2 and all(map(callable, pair))):
-            raise TypeError(f"the numpy adapter needs two functions, {_PAIR}, not {pair!r}")
+        forward, backward = _pair(job)
         if job.vectors and job.forward is not None:
             raise Unsupported("a forward and backward pair has no forward mode")
         if len(job.vectors) > 1:
             raise Unsupported("a forward and backward pair gives the first order only")
-        inputs = [self.array(x) for x in job.inputs]
         if job.vectors:
-            return self._backward(pair[1], inputs, job)
-        outputs = [self._read(y, "forward") for y in _as_list(pair[0](*inputs, **job.params))]
-        return [y for y in outputs if y.floating]
+            return self._backward(backward, job, [])
+        return [y for y in self._values(forward, job, []) if y.floating]
 
-    def _backward(self, backward: Any, inputs: list[Any], job: Job) -> list[Data | None]:
+    def train(self, job: Job, usage: Usage) -> list[Outcome]:
+        forward, backward = _pair(job)
+        given: list[tuple[str, int, Data, Any]] = []
+        values = self._values(forward, job, given)
+        if not usage.steps:
+            return [Outcome(values)]
+        (step,) = usage.steps
+        job = job._replace(vectors=[[scaled(v, step.scale) for v in step.cotangents]])
+        gradients = [scaled(g, 1 / step.scale) for g in self._backward(backward, job, given)]
+        written = [
+            (kind, k)
+            for kind, k, data, array in given
+            if usage.watched and not same_bits(as_data(array).values, data.values)
+        ]
+        return [Outcome([y for y in values if y.floating and step.values], gradients, written)]
+
+    def _arguments(self, kind: str, arrays: Sequence[Data], given: list[Any]) -> list[Any]:
+        """Make a kernel's arguments, and list them in `given` to be checked for writes."""
+        made = list(map(self.array, arrays))
+        given += [(kind, k, *pair) for k, pair in enumerate(zip(arrays, made))]
+        return made
+
+    def _values(self, forward: Any, job: Job, given: list[Any]) -> list[Data]:
+        result = forward(*self._arguments("input", job.inputs, given), **job.params)
+        return [self._read(y, "forward") for y in _as_list(result)]
+
+    def _backward(self, backward: Any, job: Job, given: list[Any]) -> list[Data | None]:
         def convert(data: Data) -> Data:
             same = job.conjugate == self.conjugate or "complex" not in data.dtype
             return data if same else data._replace(values=np.asarray(data.values.conj()))
 
-        heads = tuple(self.array(convert(v)) for v in job.vectors[0])
+        inputs = self._arguments("input", job.inputs, given)
+        heads = tuple(self._arguments("cotangent", list(map(convert, job.vectors[0])), given))
         result = backward(heads[0] if len(heads) == 1 else heads, *inputs, **job.params)
         gradients = _as_list(result)
         if len(gradients) != len(inputs):
@@ -70,6 +94,15 @@ class Numpy(Adapter):
         if data.values.dtype.kind not in "biufc":
             raise TypeError(f"{source} must return NumPy arrays, not {type(result).__name__}")
         return data
+
+
+def _pair(job: Job) -> tuple[Any, Any]:
+    pair = load_candidate(job.function)
+    if isinstance(pair, str):
+        raise Unsupported(f"NumPy has no gradients of its own; pass {_PAIR}")
+    if not (isinstance(pair, tuple) and len(pair) == 2 and all(map(callable, pair))):
+        raise TypeError(f"the numpy adapter needs two functions, {_PAIR}, not {pair!r}")
+    return pair
 
 
 def _as_list(result: Any) -> list[Any]:

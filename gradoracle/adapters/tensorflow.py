@@ -461,6 +461,9 @@ class Tensorflow(Adapter):
     def data(self, array: Any) -> Data:
         return as_data(np.asarray(_dense(array).numpy()))
 
+    def recorded(self, output: Any) -> Data:
+        return self.data(output)
+
     def conj(self, array: Any) -> Any:
         return math.conj(array)
 

@@ -283,6 +283,9 @@ class Tinygrad(Adapter):
         dtype = _NAMES.get(array.dtype, array.dtype.name if array.dtype in dtypes.fp8s else None)
         return Data(values, dtype or values.dtype.name, None, device)
 
+    def recorded(self, output: Any) -> Data:
+        return self.data(output)
+
     def is_floating(self, array: Any) -> bool:
         return array.is_floating_point()
 

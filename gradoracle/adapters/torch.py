@@ -12,41 +12,14 @@ import torch
 from torch.autograd import forward_ad
 
 from ._torch_operators import OPERATORS
-from .base import Adapter, Data, Function, Job, Unsupported, storage
+from ._torch_training import REENTRANT, nodes, train, writable
+from ._training import Outcome, Usage
+from .base import Adapter, Data, Function, Job, Unsupported
 
 _DUAL_LEVEL = threading.RLock()  # Forward-mode AD has one level for the whole process.
-
-
-class _WritableAlias(torch.autograd.Function):
-    """An identity whose result is neither a leaf nor a view, so a kernel may modify it in place.
-
-    It shares memory with its input. That is safe because each job uses its own arrays only once.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Any) -> Any:
-        return x.resolve_conj().data
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
-        return grad
-
-
-def _writable(x: Any) -> Any:
-    """A tensor that a kernel may modify in place. For small ones a copy is the cheaper way."""
-    return x.clone() if x.numel() <= 2**14 and x.is_contiguous() else _WritableAlias.apply(x)
-
-
-def _refuses_to_differentiate(outputs: list[Any]) -> bool:
-    """Whether a backward is `once_differentiable`, which would look like a zero gradient."""
-    nodes, seen = [y.grad_fn for y in outputs], set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            if node.name() == "torch::autograd::Error":
-                return True
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-    return False
+_OWN_DTYPES = {torch.float16: "float16", torch.float32: "float32", torch.float64: "float64"}
+_NO_BACKWARD = ("torch::autograd::Error", "torch::autograd::WarnNotImplemented")
+"""The nodes of a `once_differentiable` backward, and of an operator that has no derivative."""
 
 
 class Torch(Adapter):
@@ -63,6 +36,11 @@ class Torch(Adapter):
         r"|is not differentiable with respect to argument|tensor must be either float or double"
         r"|Expected both inputs to be Half, Float or Double|of float, double, cfloat or cdouble"
     )
+    lacks_derivative = (
+        rf"no autograd formula was registered|Can't call numpy\(\) on Tensor that|{REENTRANT}"
+        r"|Cannot access data pointer of Tensor that doesn't have storage"
+    )
+    usages = Adapter.usages | {"accumulated", "batched", "bits", "checkpointed", "offset", "shared"}
 
     def __init__(self, device: str | None = None) -> None:
         self.device = device
@@ -73,25 +51,56 @@ class Torch(Adapter):
             raise ValueError(f"PyTorch cannot use the device {device!r}: {error}") from None
 
     def array(self, data: Data) -> Any:
-        values = storage(data) if data.strides else data.values
+        values, dtype = data.values, getattr(torch, data.dtype)
+        if data.strides and 0 in data.strides:  # A broadcast holds each element once.
+            values = values[tuple(slice(None if stride else 1) for stride in data.strides)]
         if not (values.flags.c_contiguous and values.flags.writeable and values.size > 1):
             values = np.array(values, order="C")
+        if data.dtype == "bfloat16" and values.itemsize == 2:
+            tensor = torch.from_numpy(values.view(np.int16)).view(dtype)
+        else:
+            tensor = torch.from_numpy(values)
         # In PyTorch's own memory, which kernels may take to be aligned, and may free.
-        tensor, dtype = torch.from_numpy(values), getattr(torch, data.dtype)
         device = data.device or self.device or "cpu"
-        stays = device == "cpu" and tensor.dtype == dtype
-        tensor = tensor.clone() if stays else tensor.to(device, dtype, copy=True)
-        return tensor.as_strided(data.values.shape, data.strides) if data.strides else tensor
+        if not (data.strides or data.offset) or not values.size:
+            stays = device == "cpu" and tensor.dtype == dtype
+            return tensor.clone() if stays else tensor.to(device, dtype, copy=True)
+        # As in `storage`, a kernel that ignores the layout reads other numbers, and stays inside.
+        shape, strides, size = data.values.shape, data.strides or tensor.stride(), data.values.size
+        span = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides))
+        buffer = torch.empty(data.offset + max(span, size), dtype=dtype, device=device)
+        if data.offset or span != values.size or span < size:
+            buffer.fill_(3 if data.floating else 0)
+        buffer.as_strided(values.shape, strides, data.offset).copy_(tensor)
+        return buffer.as_strided(shape, strides, data.offset).data
 
     def data(self, array: Any) -> Data:
+        return self._read(array, bits=False)
+
+    def raw(self, array: Any) -> Data:
+        return self._read(array, bits=True)
+
+    def _read(self, array: Any, bits: bool) -> Data:
         tensor = array if array.layout == torch.strided else array.detach().to_dense()
+        strides = None if tensor.is_contiguous() else tensor.stride()
+        dtype = _OWN_DTYPES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
+        device = "cpu" if array.is_cpu else str(array.device)
+        if bits and tensor.dtype == torch.bfloat16:
+            values = tensor.detach().resolve_neg().view(torch.int16).numpy(force=True)
+            return Data(values.view(np.uint16), dtype, strides, device)
         if tensor.dtype == torch.complex32:
             tensor = tensor.to(torch.complex64)
-        strides = None if tensor.is_contiguous() else tensor.stride()
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        if dtype not in ("float16", "float32", "float64") and tensor.is_floating_point():
+        elif tensor.dtype not in _OWN_DTYPES and tensor.is_floating_point():
             tensor = tensor.float()
-        return Data(tensor.numpy(force=True), dtype, strides, str(array.device))
+        return Data(tensor.numpy(force=True), dtype, strides, device)
+
+    def is_floating(self, array: Any) -> bool:
+        known = isinstance(array, torch.Tensor) and array.is_floating_point()
+        return known or super().is_floating(array)
+
+    def train(self, job: Job, usage: Usage) -> list[Outcome]:
+        with self._running(job) as job:
+            return train(self, job, usage)
 
     def context(self, job: Job) -> AbstractContextManager[Any]:
         # Leaving inference mode enables gradients too.
@@ -101,14 +110,17 @@ class Torch(Adapter):
     def vjp(
         self, function: Function, primals: list[Any], cotangents: list[Any], nested: bool
     ) -> Sequence[Any]:
-        primals = [x if nested else x.requires_grad_() for x in primals]
-        outputs = function(list(map(_writable, primals)))
-        if _refuses_to_differentiate(outputs):
-            raise Unsupported("the backward is marked once_differentiable")
+        primals = [x if x.requires_grad else x.requires_grad_() for x in primals]
+        outputs = function(list(map(writable, primals)))
+        # Either would look like a zero gradient.
+        if any(node.name() in _NO_BACKWARD for node in nodes(outputs)):
+            raise Unsupported(
+                "the backward is once_differentiable, or calls an operator without autograd"
+            )
         pairs = [(y, v) for y, v in zip(outputs, cotangents) if y.requires_grad]
         if not pairs:
             return [None] * len(primals)
-        ys, vs = zip(*((y, _writable(v) if nested else v) for y, v in pairs))
+        ys, vs = zip(*((y, writable(v) if nested else v) for y, v in pairs))
         return torch.autograd.grad(ys, primals, vs, create_graph=nested, allow_unused=True)
 
     def jvp(

@@ -61,7 +61,7 @@ def test_a_kernel_may_write_into_its_arguments():
     x = X.copy()
     report = compare("sin", [x], candidate=(lambda x: np.sin(x, out=x), backward))
     assert report.ok
-    assert not report.notes
+    assert "overwrites input 0 and the cotangent of output 0 without" in report.notes[0]
     np.testing.assert_array_equal(x, X)
 
 
@@ -82,8 +82,9 @@ def test_inputs_keep_their_strides():
         return np.lib.stride_tricks.as_strided(x, x.shape, np.empty_like(x, order="C").strides)
 
     pair = (np.sin, lambda v, x: v * np.cos(as_if_contiguous(x)))
-    assert compare("sin", [X], candidate=pair).ok
-    assert compare("sin", [X.T], candidate=pair).verdict == "wrong"
+    for x, probed in (X, True), (X.T, False):
+        (finding,) = compare("sin", [x], candidate=pair).findings
+        assert finding.cause == "layout" and bool(finding.probe) == probed
 
 
 def test_python_numbers_count_as_arrays():

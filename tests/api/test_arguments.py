@@ -49,7 +49,6 @@ FORMS = {
     "a Parameter": lambda: [torch.nn.Parameter(torch.tensor(GRID))],
     "a non-leaf": lambda: [torch.tensor(GRID, requires_grad=True) * 2],
     "an expanded tensor": lambda: [torch.tensor(GRID[0]).bfloat16().expand(4, 3)],
-    "a sparse tensor": lambda: [torch.tensor(GRID).to_sparse()],
     "an inference tensor": lambda: [made_in_inference_mode()],
     "a JAX array": lambda: [jnp.asarray(GRID, jnp.bfloat16)],
     "NaN and infinity": lambda: [[0.5, 1.0, 2.0, np.nan, np.inf]],
@@ -135,16 +134,16 @@ def test_wrt_is_a_position_in_inputs():
 
 
 def test_the_candidate_gets_copies_with_the_same_strides():
-    x, seen = torch.tensor(GRID).T[::2], set()
+    x, seen = torch.tensor(GRID).T[::2], []
     v = torch.ones(2, 2, dtype=torch.float64)
     before = x.clone()
 
     def destructive(x):
-        seen.add(x.stride())
+        seen.append(x.stride())
         return kernel(torch.clone, lambda grad, *_: grad.mul_(1))(x.exp_())
 
     assert compare("exp", [x], candidate=destructive, cotangents=[v])
-    assert seen == {x.stride()} and torch.equal(x, before) and v.eq(1).all()
+    assert seen[:2] == [x.stride()] * 2 and torch.equal(x, before) and v.eq(1).all()
     assert x.grad is None and not x.requires_grad
 
 

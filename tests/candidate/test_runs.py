@@ -97,7 +97,8 @@ def test_a_kernel_gets_memory_that_is_aligned_and_that_it_may_free(size):
         return gradient
 
     report = compare("sin", [points(size)], candidate=kernel(torch.sin, backward))
-    assert report.ok and not report.notes
+    assert report.ok and [note for note in report.notes if "overwrites input 0" in note]
+    assert len(report.notes) == 1
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -1,0 +1,113 @@
+"""The ways in which training calls a kernel, none of which may change its gradients."""
+
+from enum import Enum
+from itertools import accumulate
+from operator import mul
+from typing import NamedTuple
+
+from gradoracle._core.report import Cause
+from gradoracle.adapters.base import Data
+
+# Both keep the alignment that kernels may rely on, since a misaligned load ends a CUDA context.
+_OFFSET, _PADDING = 128, 8
+
+
+class Way(Enum):
+    """A kind of call. Its value holds its name, and the cause and advice if it alone fails."""
+
+    INPUTS = ("{how} input{s} {positions}", Cause.LAYOUT, "wrong for an input laid out like this")
+    COTANGENTS = ("{how} cotangents", Cause.LAYOUT, "wrong for a cotangent laid out like this")
+    DIFFERENTIATED = (
+        "differentiation",
+        Cause.GRAD_MODE,
+        "the value is right only while no gradient is recorded",
+    )
+    FROZEN = (
+        "all frozen but input{s} {positions}",
+        Cause.FROZEN_INPUT,
+        "right only if the other inputs need gradients too; check needs_input_grad",
+    )
+    UNUSED = (
+        "a loss that uses only output{s} {positions}",
+        Cause.UNUSED_OUTPUT,
+        "the gradient differs from that under zero cotangents for the other outputs",
+    )
+    ALIASED = (
+        "one array as inputs {positions}",
+        Cause.ALIASING,
+        "the gradient is not the sum of those for separate copies",
+    )
+    INTERLEAVED = (
+        "another forward pass before the backward pass",
+        Cause.INTERLEAVING,
+        "calls share state; does the forward keep something in a global or a reused buffer?",
+    )
+    ACCUMULATED = (
+        "accumulation into .grad over two steps",
+        Cause.ACCUMULATION,
+        ".grad took over memory that the kernel uses again, or that another gradient shares",
+    )
+    CHECKPOINTED = (
+        "a reentrant checkpoint",
+        Cause.CHECKPOINT,
+        "wrong if the forward first runs without gradients, and again inside the backward pass",
+    )
+    SCALED = (
+        "cotangents scaled by 2**{how}",
+        Cause.COTANGENT_SCALE,
+        "not proportional to the cotangent; look for a cast to float16, a clamp or an epsilon",
+    )
+    BATCHED = (
+        "batched cotangents",
+        Cause.BATCHING,
+        "the backward is wrong under vmap, which Jacobians and per-sample gradients use",
+    )
+    MIXED = (
+        "forward mode over reverse mode",
+        Cause.FORWARD_OVER_REVERSE,
+        "the forward derivative of the backward pass is wrong",
+    )
+    SHARED = (
+        "a second backward pass",
+        Cause.IN_PLACE,
+        "the backward overwrites what the forward saved",
+    )
+    REPEATED = (
+        "a repeated call",
+        Cause.NOT_REPEATABLE,
+        "the first call was right; is a buffer not cleared, or is there a race?",
+    )
+
+
+class Use(NamedTuple):
+    """One departure from the plain call."""
+
+    way: Way
+    how: str = ""
+    """A layout's name, a scale's exponent, or "copies" for equal arrays in place of aliases."""
+    positions: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        positions, s = ", ".join(map(str, self.positions)), "s" * (len(self.positions) > 1)
+        return self.way.value[0].format(how=self.how, positions=positions, s=s)
+
+
+def laid_out(data: Data, layout: str) -> Data:
+    """Give an array the strides and the offset of a named layout."""
+    shape, offset = list(data.values.shape), _OFFSET * (layout in ("offset", "row-padded"))
+    axes, step = list(range(len(shape))), 1
+    long = [axis for axis in axes if shape[axis] > 1]
+    if not long or not data.values.size or layout in ("contiguous", "offset"):
+        return data._replace(strides=None, offset=offset)
+    if layout == "row-padded":
+        shape[-1] += _PADDING * (len(shape) > 1)
+    elif layout == "strided" or len(long) == 1:
+        axes, step = axes[::-1], 2
+    elif layout == "permuted" and len(long) > 2:  # As attention's heads and tokens often are.
+        axes[long[-3]], axes[long[-2]] = long[-2], long[-3]
+    elif len(long) == 4:  # Channels last.
+        axes.append(axes.pop(long[1]))
+    else:
+        axes[long[-2]], axes[long[-1]] = long[-1], long[-2]
+    strides = dict(zip(axes[::-1], accumulate((shape[k] for k in axes[::-1]), mul, initial=step)))
+    return data._replace(strides=tuple(strides[k] for k in range(len(shape))), offset=offset)

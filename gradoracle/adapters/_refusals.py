@@ -1,0 +1,46 @@
+"""Tell a framework's "not supported" from a bug in the kernel that it runs."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .base import Adapter, Job
+
+_ABOUT_A_DTYPE = re.compile(
+    r"not implemented for '|[Uu]nsupported (dtype|data type)|does not accept dtype|Low precision"
+    r"|for complex|support complex|float or double|Float or Double|cfloat or cdouble"
+    r"|not supported for the input types|list of allowed values|Could not find device for node"
+)
+_NAMES_AN_INTEGER = re.compile(
+    r"(for '|type:? |T=DT_|attr 'T' of )(torch\.)?(u?int|long|short|char|byte|bool)", re.IGNORECASE
+)
+
+
+def refusal(adapter: Adapter, job: Job, error: Exception) -> str | None:
+    """Return the framework's reason if an exception means "not supported", or else None."""
+    text, patterns = str(error), [adapter.declines]
+    if len(job.vectors) > 1 or job.forward is not None:
+        patterns.append(adapter.lacks_derivative)
+        # Pallas has no one message for a kernel that it cannot differentiate.
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_code.co_name.startswith("_pallas_call_"):
+                text += f"\npallas_call's {frame.f_code.co_name} cannot differentiate the kernel"
+    for pattern in patterns:
+        if pattern and (found := re.search(pattern, text)):
+            line = text[text.rfind("\n", 0, found.start()) + 1 :].strip().splitlines()[0]
+            if not _is_the_kernels_own_dtype(job, line):
+                # Without a logger's time of day, so that the same call gives the same report.
+                return re.sub(r"\[\d\d:\d\d:\d\d\] ", "", line)
+    return None
+
+
+def _is_the_kernels_own_dtype(job: Job, line: str) -> bool:
+    """Whether a user's kernel is refused a dtype that it chose itself, and was not given."""
+    if isinstance(job.function, str) or not _ABOUT_A_DTYPE.search(line):
+        return False
+    usual = all(x.dtype in ("float32", "float64") for x in job.inputs if x.floating)
+    unusual = re.search(r"half|float16|complex|low precision", line, re.IGNORECASE)
+    return bool(_NAMES_AN_INTEGER.search(line) or (usual and unusual))

@@ -1,0 +1,252 @@
+"""Call a PyTorch kernel as training does, with several backward passes through one graph."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
+
+from ._training import DECOY_FACTOR, Outcome, Step, Usage, same_bits, with_aliases
+from .base import Adapter, Data, Job
+
+REENTRANT = r"compatible with \.grad\(\)"
+"""How a reentrant checkpoint refuses every backward pass but a plain `backward()`."""
+
+
+class _WritableAlias(torch.autograd.Function):
+    """An identity whose result is neither a leaf nor a view, so a kernel may modify it in place.
+
+    It shares memory with its input, which is rebuilt before it is used for another forward pass.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        return x.resolve_conj().data
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        return grad
+
+
+def writable(x: Any) -> Any:
+    """A tensor that a kernel may modify in place. For small ones a copy is the cheaper way."""
+    plain = x.numel() <= 2**14 and x.is_contiguous() and not x.storage_offset()
+    dual = not plain and forward_ad.unpack_dual(x).tangent is not None
+    return x.clone() if plain or dual else _WritableAlias.apply(x)
+
+
+def nodes(outputs: Sequence[Any]) -> Iterator[Any]:
+    """Yield every node of the outputs' autograd graph."""
+    stack, seen = [y.grad_fn for y in outputs], set()
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            stack += [following for following, _ in node.next_functions]
+
+
+def _is_freed(x: Any) -> bool:
+    dense = type(x) is torch.Tensor and x.layout == torch.strided
+    return dense and x.numel() > 0 and not x.untyped_storage().nbytes()
+
+
+def _is_custom(node: Any) -> bool:
+    """Whether a node's backward is a user's, in Python or in C++, rather than PyTorch's own."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+
+
+def _frees_what_it_saved(outputs: Sequence[Any]) -> bool:
+    """Whether a second backward pass would read freed memory, which could end the process."""
+    for node in nodes(outputs):
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            with suppress(RuntimeError):  # Then the second backward pass raises the same error.
+                if any(map(_is_freed, [*vars(node).values(), *node.saved_tensors])):
+                    return True
+    return False
+
+
+class _Leaves(torch.overrides.TorchFunctionMode):
+    """Sets aside the `.grad` of the kernel's own parameters, which a plain `backward()` changes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kept: dict[int, tuple[Any, Any]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.keep(tree_leaves((args, kwargs)))
+        return func(*args, **(kwargs or {}))
+
+    def keep(self, tensors: Sequence[Any]) -> None:
+        for x in tensors:
+            if torch.is_tensor(x) and x.is_leaf and x.requires_grad and id(x) not in self.kept:
+                self.kept[id(x)], x.grad = (x, x.grad), None
+
+    def restore(self) -> None:
+        for x, grad in self.kept.values():
+            x.grad = grad
+
+
+class _Checkpoint(torch.autograd.Function):
+    """A reentrant checkpoint. Unlike PyTorch's, it leaves the `.grad` of other tensors alone."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Any], pull: Callable[..., Any], *inputs: Any) -> Any:
+        ctx.run, ctx.pull, ctx.inputs = run, pull, inputs
+        return tuple(run(inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        inputs = [x.detach().requires_grad_(x.requires_grad) for x in ctx.inputs]
+        with torch.enable_grad():
+            outputs = ctx.run(inputs)
+        found = iter(ctx.pull(outputs, cotangents, [x for x in inputs if x.requires_grad]))
+        return None, None, *(next(found) if x.requires_grad else None for x in inputs)
+
+
+class _Session:
+    """The steps of one request. With `others`, every backward pass is a plain `backward()`."""
+
+    def __init__(self, adapter: Adapter, job: Job, usage: Usage, others: _Leaves | None) -> None:
+        self.adapter, self.job, self.usage, self.others = adapter, job, usage, others
+        self.call = adapter._caller(job)
+        self.inputs = [adapter.array(x) for x in job.inputs]
+        self.leaves = [self.inputs[i].requires_grad_() for i in job.wrt]
+        self.outputs: list[Any] = []
+        if others:
+            others.keep(self.leaves)
+
+    def run(self) -> list[Outcome]:
+        steps, outcomes = self.usage.steps, []
+        written: list[tuple[str, int]] = []
+        for k, step in enumerate(steps):
+            following = steps[k + 1] if k + 1 < len(steps) else Step((), fresh=True)
+            if k == 0 or step.fresh or written:
+                self.forward(again=k > 0)
+            if step.interleaved:
+                self.disturb()
+            values = [self.read(y) for y in self.outputs if step.values]
+            vectors: list[Any] = [v and self.adapter.array(v) for v in step.cotangents]
+            for v in vectors if step.scale != 1 else ():
+                v[tuple(slice(None if stride else 1) for stride in v.stride())].mul_(step.scale)
+            if step.batched:
+                return self.batched(vectors)
+            adds = step.accumulated or following.accumulated
+            found = self.pull(self.outputs, vectors, self.leaves, not following.fresh, adds)
+            gradients = [None if g is None else self.read(g, step.scale) for g in found]
+            for x in self.leaves:  # NaN from a zero cotangent would spoil the next step's sum.
+                if x.grad is not None and not (following.accumulated and _is_zero(x.grad)):
+                    x.grad = None
+            if k == 0 and self.usage.watched:
+                written = self.writes(step, vectors)
+            outcomes.append(Outcome(values, gradients, written))
+        return outcomes
+
+    def floating(self, arguments: Sequence[Any]) -> list[Any]:
+        # A kernel may switch gradients off and leave them so.
+        with torch.set_grad_enabled(torch.is_grad_enabled()), self.others or nullcontext():
+            return list(filter(self.adapter.is_floating, self.call(arguments)))
+
+    def forward(self, again: bool) -> None:
+        self.outputs = []
+        for x, data in zip(self.inputs, self.job.inputs) if again else ():
+            x.data = self.adapter.array(data)
+        given = [writable(x) if x.requires_grad else x for x in self.inputs]
+        self.given = with_aliases(given, self.usage.aliased)
+        self.versions = [x._version for x in self.given]
+        if self.usage.checkpointed:
+            self.outputs = list(_Checkpoint.apply(self.floating, self.pull, *self.given))
+        else:
+            self.outputs = self.floating(self.given)
+        if self.others:
+            self.others.keep([getattr(node, "variable", None) for node in nodes(self.outputs)])
+
+    def disturb(self) -> None:
+        def decoy(x: Any) -> Any:
+            if not self.adapter.is_floating(x):
+                return x.clone()
+            other = x.detach().flip(list(range(x.ndim))).mul_(DECOY_FACTOR)
+            return writable(other.requires_grad_()) if x.requires_grad else other
+
+        with suppress(Exception):  # The other inputs may be outside the kernel's domain.
+            self.floating(list(map(decoy, self.inputs)))
+
+    def pull(
+        self,
+        outputs: Sequence[Any],
+        vectors: Sequence[Any],
+        leaves: list[Any],
+        keep: bool = False,
+        adds: bool = False,
+    ) -> Sequence[Any]:
+        pairs = [(y, v) for y, v in zip(outputs, vectors) if v is not None and y.requires_grad]
+        if not pairs:
+            return [None] * len(leaves)
+        ys, vs = zip(*pairs)
+        if not (adds or self.others):
+            return torch.autograd.grad(ys, leaves, vs, keep, allow_unused=True)
+        torch.autograd.backward(ys, vs, keep, inputs=None if self.others else leaves)
+        return [x.grad for x in leaves]
+
+    def batched(self, vectors: list[Any]) -> list[Outcome]:
+        def pull(*vectors: Any) -> list[Any]:
+            found = self.pull(self.outputs, vectors, self.leaves)
+            return [torch.zeros_like(x) if g is None else g for x, g in zip(self.leaves, found)]
+
+        if not any(map(_is_custom, nodes(self.outputs))):
+            return []
+        # Not `is_grads_batched`, whose older vmap can crash on a kernel that uses `.data`.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            found = torch.vmap(pull)(*(torch.stack([v, -v]) for v in vectors))
+        return [
+            Outcome((), [self.read(g[k], sign) for g in found]) for k, sign in enumerate((1, -1))
+        ]
+
+    def read(self, x: Any, divisor: float = 1) -> Data:
+        """Copy a result, since the kernel may write its next one into the same memory."""
+        if divisor != 1:
+            return self.adapter.raw(x.detach() * (1 / divisor))
+        data = self.adapter.raw(x)
+        return Data(data.values.copy(), *data[1:])
+
+    def writes(self, step: Step, vectors: list[Any]) -> list[tuple[str, int]]:
+        found = []
+        for i, (x, data) in enumerate(zip(self.given, self.job.inputs)):
+            if x._version != self.versions[i]:
+                found.append(("declared", i))
+            elif self.differs(x, data):
+                found.append(("input", i))
+        pairs = enumerate(zip(vectors, step.cotangents))
+        found += [("cotangent", k) for k, (v, data) in pairs if data and self.differs(v, data)]
+        return found or [("saved", 0)] * _frees_what_it_saved(self.outputs)
+
+    def differs(self, x: Any, data: Data) -> bool:
+        return _is_freed(x) or not same_bits(self.adapter.raw(x).values, data.values)
+
+
+def _is_zero(x: Any) -> bool:
+    return x.layout == torch.strided and not x.any()
+
+
+def train(adapter: Adapter, job: Job, usage: Usage) -> list[Outcome]:
+    """Run the steps of a request."""
+    if not usage.steps:
+        outputs = adapter._caller(job)([adapter.array(x) for x in job.inputs])
+        return [Outcome([adapter.raw(y.detach().clone()) for y in outputs])]
+    try:
+        return _Session(adapter, job, usage, None).run()
+    except RuntimeError as error:
+        if not re.search(REENTRANT, str(error)):
+            raise
+    others = _Leaves()
+    try:
+        return _Session(adapter, job, usage, others).run()
+    finally:
+        others.restore()

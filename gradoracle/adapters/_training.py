@@ -1,0 +1,111 @@
+"""Requests to call a kernel as training does, and how any adapter can serve the simpler ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from .base import Adapter, Data, Job
+
+DECOY_FACTOR = 0.75
+"""Another call's inputs are the real ones reversed and times this, which keeps most domains."""
+
+
+class Step(NamedTuple):
+    """One backward pass of the first order."""
+
+    cotangents: Sequence[Data | None]
+    """None stands for an output that the loss does not use."""
+    scale: float = 1.0
+    """A power of two that multiplies the cotangents, and then divides the gradients."""
+    values: bool = True
+    """Whether to return the outputs too, as they are just before the backward pass."""
+    fresh: bool = False
+    """Whether to run the forward pass again, rather than reuse the previous step's graph."""
+    interleaved: bool = False
+    """Whether a forward pass on other inputs comes between this one's forward and backward."""
+    accumulated: bool = False
+    """Whether this step and the previous one, whose cotangents are 0, add into one `.grad`."""
+    batched: bool = False
+    """Whether to map the backward over the cotangents and their negatives, for two outcomes."""
+
+
+class Usage(NamedTuple):
+    """How to call a job's function. Without steps, it runs once and records no gradients."""
+
+    steps: Sequence[Step] = ()
+    aliased: Sequence[int] = ()
+    """Positions that all get the array at the first of them."""
+    checkpointed: bool = False
+    watched: bool = False
+    """Whether to look for writes into the arguments, or without steps for integer outputs."""
+
+
+class Outcome(NamedTuple):
+    """What one step gave. In bfloat16, `Data.values` may hold the bits as uint16."""
+
+    values: Sequence[Data] = ()
+    """Empty if the framework cannot show the outputs while it differentiates."""
+    gradients: Sequence[Data | None] = ()
+    written: Sequence[tuple[str, int]] = ()
+    """What the kernel changed, with its position: "input", "cotangent", "saved", or "declared"
+    for an input whose change the framework knows about."""
+
+
+def scaled(data: Data | None, factor: float) -> Any:
+    """The same array times a number."""
+    if data is None or factor == 1:
+        return data
+    with np.errstate(all="ignore"):
+        return data._replace(values=np.asarray(data.values * factor, data.values.dtype))
+
+
+def decoy(data: Data) -> Data:
+    """An input for a forward pass whose only purpose is to disturb another."""
+    other = scaled(data._replace(values=np.flip(data.values), strides=None), DECOY_FACTOR)
+    return other if data.floating else data
+
+
+def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether two arrays are identical. This is fast in every dtype, and NaN equals NaN."""
+    if a.shape != b.shape or a.itemsize != b.itemsize:
+        return False
+    if a.nbytes <= 2**16 or a.itemsize > 8:
+        return a.tobytes() == b.tobytes()
+    return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())
+
+
+def with_aliases(inputs: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    """The inputs, with one and the same array at all of `positions`."""
+    return [inputs[positions[0]] if i in positions else x for i, x in enumerate(inputs)]
+
+
+def train_by_evaluating(adapter: Adapter, job: Job, usage: Usage) -> list[Outcome]:
+    """Serve at most one step by wrapping the function, so that `evaluate` alone runs it."""
+    step, count = usage.steps[0] if usage.steps else Step(()), len(job.inputs)
+    seen: list[Any] = []
+    unused = [k for k, v in enumerate(step.cotangents) if v is None]
+
+    def wrapper(*arrays: Any, **params: Any) -> list[Any]:
+        seen[:] = call(with_aliases(arrays[:count], usage.aliased))
+        if step.interleaved:
+            with suppress(Exception):  # The other inputs may be outside the kernel's domain.
+                call(arrays[count:])
+        return [y for k, y in enumerate(filter(adapter.is_floating, seen)) if k not in unused]
+
+    if callable(job.function) or (unused and job.function in adapter.operators):
+        call: Callable[[Sequence[Any]], list[Any]] = adapter._caller(job)
+        decoys = map(decoy, job.inputs) if step.interleaved else ()
+        job = job._replace(function=wrapper, inputs=[*job.inputs, *decoys])
+    if not usage.steps:
+        values = [y for y in adapter.evaluate(job) if y is not None]
+        others = [adapter.recorded(y) for y in seen if usage.watched and not adapter.is_floating(y)]
+        return [Outcome([*values, *(y for y in others if y is not None)])]
+    vectors = [[scaled(v, step.scale) for v in step.cotangents if v is not None]]
+    gradients = [scaled(g, 1 / step.scale) for g in adapter.evaluate(job._replace(vectors=vectors))]
+    outputs = [adapter.recorded(y) for y in seen if step.values and adapter.is_floating(y)]
+    return [Outcome([y for y in outputs if y is not None], gradients)]
