@@ -19,7 +19,7 @@ NAMES = {
 }
 CHECK = (
     "order=1, mode='reverse', params=None, wrt=None, cotangents=None, precision=None, "
-    "strict=False, seed=None, device=None"
+    "strict=False, seed=None, device=None, in_place=True"
 )
 SIGNATURES = {
     gradoracle.adapter: "name, python=None, device=None",
@@ -79,7 +79,10 @@ def test_records():
     assert " ".join(gradoracle.Verdict) == "pass unsupported inconclusive imprecise wrong error"
     assert " ".join(gradoracle.Cause) == (
         "forward sign scale missing shape nan-at-zero-cotangent non-finite precision region "
-        "layout invalid-subgradient unknown"
+        "layout invalid-subgradient missing-term missing-sum ignored-cotangent transposed shifted "
+        "special-value input-range formula grad-mode frozen-input unused-output aliasing "
+        "interleaving accumulation checkpoint cotangent-scale batching forward-over-reverse "
+        "in-place not-repeatable unknown"
     )
     assert names(gradoracle.Report) == (
         "verdict op framework dtypes shapes params order seed device findings checks notes "

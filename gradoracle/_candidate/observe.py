@@ -43,7 +43,7 @@ class Observer:
 
     def values(self, uses: Sequence[Use] = ()) -> list[np.ndarray]:
         """Run the forward pass. Call this first, since cotangents take the outputs' dtypes."""
-        (outcome,) = self.adapter.train(self._job(uses), Usage(watched=True))
+        (outcome,) = self.adapter.train(self._job(uses), Usage(watched=self.case.integers > 0))
         floating = [y for y in outcome.values if y.floating]
         if not uses:
             self.outputs = [(y.dtype, y.device) for y in floating]

@@ -69,6 +69,8 @@ class Case:
     seed: int = 0
     in_place: bool = True
     """Whether a kernel may overwrite its arguments or what it saved, unknown to its framework."""
+    integers: int = 0
+    """How many integer and boolean outputs the operator has."""
     aliases: tuple[tuple[int, ...], ...] = ()
     """Groups of positions at which the caller passed one and the same array."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -56,6 +56,15 @@ class Outcome(NamedTuple):
     for an input whose change the framework knows about."""
 
 
+def leaves(result: Any) -> list[Any]:
+    """The arrays in what a kernel returns, in JAX's order."""
+    if isinstance(result, Mapping):
+        result = [result[key] for key in sorted(result)]
+    if isinstance(result, (list, tuple)):
+        return [leaf for item in result for leaf in leaves(item)]
+    return [result] if hasattr(result, "dtype") else []
+
+
 def scaled(data: Data | None, factor: float) -> Any:
     """The same array times a number."""
     if data is None or factor == 1:
@@ -90,22 +99,27 @@ def train_by_evaluating(adapter: Adapter, job: Job, usage: Usage) -> list[Outcom
     seen: list[Any] = []
     unused = [k for k, v in enumerate(step.cotangents) if v is None]
 
-    def wrapper(*arrays: Any, **params: Any) -> list[Any]:
-        seen[:] = call(with_aliases(arrays[:count], usage.aliased))
+    function: Any = job.function
+    if unused and isinstance(function, str):
+        function = adapter.operators[function]
+
+    def wrapper(*arrays: Any, **params: Any) -> Any:
+        result = function(*with_aliases(arrays[:count], usage.aliased), **params)
+        seen[:] = leaves(result)
         if step.interleaved:
             with suppress(Exception):  # The other inputs may be outside the kernel's domain.
-                call(arrays[count:])
+                function(*arrays[count:], **params)
+        if not unused:
+            return result
         return [y for k, y in enumerate(filter(adapter.is_floating, seen)) if k not in unused]
 
-    if callable(job.function) or (unused and job.function in adapter.operators):
-        call: Callable[[Sequence[Any]], list[Any]] = adapter._caller(job)
+    looks = (adapter.eager and step.values) if usage.steps else usage.watched
+    if callable(function) and (looks or unused or usage.aliased or step.interleaved):
         decoys = map(decoy, job.inputs) if step.interleaved else ()
         job = job._replace(function=wrapper, inputs=[*job.inputs, *decoys])
     if not usage.steps:
         values = [y for y in adapter.evaluate(job) if y is not None]
-        others = [adapter.recorded(y) for y in seen if usage.watched and not adapter.is_floating(y)]
-        return [Outcome([*values, *(y for y in others if y is not None)])]
+        return [Outcome(values + [adapter.data(y) for y in seen if not adapter.is_floating(y)])]
     vectors = [[scaled(v, step.scale) for v in step.cotangents if v is not None]]
     gradients = [scaled(g, 1 / step.scale) for g in adapter.evaluate(job._replace(vectors=vectors))]
-    outputs = [adapter.recorded(y) for y in seen if step.values and adapter.is_floating(y)]
-    return [Outcome([y for y in outputs if y is not None], gradients)]
+    return [Outcome([adapter.data(y) for y in seen if looks and adapter.is_floating(y)], gradients)]

@@ -192,6 +192,7 @@ class Autograd(Adapter):
     operators = OPERATORS
     dtypes = ("float16", "float32", "float64", "complex64", "complex128")
     strided = True
+    eager = True
     declines = (
         r"(VJP|JVP) of .* not defined|(Gradient of|FFT gradient for) .* not implemented"
         r"|is unsupported in linalg|ufunc '\w+' not supported for the input types"
@@ -201,10 +202,7 @@ class Autograd(Adapter):
         return as_numpy(data, data.values.dtype)
 
     def data(self, array: Any) -> Data:
-        return as_data(np.array(array))
-
-    def recorded(self, output: Any) -> Data:
-        return self.data(getval(output))
+        return as_data(np.array(getval(array)))
 
     def conj(self, array: Any) -> Any:
         return anp.conj(array)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ._load import load_candidate, load_object
 from ._refusals import refusal
-from ._training import Outcome, Usage, train_by_evaluating
+from ._training import Outcome, Usage, leaves, train_by_evaluating
 
 Function = Callable[[list[Any]], list[Any]]
 
@@ -78,6 +78,8 @@ class Adapter:
     """Whether the framework's complex VJPs are the conjugates of JAX's."""
     strided = False
     """Whether `array` honours `Data.strides`."""
+    eager = False
+    """Whether `data` can read the outputs that `vjp` got from its function, afterwards."""
     declines: str | None = None
     """A regular expression for the framework's error messages that mean "not supported"."""
     lacks_derivative: str | None = None
@@ -90,6 +92,7 @@ class Adapter:
         replaced = {"array", "data", "vjp", "evaluate", "_derive"} & set(vars(cls))
         if replaced and "train" not in vars(cls):
             cls.train, cls.raw = Adapter.train, Adapter.raw  # type: ignore[method-assign]
+            cls.eager = vars(cls).get("eager", False)
             cls.usages &= Adapter.usages - ({"mixed"} if "evaluate" in replaced else set())
 
     def __init__(self, device: str | None = None) -> None:
@@ -111,10 +114,6 @@ class Adapter:
     def raw(self, array: Any) -> Data:
         """As `data`, but bfloat16 may stay as its bits in uint16, which saves converting it."""
         return self.data(array)
-
-    def recorded(self, output: Any) -> Data | None:
-        """The elements of an output that `vjp` has seen, or None if it is only a tracer."""
-        return None
 
     def is_floating(self, array: Any) -> bool:
         """Whether an output, which may be a tracer, is differentiated."""
@@ -183,12 +182,12 @@ class Adapter:
         call = self.operators[job.function] if isinstance(job.function, str) else job.function
 
         def outputs(inputs: Sequence[Any]) -> list[Any]:
-            if not (leaves := _leaves(result := call(*inputs, **job.params))):
+            if not (found := leaves(result := call(*inputs, **job.params))):
                 raise TypeError(
                     f"the candidate returned {type(result).__name__}, not an array; "
                     "for a torch.autograd.Function, pass its .apply"
                 )
-            return leaves
+            return found
 
         return outputs
 
@@ -264,14 +263,6 @@ def make_adapter(target: str, device: str | None) -> Adapter:
     if not isinstance(getattr(made := cls(device), "name", None), str):
         raise TypeError(f"the adapter {target} has no name")
     return made
-
-
-def _leaves(result: Any) -> list[Any]:
-    if isinstance(result, Mapping):
-        result = [result[key] for key in sorted(result)]
-    if isinstance(result, (list, tuple)):
-        return [leaf for item in result for leaf in _leaves(item)]
-    return [result] if hasattr(result, "dtype") else []
 
 
 def storage(data: Data) -> np.ndarray:

@@ -265,6 +265,7 @@ class Mlx(Adapter):
     dtypes = (*Adapter.dtypes, "complex64")
     conjugate = True
     strided = True
+    eager = True
     declines = (
         r"\[Primitive::(vjp|jvp)\] Not implemented|(JVP|VJP) .*not (yet )?(implemented|supported)"
         r"|not (yet )?supported on the GPU|Received empty array"
@@ -297,9 +298,6 @@ class Mlx(Adapter):
         if dtype == "bfloat16":
             values = np.asarray(values.astype(np.uint32) << np.uint32(16)).view(np.float32)
         return Data(values, dtype, None if dense else strides)
-
-    def recorded(self, output: Any) -> Data:
-        return self.data(output)
 
     def context(self, job: Job) -> AbstractContextManager[Any]:
         return nullcontext() if self._place is None else mx.stream(self._place)

@@ -383,6 +383,7 @@ class Mxnet(Adapter):
     name = "mxnet"
     operators = OPERATORS
     dtypes = ("float16", "float32", "float64")
+    eager = True
     declines = (
         r"is non-differentiable because|FP16 gemm on cpu not implemented|Unsupported data type"
         r"|only supports (float32/float64|32-bit and 64-bit)|only supported by CuDNN"
@@ -407,9 +408,6 @@ class Mxnet(Adapter):
     def data(self, array: Any) -> Data:
         with mx.np_shape():
             return as_data(array.asnumpy())
-
-    def recorded(self, output: Any) -> Data:
-        return self.data(output)
 
     @contextmanager
     def context(self, job: Job) -> Iterator[None]:

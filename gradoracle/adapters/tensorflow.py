@@ -439,6 +439,7 @@ class Tensorflow(Adapter):
     operators = OPERATORS
     dtypes = (*Adapter.dtypes, "complex64", "complex128")
     conjugate = True
+    eager = True
     declines = (
         r"gradient registry has no entry|No gradient defined for operation"
         r"|Could not find device for node|is not in the list of allowed values"
@@ -460,9 +461,6 @@ class Tensorflow(Adapter):
 
     def data(self, array: Any) -> Data:
         return as_data(np.asarray(_dense(array).numpy()))
-
-    def recorded(self, output: Any) -> Data:
-        return self.data(output)
 
     def conj(self, array: Any) -> Any:
         return math.conj(array)

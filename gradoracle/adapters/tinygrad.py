@@ -255,6 +255,7 @@ def _settings(place: str) -> AbstractContextManager[Any]:
 class Tinygrad(Adapter):
     name = "tinygrad"
     operators = OPERATORS
+    eager = True
     declines = r"failed to compute gradient for"
 
     def __init__(self, device: str | None = None) -> None:
@@ -282,9 +283,6 @@ class Tinygrad(Adapter):
         # A weakly typed constant gets its dtype when it is read.
         dtype = _NAMES.get(array.dtype, array.dtype.name if array.dtype in dtypes.fp8s else None)
         return Data(values, dtype or values.dtype.name, None, device)
-
-    def recorded(self, output: Any) -> Data:
-        return self.data(output)
 
     def is_floating(self, array: Any) -> bool:
         return array.is_floating_point()

@@ -218,7 +218,7 @@ class Tvm(Adapter):
     name = "tvm"
     operators = OPERATORS
     dtypes = ("float16", "float32", "float64")
-    usages = frozenset({"aliased", "frozen", "unused"})
+    usages = frozenset({"aliased", "frozen"})
     declines = (
         r"FPrimalGradient has not been registered|CodeGenVM cannot handle this intrinsic"
         r"|only support \w+ \w+ layout"
