@@ -19,11 +19,11 @@ NAMES = {
 }
 CHECK = (
     "order=1, mode='reverse', params=None, wrt=None, cotangents=None, precision=None, "
-    "strict=False, seed=None, device=None, in_place=True"
+    "strict=False, seed=None, device=None"
 )
 SIGNATURES = {
     gradoracle.adapter: "name, python=None, device=None",
-    gradoracle.compare: f"op, inputs, candidate=None, framework=None, {CHECK}",
+    gradoracle.compare: f"op, inputs, candidate=None, framework=None, {CHECK}, in_place=True",
     gradoracle.define: "function=None, name=None, domain=None, samples=(), aliases=(), "
     "formulas=(), elementwise=False, complex=False",
     gradoracle.numerical_gradient: "fn, inputs",

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from gradoracle._candidate.probes import Observed, Probe
-from gradoracle._candidate.uses import Use, Way, laid_out
+from gradoracle._candidate.uses import OFFSET_LAYOUTS, Use, Way, laid_out
 from gradoracle._core.arrays import numbers, to_data
 from gradoracle._core.case import Arrays, Case, Part
-from gradoracle.adapters._training import Outcome, Step, Usage
+from gradoracle.adapters._training import MIXED, Outcome, Step, Usage
 from gradoracle.adapters.base import Adapter, Data, Job
 
 
@@ -69,13 +69,15 @@ class Observer:
         """Run probes of order 1 in one request. The last one's uses decide the forward pass."""
         last = probes[-1]
         job, aliased = self._job(last.uses), last.has(Way.ALIASED)
+        shifted = [u for u in last.uses if u.way is Way.INPUTS and u.how in OFFSET_LAYOUTS]
         usage = Usage(
             list(map(self._step, probes)),
             aliased.positions if aliased and not aliased.how else (),
+            [i for use in shifted for i in use.positions],
             bool(last.has(Way.CHECKPOINTED)),
             watched and not self.built_in,
         )
-        outcomes = self.adapter.train(job, usage)
+        outcomes = self.adapter.train(job._replace(conjugate=self.adapter.conjugate), usage)
         if watched:
             self.written = outcomes[0].written
         return [self._observed(job, outcome) for outcome in outcomes]
@@ -109,11 +111,12 @@ class Observer:
 
     def _step(self, probe: Probe) -> Step:
         (vectors,), used, scale = self._vectors(probe), probe.has(Way.UNUSED), probe.has(Way.SCALED)
-        shared = probe.has(Way.SHARED)
+        vectors, shared = list(map(self._converted, vectors)), probe.has(Way.SHARED)
         return Step(
             [None if used and k not in used.positions else v for k, v in enumerate(vectors)],
             scale=2.0 ** int(scale.how) if scale else 1.0,
             values=probe.zeroed is None and not used and not (shared and self.built_in),
+            offset=any(u.way is Way.COTANGENTS and u.how in OFFSET_LAYOUTS for u in probe.uses),
             fresh=not shared,
             interleaved=bool(probe.has(Way.INTERLEAVED)),
             accumulated=bool(probe.has(Way.ACCUMULATED)),
@@ -122,7 +125,9 @@ class Observer:
 
     def _higher(self, probe: Probe) -> Observed:
         order, mixed = len(probe.cotangents), bool(probe.has(Way.MIXED))
-        job = self._job(probe.uses)._replace(vectors=self._vectors(probe), mixed=mixed)
+        job = self._job(probe.uses)._replace(
+            vectors=self._vectors(probe), forward=MIXED if mixed else None
+        )
         parts = [Part(order, "reverse", "input", wrt=i) for i in job.wrt]
         heads = range(0 if mixed else len(self.outputs))
         parts += [Part(order, "reverse", "cotangent", output=k) for k in heads]
@@ -130,10 +135,15 @@ class Observer:
 
     def _observed(self, job: Job, outcome: Outcome) -> Observed:
         parts = [Part(1, "reverse", "input", wrt=i) for i in job.wrt]
-        observed = self._by_part(parts, outcome.gradients)
+        observed = self._by_part(parts, [g and self._converted(g) for g in outcome.gradients])
         for k, y in enumerate(outcome.values[: len(self.outputs)]):
             observed[Part(0, "reverse", "value", output=k)] = self._own(y)
         return observed
+
+    def _converted(self, data: Data) -> Data:
+        """Convert between the case's convention for complex gradients and the adapter's."""
+        same = self.case.conjugate == self.adapter.conjugate or "complex" not in data.dtype
+        return data if same else data._replace(values=np.asarray(data.values.conj()))
 
     def _like_inputs(self, entry: Arrays) -> list[Data]:
         inputs = [self.job.inputs[i] for i in self.job.wrt]

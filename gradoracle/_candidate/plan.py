@@ -16,8 +16,8 @@ from gradoracle._candidate.probes import BROADCAST, VARIED, ZERO, Probe
 from gradoracle._candidate.uses import Use, Way
 from gradoracle._core.case import Case
 
-LARGE = 2**19
-"""From this many elements in all inputs, time counts, and the probes share fewer runs."""
+LARGE = 2**20
+"""Beyond this many elements in all inputs, time counts, and only four backward passes run."""
 MAX_SUBSETS = 4
 """Up to this many inputs or outputs are each tried alone, and more are tried in groups."""
 # The small scale underflows float16 and is below any usual epsilon, and the large one overflows
@@ -30,7 +30,7 @@ finding an array's first element."""
 
 def is_large(case: Case) -> bool:
     """Whether a case gets the plan with fewer runs."""
-    return sum(x.size for x in case.inputs) >= LARGE
+    return sum(x.size for x in case.inputs) > LARGE
 
 
 def has_float16_range(candidate: Observer) -> bool:
@@ -58,7 +58,13 @@ def _features(candidate: Observer) -> frozenset[str]:
 
 @lru_cache(maxsize=256)
 def _bundles(
-    features: frozenset[str], count: int, wrt: tuple[int, ...], rank: int, narrow: bool, few: bool
+    features: frozenset[str],
+    count: int,
+    wrt: tuple[int, ...],
+    rank: int,
+    narrow: bool,
+    few: bool,
+    least: bool,
 ) -> list[tuple[Use, ...]]:
     """Bundle the uses for `count` inputs. The second bundle is for the second set of cotangents."""
     everything = tuple(range(count))
@@ -82,7 +88,9 @@ def _bundles(
     frozen = [[Use(Way.FROZEN, positions=group)] for group in live] if splits else [[]]
     history = [Use(Way.INTERLEAVED), Use(Way.ACCUMULATED), *[_SMALL] * (not narrow)]
     bundles = [[cotangents("row-padded" if rank > 1 else "strided"), *history]]
-    if not splits and ("inputs" not in features or (count == 1 and rank < 2)):
+    if least:
+        bundles.append([*one, large, checkpoint])
+    elif not splits and ("inputs" not in features or (count == 1 and rank < 2)):
         bundles += [[*one, large, checkpoint], [*inputs("offset", "offset"), cotangents("offset")]]
     elif few or "inputs" not in features:
         bundles.append([*other, checkpoint])
@@ -100,7 +108,9 @@ def first_order(case: Case, candidate: Observer) -> Iterator[Probe]:
     main, uniform = case.cotangents[:1], case.has_uniform_cotangents
     rank = max(x.ndim - x.shape.count(1) for x in (*case.inputs, *main[0]))
     few, narrow = candidate.built_in or is_large(case), has_float16_range(candidate)
-    bundles = _bundles(_features(candidate), len(case.inputs), case.wrt, rank, narrow, few)
+    bundles = _bundles(
+        _features(candidate), len(case.inputs), case.wrt, rank, narrow, few, is_large(case)
+    )
     yield Probe(ZERO, (_zeros(main[0]),), zeroed=0)
     for k, uses in enumerate(bundles):
         if k == 1:

@@ -105,6 +105,11 @@ class Runs:
                 self._try(probe if pure else probe.without(Way.CHECKPOINTED))
         if not candidate.built_in:
             self._repeat()
+            if plan.is_large(case):
+                self.notes.append(
+                    "inputs this large are not tried frozen, batched or in every layout; check a "
+                    "smaller size too"
+                )
         with np.errstate(all="ignore"):
             for group in plan.aliases(case, candidate) if pure else ():
                 name = str(Use(Way.ALIASED, positions=group))

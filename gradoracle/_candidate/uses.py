@@ -8,8 +8,9 @@ from typing import NamedTuple
 from gradoracle._core.report import Cause
 from gradoracle.adapters.base import Data
 
-# Both keep the alignment that kernels may rely on, since a misaligned load ends a CUDA context.
-_OFFSET, _PADDING = 128, 8
+OFFSET_LAYOUTS = ("offset", "row-padded")
+"""The layouts whose first element is not the first of their buffer."""
+_PADDING = 8  # Elements after each row, which keep its alignment.
 
 
 class Way(Enum):
@@ -93,12 +94,12 @@ class Use(NamedTuple):
 
 
 def laid_out(data: Data, layout: str) -> Data:
-    """Give an array the strides and the offset of a named layout."""
-    shape, offset = list(data.values.shape), _OFFSET * (layout in ("offset", "row-padded"))
+    """Give an array the strides of a named layout."""
+    shape = list(data.values.shape)
     axes, step = list(range(len(shape))), 1
     long = [axis for axis in axes if shape[axis] > 1]
     if not long or not data.values.size or layout in ("contiguous", "offset"):
-        return data._replace(strides=None, offset=offset)
+        return data._replace(strides=None)
     if layout == "row-padded":
         shape[-1] += _PADDING * (len(shape) > 1)
     elif layout == "strided" or len(long) == 1:
@@ -110,4 +111,4 @@ def laid_out(data: Data, layout: str) -> Data:
     else:
         axes[long[-2]], axes[long[-1]] = long[-1], long[-2]
     strides = dict(zip(axes[::-1], accumulate((shape[k] for k in axes[::-1]), mul, initial=step)))
-    return data._replace(strides=tuple(strides[k] for k in range(len(shape))), offset=offset)
+    return data._replace(strides=tuple(strides[k] for k in range(len(shape))))

@@ -101,7 +101,7 @@ def _tree(value: Any, arrays: list[np.ndarray], depth: int) -> Any:
             bits = values.itemsize == 2
             values = values.view(np.uint16) if bits else _to_bits(values)
         strides = None if value.strides is None else tuple(map(int, value.strides))
-        return node("data", values, value.dtype, strides, value.device, value.offset, bits)
+        return node("data", values, value.dtype, strides, value.device, *[True] * bits)
     if isinstance(value, (list, tuple)):
         return node("list" if isinstance(value, list) else "tuple", *value)
     if isinstance(value, Mapping):
@@ -159,9 +159,7 @@ class _Reader:
         return flat.astype(name, copy=False).reshape(shape)
 
 
-def _data(
-    values: Any, dtype: Any, strides: Any, device: Any, offset: Any = 0, bits: Any = False
-) -> Data:
+def _data(values: Any, dtype: Any, strides: Any, device: Any, bits: Any = False) -> Data:
     if not isinstance(values, np.ndarray) or not isinstance(dtype, str):
         raise WireError("data needs an array and the name of a dtype")
     if not (device is None or isinstance(device, str)):
@@ -169,18 +167,15 @@ def _data(
     if dtype == "bfloat16":
         if values.dtype != np.uint16:
             raise WireError(f"bfloat16 travels as uint16, not {values.dtype}")
-        if not bits:
+        if bits is not True:
             flat = values.reshape(-1).astype(np.uint32) << 16
             values = flat.view(np.float32).reshape(values.shape)
-    if not _are_sizes([offset]):
-        raise WireError(f"an offset must be a whole number, not {offset!r:.40}")
-    _check_size("offset", offset * values.itemsize, MAX_ARRAY_BYTES)
     if strides is not None:
         if not isinstance(strides, tuple) or len(strides) != values.ndim or not _are_sizes(strides):
             raise WireError(f"the strides {strides!r:.80} do not fit the shape {values.shape}")
         span = sum(max(size - 1, 0) * stride for size, stride in zip(values.shape, strides))
         _check_size("strides", span * values.itemsize, MAX_ARRAY_BYTES)
-    return Data(values, dtype, strides, device, offset)
+    return Data(values, dtype, strides, device)
 
 
 _BUILDERS: dict[str, Any] = {

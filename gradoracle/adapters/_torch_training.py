@@ -17,6 +17,8 @@ from .base import Adapter, Data, Job
 
 REENTRANT = r"compatible with \.grad\(\)"
 """How a reentrant checkpoint refuses every backward pass but a plain `backward()`."""
+_OFFSET = 128
+"""This keeps the alignment that kernels may rely on. A misaligned load would end a CUDA context."""
 
 
 class _WritableAlias(torch.autograd.Function):
@@ -113,14 +115,18 @@ class _Checkpoint(torch.autograd.Function):
 class _Session:
     """The steps of one request. With `others`, every backward pass is a plain `backward()`."""
 
-    def __init__(self, adapter: Adapter, job: Job, usage: Usage, others: _Leaves | None) -> None:
+    def __init__(self, adapter: Any, job: Job, usage: Usage, others: _Leaves | None) -> None:
         self.adapter, self.job, self.usage, self.others = adapter, job, usage, others
         self.call = adapter._caller(job)
-        self.inputs = [adapter.array(x) for x in job.inputs]
+        self.inputs = self.arrays()
         self.leaves = [self.inputs[i].requires_grad_() for i in job.wrt]
         self.outputs: list[Any] = []
         if others:
             others.keep(self.leaves)
+
+    def arrays(self) -> list[Any]:
+        inputs, offset = self.job.inputs, self.usage.offset
+        return [self.adapter.array(x, _OFFSET * (i in offset)) for i, x in enumerate(inputs)]
 
     def run(self) -> list[Outcome]:
         steps, outcomes = self.usage.steps, []
@@ -132,7 +138,9 @@ class _Session:
             if step.interleaved:
                 self.disturb()
             values = [self.read(y) for y in self.outputs if step.values]
-            vectors: list[Any] = [v and self.adapter.array(v) for v in step.cotangents]
+            vectors: list[Any] = [
+                v and self.adapter.array(v, _OFFSET * step.offset) for v in step.cotangents
+            ]
             for v in vectors if step.scale != 1 else ():
                 v[tuple(slice(None if stride else 1) for stride in v.stride())].mul_(step.scale)
             if step.batched:
@@ -155,8 +163,8 @@ class _Session:
 
     def forward(self, again: bool) -> None:
         self.outputs = []
-        for x, data in zip(self.inputs, self.job.inputs) if again else ():
-            x.data = self.adapter.array(data)
+        for x, fresh in zip(self.inputs, self.arrays()) if again else ():
+            x.data = fresh
         given = [writable(x) if x.requires_grad else x for x in self.inputs]
         self.given = with_aliases(given, self.usage.aliased)
         self.versions = [x._version for x in self.given]
@@ -211,8 +219,8 @@ class _Session:
 
     def read(self, x: Any, divisor: float = 1) -> Data:
         """Copy a result, since the kernel may write its next one into the same memory."""
-        if divisor != 1:
-            return self.adapter.raw(x.detach() * (1 / divisor))
+        if divisor != 1 or (x.layout == torch.strided and not x.is_contiguous()):
+            return self.adapter.raw(_scaled_copy(x.detach().to_dense(), 1 / divisor))
         data = self.adapter.raw(x)
         return Data(data.values.copy(), *data[1:])
 
@@ -229,6 +237,13 @@ class _Session:
 
     def differs(self, x: Any, data: Data) -> bool:
         return _is_freed(x) or not same_bits(self.adapter.raw(x).values, data.values)
+
+
+def _scaled_copy(x: Any, factor: float) -> Any:
+    copy = x.clone(memory_format=torch.contiguous_format)
+    if factor != 1:  # Part by part, since a complex product turns an infinity into NaN.
+        (torch.view_as_real(copy) if copy.is_complex() else copy).mul_(factor)
+    return copy
 
 
 def _is_zero(x: Any) -> bool:

@@ -11,6 +11,8 @@ import numpy as np
 if TYPE_CHECKING:
     from .base import Adapter, Data, Job
 
+MIXED = -1
+"""As `Job.forward`: forward mode over reverse mode, with the tangents last in `Job.vectors`."""
 DECOY_FACTOR = 0.75
 """Another call's inputs are the real ones reversed and times this, which keeps most domains."""
 
@@ -24,6 +26,8 @@ class Step(NamedTuple):
     """A power of two that multiplies the cotangents, and then divides the gradients."""
     values: bool = True
     """Whether to return the outputs too, as they are just before the backward pass."""
+    offset: bool = False
+    """Whether the cotangents start some way into their buffers."""
     fresh: bool = False
     """Whether to run the forward pass again, rather than reuse the previous step's graph."""
     interleaved: bool = False
@@ -40,6 +44,8 @@ class Usage(NamedTuple):
     steps: Sequence[Step] = ()
     aliased: Sequence[int] = ()
     """Positions that all get the array at the first of them."""
+    offset: Sequence[int] = ()
+    """The inputs that start some way into their buffers."""
     checkpointed: bool = False
     watched: bool = False
     """Whether to look for writes into the arguments, or without steps for integer outputs."""

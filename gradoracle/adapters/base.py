@@ -15,7 +15,7 @@ import numpy as np
 
 from ._load import load_candidate, load_object
 from ._refusals import refusal
-from ._training import Outcome, Usage, leaves, train_by_evaluating
+from ._training import MIXED, Outcome, Usage, leaves, train_by_evaluating
 
 Function = Callable[[list[Any]], list[Any]]
 
@@ -36,8 +36,6 @@ class Data(NamedTuple):
     """The layout, counted in elements. None is row-major."""
     device: str | None = None
     """None is the adapter's device."""
-    offset: int = 0
-    """Where the first element lies in its buffer. Only PyTorch's kernels can tell."""
 
     @property
     def floating(self) -> bool:
@@ -60,8 +58,6 @@ class Job(NamedTuple):
     """None for reverse mode. In forward mode, the input that the first order is taken along."""
     conjugate: bool = False
     """Whether complex gradients are wanted in PyTorch's convention rather than JAX's."""
-    mixed: bool = False
-    """Whether the last of `vectors` are tangents, for forward mode over reverse mode."""
 
 
 class Adapter:
@@ -203,7 +199,7 @@ class Adapter:
         varied = [inputs[i] for i in job.wrt]
         if not vectors:
             return function(varied)
-        if job.forward is not None:
+        if job.forward not in (None, MIXED):
             return self._forward(job, function, vectors, varied)
         return self._reverse(job, function, vectors, [*varied, *vectors[0]])
 
@@ -225,7 +221,7 @@ class Adapter:
             ]
 
         nested = len(vectors) < len(job.vectors)
-        if job.mixed and not nested:
+        if job.forward == MIXED and not nested:
             heads = primals[count:]
             return list(
                 self.jvp(lambda x: previous_order(x + heads), primals[:count], vectors[-1], False)

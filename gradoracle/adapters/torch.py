@@ -50,7 +50,7 @@ class Torch(Adapter):
         except (AssertionError, RuntimeError) as error:
             raise ValueError(f"PyTorch cannot use the device {device!r}: {error}") from None
 
-    def array(self, data: Data) -> Any:
+    def array(self, data: Data, offset: int = 0) -> Any:
         values, dtype = data.values, getattr(torch, data.dtype)
         if data.strides and 0 in data.strides:  # A broadcast holds each element once.
             values = values[tuple(slice(None if stride else 1) for stride in data.strides)]
@@ -62,17 +62,17 @@ class Torch(Adapter):
             tensor = torch.from_numpy(values)
         # In PyTorch's own memory, which kernels may take to be aligned, and may free.
         device = data.device or self.device or "cpu"
-        if not (data.strides or data.offset) or not values.size:
+        if not (data.strides or offset) or not values.size:
             stays = device == "cpu" and tensor.dtype == dtype
             return tensor.clone() if stays else tensor.to(device, dtype, copy=True)
         # As in `storage`, a kernel that ignores the layout reads other numbers, and stays inside.
         shape, strides, size = data.values.shape, data.strides or tensor.stride(), data.values.size
         span = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides))
-        buffer = torch.empty(data.offset + max(span, size), dtype=dtype, device=device)
-        if data.offset or span != values.size or span < size:
+        buffer = torch.empty(offset + max(span, size), dtype=dtype, device=device)
+        if offset or span != values.size or span < size:
             buffer.fill_(3 if data.floating else 0)
-        buffer.as_strided(values.shape, strides, data.offset).copy_(tensor)
-        return buffer.as_strided(shape, strides, data.offset).data
+        buffer.as_strided(values.shape, strides, offset).copy_(tensor)
+        return buffer.as_strided(shape, strides, offset).data
 
     def data(self, array: Any) -> Data:
         return self._read(array, bits=False)
