@@ -1,83 +1,29 @@
 """Measure gradoracle's speed beside what it replaces, and print the table in Markdown.
 
-    python benchmarks/speed.py [ROW ...] [--calls N]
+    python -m benchmarks.speed [ROW ...] [--calls N]
 
 Every measurement runs in a fresh process, with default arguments and float64 inputs. Warm times
 are medians. It needs PyTorch, and some minutes: nested jax.grad compiles slowly at order 10.
 """
 
 import argparse
-import json
 import os
-import platform
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import gradoracle
+from benchmarks.timing import Line, fresh, mebibytes, once, print_heading, side_by_side
 from gradoracle._bench import memory
-from gradoracle._bench.output import duration, hardware
 
 CLI = [sys.executable, "-m", "gradoracle"]
 ALONE = "… of which PyTorch's runs"
-
-
-class Line(NamedTuple):
-    """Our figure beside another, and the ratio that it should reach."""
-
-    work: str
-    ours: float
-    against: str
-    theirs: float
-    target: float | None
-    """None for a line that only explains another."""
-    faster: bool = False
-    """Whether the target is a least theirs / ours, rather than a largest ours / theirs."""
-    unit: Callable[[float], str] = duration
-
-    def __str__(self) -> str:
-        ratio = self.theirs / self.ours if self.faster else self.ours / self.theirs
-        shown = f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.3g}"
-        cells = [self.work, self.unit(self.ours), f"{self.against}: {self.unit(self.theirs)}"]
-        cells.append(f"{shown}× as fast" if self.faster else f"{shown}×")
-        if self.target is None:
-            cells += ["", ""]
-        elif self.faster:
-            cells += [f"at least {self.target:,}× as fast", "yes" if ratio >= self.target else "no"]
-        else:
-            cells += [f"at most {self.target}×", "yes" if ratio <= self.target else "no"]
-        return f"| {' | '.join(cells)} |"
-
-
-def mebibytes(count: float) -> str:
-    return f"{count / 2**20:,.0f} MiB"
-
-
-def once(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def side_by_side(*calls: Callable[[], Any], repeats: int) -> list[float]:
-    """Warm medians. The calls take turns, so that a busy moment falls on all of them."""
-    rounds = [[once(call) for call in calls] for _ in range(repeats + 1)]
-    return [statistics.median(times) for times in zip(*rounds[1:])]
-
-
-def fresh(probe: Callable[..., Any], *arguments: Any) -> Any:
-    """A function of this file, called in a process of its own."""
-    command = [sys.executable, __file__, "--probe", json.dumps([probe.__name__, *arguments])]
-    done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 def points(*shape: int) -> np.ndarray:
@@ -316,19 +262,12 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of: {', '.join(ROWS)}")
     parser.add_argument("--calls", type=int, default=10_000, help="calls in the row `leaks`")
     parser.add_argument("--order", type=int, default=10, help="the order in the row `taylor`")
-    parser.add_argument("--probe", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.probe:
-        name, *arguments = json.loads(options.probe)
-        print(json.dumps(globals()[name](*arguments)))
-        return
     if unknown := [name for name in options.rows if name not in ROWS]:
         parser.error(f"unknown row {unknown[0]!r}; choose from {', '.join(ROWS)}")
     if options.calls < 2:
         parser.error("--calls must be at least 2")
-    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "numpy"))
-    print(f"{hardware()}; Python {platform.python_version()}, {packages}.\n")
-    print("| Work | gradoracle | Against | Ratio | Target | Met |\n|---|---|---|---|---|---|")
+    print_heading()
     for name in options.rows or ROWS:
         for line in ROWS[name](options):
             print(line, flush=True)

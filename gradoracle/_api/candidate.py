@@ -10,7 +10,7 @@ from gradoracle._candidate.runs import run_candidate
 from gradoracle._core.answers import Oracle
 from gradoracle._core.case import Case
 from gradoracle._core.report import Report
-from gradoracle._judge.judge import judge
+from gradoracle._judge.models import verdict
 from gradoracle._judge.reproduce import reproducer
 from gradoracle.adapters import canonical_forms
 from gradoracle.adapters.base import Adapter
@@ -46,7 +46,7 @@ def try_candidate(
     if source is None and callable(candidate) and adapter.name in ("jax", "torch"):
         kernel = canonical_forms.WRAPPERS.get(case.op, lambda kernel: kernel)(candidate)
     runs = run_candidate(case, oracle.shapes, Observer(adapter, case, kernel, devices))
-    report = judge(runs, oracle.answers(), oracle.relaxed, adapter.name)
+    report = verdict(runs, oracle, adapter.name)
     if notes := adapter.notes():
         report = replace(report, notes=(*report.notes, *notes))
     if not report.findings:

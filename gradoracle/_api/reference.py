@@ -83,4 +83,4 @@ def reference(
                     f"order must be at most {MAX_ORDER} for {case.op}, not {case.order}: higher "
                     f"orders need Taylor mode, which is for elementwise functions, but {reason}"
                 ) from None
-    return Reference(_oracle.answer.values(definition, case, device))
+    return Reference(_oracle.answer.values(definition.derivatives(case), case, device))

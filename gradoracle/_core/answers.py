@@ -3,8 +3,9 @@
 σ (sigma) is the scale of the rounding error that a correct kernel may have in one element.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,34 @@ import numpy as np
 from gradoracle._core.arrays import Index
 from gradoracle._core.case import Part
 
+# The limits allow a correct kernel one false alarm in a million checks. They assume normal errors
+# whose standard deviation is at most σ. The calibration suite finds about half of that.
 ELEMENT_SIGMAS = 8.0
-"""An element fails beyond this many σ. Fitted (see `_judge.limits`); correct ones stay below 3."""
+"""An element fails beyond this many σ. Of 2²⁸ elements, one does so with probability 3e-7."""
+RMS_SIGMAS, RMS_MARGIN = 2.0, 6
+"""The RMS of n independent errors exceeds 1 + 6 / √n with probability below exp(−6² / 2) = 2e-8.
+
+Errors that elements share do not average out, so they get one more σ.
+"""
+NOISE_SIGMAS, POWER_MARGIN = 3.0, 1.5
+"""How much of a fault a kernel's own noise may offset: in one element, and in the RMS. Fitted."""
+MIN_FUSED_EVIDENCE = 256
+"""With fewer distinct values, a kernel that rounds every step could look fused by chance."""
+
+
+def rms_limit(count: int) -> float:
+    """The limit of the RMS of error / σ over some elements."""
+    return RMS_SIGMAS + RMS_MARGIN / count**0.5
+
+
+def is_weak(value: np.ndarray, sigma: np.ndarray) -> bool:
+    """Whether an error as large as the array itself could pass the element and RMS tests."""
+    value, sigma = value.reshape(-1), sigma.reshape(-1)
+    for step in (value.size // 1024 + 1, 1):  # A sample mostly settles it.
+        if np.any(abs(value[::step]) > (ELEMENT_SIGMAS + NOISE_SIGMAS) * sigma[::step]):
+            return False
+    snr = np.nan_to_num(abs(value) / sigma)[value != 0]
+    return not snr.size or np.sqrt(np.mean(snr**2)) < rms_limit(snr.size) + POWER_MARGIN
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,15 +63,21 @@ class Target:
     """Where the function jumps, so that `low` and `high` are valid but nothing between them is."""
     estimated: bool = False
     """Whether σ rests on a normwise estimate for some step, as it does in linear algebra."""
+    scale_bound: float | None = None
+    """Where flipped branches make σ wide: how far the array's overall scale may be off."""
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the arrays that are not None, by field name."""
-        return {k: v for k, v in vars(self).items() if v is not None and k != "estimated"}
+        return {
+            k: v
+            for k, v in vars(self).items()
+            if v is not None and k not in ("estimated", "scale_bound")
+        }
 
     def map_arrays(self, change: Callable[[np.ndarray], np.ndarray]) -> "Target":
         """The same target with `change` applied to every array."""
         changed = {name: change(array) for name, array in self.arrays().items()}
-        return Target(**changed, estimated=self.estimated)
+        return Target(**changed, estimated=self.estimated, scale_bound=self.scale_bound)
 
     def at(self, index: Index) -> "Target":
         """Return the target of the elements at `index`."""
@@ -85,19 +118,36 @@ class Answers:
     broadcast: Expected | None
     """For `Case.broadcast_probe()`; None without reverse mode."""
     device: str = "cpu"
+    provisional: bool = False
+    """Whether they come from few runs. Such answers may pass a kernel, but not blame one."""
+
+
+class Model(Enum):
+    """How a kernel is assumed to round."""
+
+    USUAL = ""
+    """Every step may round to the arrays' dtype, or to the caller's `precision`."""
+    FUSED = "fused."
+    """A 16-bit kernel works in float32, and rounds only its results and the terms of its sums."""
+    RELAXED = "relaxed."
+    """The next lower precision. An error that only this explains is `imprecise`."""
 
 
 class Oracle(NamedTuple):
-    """Functions that compute or load the answers to one case when they are called."""
+    """The source of the answers to one case, which are computed or loaded on demand."""
 
     shapes: list[tuple[int, ...]]
     """The shapes of the operator's floating-point outputs."""
-    answers: Callable[[], Answers]
-    relaxed: Callable[[], Answers | None]
-    """Gives the answers for the next lower precision, or None if there is none."""
+    ask: Callable[[Model, bool], Answers | None]
+    """Gives None for a model that does not apply. The flag rules out provisional answers."""
 
     @classmethod
-    def stored(cls, answers: Answers, relaxed: Callable[[], Answers | None]) -> "Oracle":
+    def stored(cls, answers: Mapping[Model, Answers]) -> "Oracle":
         """Wrap answers that have already been computed."""
-        shapes = [t.value.shape for part, t in answers.main.targets.items() if not part.order]
-        return cls(shapes, lambda: answers, relaxed)
+        targets = answers[Model.USUAL].main.targets
+        shapes = [target.value.shape for part, target in targets.items() if not part.order]
+        return cls(shapes, lambda model, _: answers.get(model))
+
+    def all_answers(self) -> dict[Model, Answers]:
+        """The final answers under every model that applies."""
+        return {model: found for model in Model if (found := self.ask(model, True))}

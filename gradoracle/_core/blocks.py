@@ -1,8 +1,9 @@
 """Process a long array in blocks, so that temporaries stay small and in the CPU's cache."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
@@ -25,3 +26,19 @@ def in_blocks(work: Callable[[slice], T], count: int, size: int | None = None) -
     context = copy_context()  # It holds NumPy's error state.
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(lambda place: context.copy().run(work, place), blocks))
+
+
+def in_order(work: Callable[[int], T], count: int) -> Iterator[T]:
+    """Yield `work(0)`, `work(1)` and so on, while threads compute a few results ahead.
+
+    The first call runs alone, since the others reuse what it compiles.
+    """
+    yield work(0)
+    context = copy_context()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        ahead: deque[Future[T]] = deque()
+        for k in range(1, count + _THREADS):
+            if k < count:
+                ahead.append(pool.submit(context.copy().run, work, k))
+            if k > _THREADS:
+                yield ahead.popleft().result()

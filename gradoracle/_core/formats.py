@@ -19,6 +19,11 @@ class Format:
     """The largest error of underflow. Kernels may flush subnormals to 0, except in float16."""
     largest: float
 
+    @property
+    def is_half(self) -> bool:
+        """Whether this is bfloat16 or float16."""
+        return self.name in ("bfloat16", "float16")
+
 
 BFLOAT16 = Format("bfloat16", 2.0**-8, 2.0**-126, float(ml_dtypes.finfo(ml_dtypes.bfloat16).max))
 FLOAT16 = Format("float16", 2.0**-11, 2.0**-24, 65504.0)

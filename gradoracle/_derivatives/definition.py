@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,9 @@ from gradoracle._graph.settings import own_settings
 from gradoracle._graph.types import Array, Jaxpr, Type
 from gradoracle._rounding import ELEMENTWISE
 
+_ENTANGLED_DEPTH = 3
+"""Each such step can make a σ that assumes independence wrong by a factor of about √2."""
+
 
 @dataclass(frozen=True, eq=False)
 class Derivatives:
@@ -34,17 +38,19 @@ class Derivatives:
     parts: tuple[Part, ...]
     elementwise: bool
     """Whether it is elementwise, and so runs on arrays of any one shape."""
-    compiled: dict[Hashable, Any] = field(default_factory=dict)
+    entangled: bool = False
+    """Whether, in an elementwise program, one rounding error meets itself again and again."""
+    cache: dict[Hashable, Any] = field(default_factory=dict)
+    """What the oracle has made of the program."""
 
-    @cached_property
-    def stable(self) -> Program:
-        """The part of the program that gives the reference."""
-        return self.program.only(self.program.outputs[: len(self.parts)])
+    def formulas(self, part: Part) -> tuple[int, ...]:
+        """The slots that hold a part: under the stable rules, and then under each other formula."""
+        return self.program.outputs[self.parts.index(part) :: len(self.parts)]
 
     @cached_property
     def unrounded(self) -> "Derivatives":
         """The same without casts to 16 bits or fewer, whose error is no doubt about the value."""
-        return replace(self, program=_widened(self.program), compiled={})
+        return replace(self, program=_widened(self.program), cache={})
 
 
 def _widened(value: Any) -> Any:
@@ -147,7 +153,9 @@ class Definition:
             raise ValueError(f"{self.op.name} is declared elementwise, but its derivative is not")
         if elementwise:  # With its scalars left as scalars, the program runs on any shape.
             program = program.without(lambda step: step.name == "broadcast_in_dim")
-        return Derivatives(program, parts, elementwise)
+        return Derivatives(
+            program, parts, elementwise, elementwise and _is_entangled(self._program)
+        )
 
 
 def trace(op: Op, inputs: Arrays, params: Mapping[str, Any]) -> Definition:
@@ -187,3 +195,20 @@ def _is_elementwise(program: Program) -> bool:
         if scalars.issuperset(step.inputs):
             scalars.update(step.outputs)
     return True
+
+
+def _is_entangled(program: Program) -> bool:
+    """Whether several steps in a row each combine operands that share a computed value.
+
+    The errors of such operands are not independent, as those of y and y / 8 in y + y / 8 are not.
+    """
+    ancestors, depths = dict.fromkeys(program.inputs, 0), dict.fromkeys(program.inputs, 0)
+    for number, step in enumerate(program.steps):
+        if not (slots := ancestors.keys() & set(step.inputs)):
+            continue
+        joined = reduce(or_, (ancestors[slot] for slot in slots))
+        shared = joined != sum(ancestors[slot] for slot in slots) and step.name != "select_n"
+        depth = max(depths[slot] for slot in slots) + shared
+        ancestors.update(dict.fromkeys(step.outputs, joined | 1 << number))
+        depths.update(dict.fromkeys(step.outputs, depth))
+    return max(depths.values()) >= _ENTANGLED_DEPTH

@@ -4,6 +4,7 @@ The result is a `Program`: a list of steps that read and write slots, which are 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -28,6 +29,18 @@ class Step(NamedTuple):
     outputs: tuple[int, ...]
     types: tuple[Any, ...]
     """The shape and dtype of each output, as traced."""
+    tiles: float = 1
+    """For a sum that a tiling has cut, into how many parts."""
+
+
+class Size(NamedTuple):
+    """The cost of a program."""
+
+    steps: int
+    """A loop's body counts once here, and once for each iteration in the other fields."""
+    executed: int
+    elements: int
+    """How many its steps write."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +60,28 @@ class Program:
             uses.append(set(step.inputs) - needed)
             needed.update(step.inputs)
         return uses[::-1]
+
+    @cached_property
+    def last_readers(self) -> set[tuple[int, ...]]:
+        """The outputs of each step after which none of its inputs is read again."""
+        return {s.outputs for s, dead in zip(self.steps, self.last_uses) if dead >= set(s.inputs)}
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for programs that compute the same, even if they were traced apart."""
+        steps = [(*s[:2], _frozen(s.params), *s[3:5], s.tiles) for s in self.steps]
+        return _frozen([steps, self.constants, self.inputs, self.outputs])
+
+    @cached_property
+    def size(self) -> Size:
+        """What it takes to compile and to run."""
+        elements = sum(math.prod(type.shape) for step in self.steps for type in step.types)
+        steps = executed = len(self.steps)
+        for loop in (step.params for step in self.steps if step.name == "scan"):
+            body, length = loop["body"].size, loop["length"]
+            steps, executed = steps + body.steps, executed + length * body.executed
+            elements += length * body.elements
+        return Size(steps, executed, elements)
 
     def only(self, outputs: Sequence[int]) -> "Program":
         """The part of the program that these slots need."""
@@ -75,6 +110,16 @@ class Program:
                 steps.append(step._replace(inputs=inputs))
         outputs = tuple(source.get(slot, slot) for slot in self.outputs)
         return replace(self, steps=tuple(steps), outputs=outputs)
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, Program):
+        return value.key
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, dict | list | tuple):
+        return tuple(map(_frozen, value.items() if isinstance(value, dict) else value))
+    return value if isinstance(value, Hashable) else object()
 
 
 def flatten(

@@ -33,6 +33,11 @@ def weakest(main: Check, part: Part, measured: Measurement) -> Check:
     )
 
 
+def _is_blind(found: Check) -> bool:
+    """Whether the absence, the negation or the double of a gradient could pass."""
+    return found.power is None or found.power >= 1
+
+
 def _count(mask: np.ndarray | None) -> int:
     return 0 if mask is None else int(np.count_nonzero(mask))
 
@@ -64,6 +69,16 @@ def conclude(
                 notes.append(
                     f"{part.describe()}: {found.checked:,} of {found.size:,} checked; {reason}"
                 )
+            elif (
+                part.order
+                and _is_blind(found)
+                and not _count(target.no_reference)
+                and target.low is None
+            ):
+                notes.append(
+                    f"{part.describe()}: it is 0 or in a saturated tail, so it was checked against "
+                    "an absolute bound only"
+                )
             elif part.order and (count := _count(target.no_reference)):
                 notes.append(
                     f"{part.describe()}: {count:,} of {found.size:,} elements are on a "
@@ -93,7 +108,9 @@ def _shortfall(part: Part, found: Check, target: Target, checks: dict[Part, Chec
         return "the function has no value here: choose inputs in its domain" if no_value else None
     kinks = _on_kinks(part, target)
     unanswerable = max(_count(target.no_reference), _count(kinks))
-    if found.checked and found.checked >= MIN_CHECKED_SHARE * (found.size - unanswerable):
+    # Without power, a gradient passes only if all of it vanishes, and so could be checked.
+    share = 1.0 if _is_blind(found) and target.low is None else MIN_CHECKED_SHARE
+    if found.checked and found.checked >= share * (found.size - unanswerable):
         return None
     same_order = sum(c.checked for p, c in checks.items() if p[:2] == part[:2])
     if same_order and _count(kinks) == found.size:

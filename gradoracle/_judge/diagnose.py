@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS
+from gradoracle._core.answers import ELEMENT_SIGMAS, RMS_SIGMAS
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import REAL_DTYPES, format_of, widen
 from gradoracle._core.report import Cause, Finding, Verdict
@@ -55,7 +55,7 @@ def finding(
         failing, ratio = tied, np.zeros(ratio.shape)
         ratio[tied] = abs(measured.got.reshape(-1) - nearest)[tied] / measured.sigma[tied]
     elif together:
-        allowed, failing = limits.RMS_SIGMAS, np.flatnonzero(ratio > limits.RMS_SIGMAS)
+        allowed, failing = RMS_SIGMAS, np.flatnonzero(ratio > RMS_SIGMAS)
     worst = failing[np.argmax(ratio[failing])]
     where, confined = _locate(case, shape, failing)
     if together:

@@ -1,21 +1,17 @@
-"""The judge's thresholds. The one that the oracle also uses is `_core.answers.ELEMENT_SIGMAS`.
+"""The judge's thresholds. Those that the oracle also uses are derived in `_core/answers.py`.
 
-"Fitted" means set by judgement, and tuned with the bounds until the 70 kernels of
+"Fitted" means set by judgement, and tuned with the bounds until the kernels of
 benchmarks/accuracy.py had no false alarm and no miss. No such number has a derivation.
 """
 
-# The RMS of error / σ over n elements fails above RMS_SIGMAS + RMS_MARGIN / √n. Both are fitted.
-# For scale: the RMS of n normal errors of 2σ varies by √(2 / n), so the margin is 4.2 times that.
-RMS_SIGMAS, RMS_MARGIN = 2.0, 6
 RMS_SAMPLE = 4096  # The test samples this many elements, at which the margin is under 5% of 2.
 # It runs on all, and on the 1/4 and 1/16 with the best SNR if that is 32 elements or more. Fitted.
 RMS_DIVISORS, MIN_SUBSET = (1, 4, 16), 32
-NOISE_SIGMAS = 3.0  # The largest error of a correct element, and so a row's RMS limit. Fitted.
+LINE_SIGMAS = 3.0  # A row may share one error, so its RMS limit starts here, and not at 2. Fitted.
 LINE_QUANTILE = 0.75  # Rows are also tested above this quantile of SNR. Fitted to bfloat16 softmax.
 
 MIN_CHECKED_SHARE = 0.25  # A pass must check this share of the elements with an answer. A policy.
 NO_CORRECT_DIGIT = 0.9  # A pass whose best element has this relative error is inconclusive. Policy.
-POWER_MARGIN = 1.5  # The RMS, in σ, of the kernel's own noise, which may offset a fault. Fitted.
 REFINE_POWER_ABOVE = 1e-4  # Below this power, the RMS test's better figure is not worth its sort.
 
 # Tied elements split a gradient. One that is off an even split by a third of its range gets its
@@ -26,3 +22,10 @@ PROJECTION_ERROR = 2.0**-48  # Our own error in projecting tied errors: 32 round
 # These choose a failure's stated cause, never its verdict: the most roundings that a cast to a
 # narrower format, or a narrow accumulator, is taken to explain. Set by judgement.
 CAST_ROUNDINGS, ACCUMULATOR_ROUNDINGS = 16, 32
+SCALE_POWER_MARGIN = (
+    1.3  # A kernel's own error in scale is a fraction of its bound, and may offset a fault.
+)
+# A kernel counts as fused if the RMS of its value's error / σ is below this. Code that rounds every
+# step has about 0.42, and PyTorch's operators, which fuse a few steps each, have over half of that.
+FUSED_EVIDENCE = 0.12
+STRETCHES = 64  # The RMS test also runs on the best elements of this many stretches of a block.

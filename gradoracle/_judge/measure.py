@@ -10,7 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS, Target, Ties
+from gradoracle._core.answers import (
+    ELEMENT_SIGMAS,
+    NOISE_SIGMAS,
+    POWER_MARGIN,
+    RMS_MARGIN,
+    RMS_SIGMAS,
+    Target,
+    Ties,
+    rms_limit,
+)
 from gradoracle._core.arrays import Index, Mask
 from gradoracle._core.blocks import BLOCK, in_blocks
 from gradoracle._core.case import Arrays
@@ -18,10 +27,6 @@ from gradoracle._core.formats import widen
 from gradoracle._judge import limits
 
 T = TypeVar("T")
-
-
-def _rms_limit(count: int) -> float:
-    return limits.RMS_SIGMAS + limits.RMS_MARGIN / np.sqrt(count)
 
 
 def _raveled(mask: np.ndarray | None) -> Mask:
@@ -45,6 +50,8 @@ class _Extremes(NamedTuple):
     """The largest SNR."""
     ratio: float
     """error / σ at the element with that SNR."""
+    best: np.ndarray
+    """The index of the largest SNR in each of many stretches of the array."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,14 +146,18 @@ class Measurement:
             return self._own_extremes()
         blocks = in_blocks(lambda place: self._at(place)._own_extremes(), self.result.size)
         peak = np.max([block.peak for block in blocks])
-        return blocks[np.argmax([block.snr for block in blocks])]._replace(peak=peak)
+        best = np.concatenate([k * BLOCK + block.best for k, block in enumerate(blocks)])
+        return blocks[np.argmax([block.snr for block in blocks])]._replace(peak=peak, best=best)
 
     def _own_extremes(self) -> _Extremes:
         if not self.result.size:
-            return _Extremes(0.0, 0.0, 0.0)
+            return _Extremes(0.0, 0.0, 0.0, np.zeros(0, int))
         snr = self._snr()
-        k = snr.argmax()
-        return _Extremes(self.ratio.max(), snr[k], self.ratio[k])
+        k, width = snr.argmax(), -(-snr.size // limits.STRETCHES)
+        best = snr[: snr.size // width * width].reshape(-1, width).argmax(1)
+        return _Extremes(
+            self.ratio.max(), snr[k], self.ratio[k], best + width * np.arange(len(best))
+        )
 
     @property
     def peak(self) -> float:
@@ -156,12 +167,20 @@ class Measurement:
     @_cached
     def biased(self) -> bool:
         """Whether the RMS test fails: the errors are each within bounds, but too large together."""
-        if self.peak <= limits.RMS_SIGMAS:
+        if (bound := self.target.scale_bound) is not None and abs(self._scale_error()) > bound:
+            return True
+        if self.peak <= RMS_SIGMAS:
             return False
         for index in self._rms_subsets:
-            if np.sqrt(np.mean(np.square(self._at(index).ratio))) > _rms_limit(len(index)):
+            if np.sqrt(np.mean(np.square(self._at(index).ratio))) > rms_limit(len(index)):
                 return True
-        return self.peak > limits.NOISE_SIGMAS and self._worst_line() > 1
+        return self.peak > limits.LINE_SIGMAS and self._worst_line() > 1
+
+    def _scale_error(self) -> float:
+        """The relative error along the reference, over the elements that exceed their σ."""
+        value, got = self.target.value.reshape(-1), self.got.reshape(-1)
+        clear = (abs(value) > self.sigma) & np.isfinite(got)
+        return float((got[clear] - value[clear]) @ np.sign(value[clear]) / abs(value[clear]).sum())
 
     def _worst_line(self) -> float:
         """Return the largest RMS error of any row, column or slice, divided by its limit.
@@ -181,7 +200,7 @@ class Measurement:
             for along in lines:
                 count = np.maximum(chosen.reshape(shape).sum(along), 1)
                 rms = np.sqrt(squares.sum(along) / count)
-                limit = limits.NOISE_SIGMAS + limits.RMS_MARGIN / np.sqrt(count)
+                limit = limits.LINE_SIGMAS + RMS_MARGIN / np.sqrt(count)
                 worst = max(worst, float(np.max(rms / limit)))
         return worst
 
@@ -204,40 +223,54 @@ class Measurement:
             # Steps of the golden ratio visit all rows and columns evenly, whatever the shape.
             index = (index * 0.6180339887498949 % 1 * count).astype(int)
         index = np.flatnonzero(usable)[index] if np.ndim(usable) else index
+        index = self._ranked(index)
+        sizes = [len(index) // k for k in limits.RMS_DIVISORS]
+        subsets = [index[:n] for n in sizes if n >= limits.MIN_SUBSET or 0 < n == len(index)]
+        # The few best elements, such as the targets of a cross entropy, may all miss the sample.
+        best = self._extremes.best
+        best = self._ranked(best[usable[best]] if np.ndim(usable) else best)[: limits.MIN_SUBSET]
+        return subsets + [best] * (len(best) == limits.MIN_SUBSET)
+
+    def _ranked(self, index: np.ndarray) -> np.ndarray:
+        """Some elements in the order of their SNR, without zeros and without repeats."""
+        value = self.target.value.reshape(-1)
         identity = abs(value[index])
         if self.inputs:
             columns = [widen(x.flat[index]) * np.pi**k for k, x in enumerate(self.inputs)]
             identity = np.sum(columns, 0)
         index = index[np.unique(identity, return_index=True)[1]]
         index = index[np.argsort(self.sigma[index] / abs(value[index]), kind="stable")]
-        index = index[: max(np.count_nonzero(value[index]), min(len(index), 1))]
-        sizes = [len(index) // k for k in limits.RMS_DIVISORS]
-        return [index[:n] for n in sizes if n >= limits.MIN_SUBSET or 0 < n == len(index)]
+        return index[: max(np.count_nonzero(value[index]), min(len(index), 1))]
 
     @property
     def unconvincing(self) -> bool:
         """Whether even the element with the best SNR has no correct digit, though it passes."""
-        peak, snr, ratio = self._extremes
-        above_noise = peak > limits.RMS_SIGMAS and snr > limits.NOISE_SIGMAS
+        peak, snr, ratio, _ = self._extremes
+        above_noise = peak > RMS_SIGMAS and snr > NOISE_SIGMAS
         return bool(above_noise and ratio > limits.NO_CORRECT_DIGIT * snr)
 
     def _snr(self) -> np.ndarray:
-        """Return |reference| / σ, with 0 for elements that are unchecked or on a kink."""
-        snr = abs(self.target.value.reshape(-1)) / self.sigma
-        if self.checked is True and self.on_kink is False:
-            return snr
-        return np.where(self.checked & ~np.asarray(self.on_kink), snr, 0.0)
+        """Return |reference| / σ, with 0 where unchecked. On a kink, the range counts as noise."""
+        low, high = self.target.low, self.target.high
+        size, sigma = abs(self.target.value.reshape(-1)), self.sigma
+        if low is not None and high is not None:
+            least = np.maximum(np.maximum(low, -high), 0.0).reshape(-1)
+            width = (high - low).reshape(-1) / (ELEMENT_SIGMAS + NOISE_SIGMAS)
+            size, sigma = np.where(self.on_kink, (least, sigma + width), (size, sigma))
+        return size / sigma if self.checked is True else np.where(self.checked, size / sigma, 0.0)
 
     def power(self) -> float | None:
         """Return the smallest relative error, common to all elements, that is sure to fail."""
         best_snr = self._extremes.snr
         if not best_snr > 0:
             return None
-        power = (ELEMENT_SIGMAS + limits.NOISE_SIGMAS) / best_snr
+        power = (ELEMENT_SIGMAS + NOISE_SIGMAS) / best_snr
         if power > limits.REFINE_POWER_ABOVE:
             for index in self._rms_subsets:
                 rms = np.sqrt(np.mean(np.square(self._at(index)._snr())))
-                power = min(power, (_rms_limit(len(index)) + limits.POWER_MARGIN) / rms)
+                power = min(power, (rms_limit(len(index)) + POWER_MARGIN) / rms)
+        if (bound := self.target.scale_bound) is not None:
+            power = min(power, bound * limits.SCALE_POWER_MARGIN)
         return float(power)
 
 

@@ -1,35 +1,27 @@
-"""`Problem`: feed a case's arrays to the program of its derivatives, and read the results."""
+"""`Problem`: a case, the program of its derivatives, and the arithmetic to bound it in."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from enum import IntEnum
 
 import numpy as np
 
 from gradoracle._core.arrays import Index
 from gradoracle._core.case import Case, Part
-from gradoracle._core.formats import (
-    FLOAT16,
-    Format,
-    format_of,
-    is_floating,
-    parse_precision,
-    widen,
-)
+from gradoracle._core.formats import FLOAT16, Format, format_of, is_floating, parse_precision
 from gradoracle._derivatives.definition import Derivatives
-from gradoracle._graph.types import Array, Namespace
-from gradoracle._rounding import Arithmetic, ErrorInterpreter, Tracked
-from gradoracle._rounding.tracked import magnitude, quadrature
+from gradoracle._rounding import Arithmetic
+from gradoracle._rounding.boundary import Source
 
 
-class Reading(NamedTuple):
-    """The value and σ of one part."""
+class Care(IntEnum):
+    """How much time a large problem is given. A small one is always treated thoroughly."""
 
-    value: Any
-    stable: Any
-    """σ if the kernel uses the numerically stable formula."""
-    sigma: Any
-    """The largest σ under any accepted formula."""
+    QUICK = 0
+    """Few runs of the textbook formulas alone, in float32 if the kernel has 16 bits."""
+    PRECISE = 1
+    """Few runs, but of every formula and in float64."""
+    THOROUGH = 2
+    """The same with more runs. Only this may blame a kernel."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,98 +31,72 @@ class Problem:
     derivatives: Derivatives
     case: Case
     claimed: Format | None
+    device: str = "cpu"
+    care: Care = Care.THOROUGH
+    fused: bool = False
+    """Whether 16-bit parts are held to `Arithmetic.fused`."""
 
     @classmethod
-    def of(cls, derivatives: Derivatives, case: Case) -> "Problem":
+    def of(cls, derivatives: Derivatives, case: Case, device: str = "cpu") -> "Problem":
         """Make the problem for a case, in the precision that the case names."""
-        return cls(derivatives, case, parse_precision(case.precision) if case.precision else None)
+        claimed = parse_precision(case.precision) if case.precision else None
+        return cls(derivatives, case, claimed, device)
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether σ is measured from runs. Rules alone serve a plain elementwise program better."""
+        return self.derivatives.entangled or not self.derivatives.elementwise
+
+    def parts(self) -> list[Part]:
+        """The parts of the program that the case asks for. A probe may have fewer orders."""
+        case = self.case
+        return [
+            part
+            for part in self.derivatives.parts
+            if part.order <= case.order and (part.mode == "reverse" or case.tangents)
+        ]
 
     def arithmetic(self, part: Part) -> Arithmetic:
         """Return the arithmetic in which a kernel is assumed to compute a part."""
-        return Arithmetic(self.case.format_of(part), self.claimed, self.case.strict)
+        format = self.case.format_of(part)
+        return Arithmetic(format, self.claimed, self.case.strict, self.fused and format.is_half)
 
     def arrays(self) -> list[np.ndarray]:
         """The program's arguments, in their own dtypes."""
         vectors = (*self.case.cotangents, *self.case.tangents)
         return [*self.case.inputs, *(v for entry in vectors for v in entry)]
 
-    def numbers(
-        self, interpreter: ErrorInterpreter, values: Sequence[Array], zero_vectors: bool
-    ) -> list[Tracked]:
-        """Wrap the program's arguments. With `zero_vectors`, zeros in cotangents are structural."""
-        case, numbers = self.case, []
-        heads = range(len(case.inputs), len(case.inputs) + case.outputs * bool(case.cotangents))
-        for k, (array, value) in enumerate(zip(self.arrays(), values, strict=True)):
-            number = Tracked(value, active=k in case.wrt, derivative=k >= len(case.inputs))
-            if is_floating(array.dtype):
-                held = interpreter.arithmetic.target if k in heads else case.format_of_array(array)
-                number.format = held
-                if interpreter.track_error:
-                    number.sigma = _loading_error(interpreter, value, format_of(array.dtype), held)
-                if interpreter.track_zeros and zero_vectors and number.derivative:
-                    number.zero = value == 0
-            numbers.append(number)
-        return numbers
+    def sources(self, arithmetic: Arithmetic, zero_vectors: bool) -> tuple[Source, ...]:
+        """Describe each argument. With `zero_vectors`, zeros in cotangents are structural."""
+        case, count = self.case, len(self.case.inputs)
+        heads = range(count, count + case.outputs * bool(case.cotangents))
 
-    def read(
-        self,
-        interpreter: ErrorInterpreter,
-        values: Sequence[Array] | None = None,
-        *,
-        zero_vectors: bool = True,
-    ) -> dict[Part, Reading]:
-        """Run the program. If σ is not tracked, only the stable formula is computed."""
-        xp, parts = interpreter.xp, self.derivatives.parts
-        values = values or [widen(array) for array in self.arrays()]
-        program = self.derivatives.program if interpreter.track_error else self.derivatives.stable
-        results = interpreter.run(program, self.numbers(interpreter, values, zero_vectors))
-        readings = {}
-        for k, part in enumerate(parts):
-            first, *others = results[k :: len(parts)]
-            shape = values[0].shape if self.derivatives.elementwise else first.value.shape
-            whole = shape and first.value.shape == shape
-            value = first.value if whole else xp.broadcast_to(first.value, shape)
-            if not interpreter.track_error:
-                readings[part] = Reading(value, None, None)
-                continue
-            sigma = stable = _stored(interpreter, value, first.sigma)
-            for other in others:
-                if other is not first and other.sigma is not None:
-                    sigma = xp.maximum(sigma, _finite_sigma(xp, other))
-            readings[part] = Reading(value, stable, sigma)
-        return readings
+        def source(k: int, array: np.ndarray) -> Source:
+            if not is_floating(array.dtype):
+                return Source()
+            held = arithmetic.target if k in heads else case.format_of_array(array)
+            stored, vector = format_of(array.dtype), k >= count
+            flushed = stored is not FLOAT16 and _has_subnormals(array)
+            return Source(stored, held, k in case.wrt, vector, zero_vectors and vector, flushed)
+
+        return tuple(source(k, array) for k, array in enumerate(self.arrays()))
 
     def subset(self, index: Index | tuple[np.ndarray, ...] | None) -> "Problem":
         """Return the problem for some elements of an elementwise problem."""
         return replace(self, case=self.case.map_arrays(lambda array: array[index]))
 
 
-def _loading_error(
-    interpreter: ErrorInterpreter, value: Array, stored: Format, held: Format
-) -> Array | None:
-    """Return an input's σ. It is exact unless a kernel flushes it to 0 or casts it down."""
-    held = interpreter.arithmetic.claimed or held
-    size = interpreter.xp.asarray(abs(value))
-    if held.unit > stored.unit:
-        return size * held.unit + interpreter.xp.minimum(size, held.floor)
-    if stored is FLOAT16 or (interpreter.xp is np and size.min(initial=np.inf) >= stored.floor):
-        return None
-    flushed = interpreter.xp.where(size < stored.floor, size, 0.0)
-    return None if interpreter.xp is np and not flushed.any() else flushed
-
-
-def _finite_sigma(xp: Namespace, other: Tracked) -> Array:
-    """Return the σ of an alternative formula, or 0 where that formula is not finite."""
-    finite = xp.isfinite(other.value) & xp.isfinite(other.sigma)
-    return other.sigma if xp is np and finite.all() else xp.where(finite, other.sigma, 0.0)
-
-
-def _stored(interpreter: ErrorInterpreter, value: Array, sigma: Array | None) -> Array:
-    """Add the final rounding and underflow of a result to its σ."""
-    xp, arithmetic = interpreter.xp, interpreter.arithmetic
-    last = magnitude(value) * arithmetic.target.unit
-    if sigma is None:
-        return last + arithmetic.target.floor
-    if arithmetic.claimed:
-        return quadrature(xp, sigma, last) + arithmetic.target.floor
-    return xp.maximum(sigma, last) + arithmetic.target.floor
+def _has_subnormals(array: np.ndarray) -> bool:
+    if array.dtype.kind == "c":
+        return _has_subnormals(array.real) or _has_subnormals(array.imag)
+    unsigned = f"uint{8 * array.itemsize}"
+    normal = np.array(format_of(array.dtype).floor, array.dtype).view(unsigned)
+    # Doubling the bits drops the sign, and subtracting 1 makes a zero the largest.
+    bits = (
+        array[tuple(slice(None) if stride else slice(1) for stride in array.strides)][None].view(
+            unsigned
+        )
+        * 2
+    )
+    bits -= 1
+    return bool(bits.size and bits.min() < 2 * normal - 1)

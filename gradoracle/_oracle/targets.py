@@ -1,28 +1,37 @@
 """Turn values and σ into targets: which elements can be checked, and which may be NaN."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS, Expected, Target
+from gradoracle._core.answers import ELEMENT_SIGMAS, Expected, Target, is_weak, rms_limit
 from gradoracle._core.arrays import Mask, Shape
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT64, coarsest, widen
-from gradoracle._oracle import constants
-from gradoracle._oracle.passes import Pass, settle, survey_kinks
+from gradoracle._oracle import constants, passes, second_look
+from gradoracle._oracle.passes import Pass
 from gradoracle._oracle.problem import Problem
+from gradoracle._oracle.subgradients import sampling
 from gradoracle._oracle.subgradients.ranges import open_kinks
 
 
-def expect(problem: Problem, first: Pass | None = None) -> Expected:
-    """Compute the targets of a problem. `first` is its first pass, if a device has run that."""
-    found = settle(problem, first)
-    surveyed = survey_kinks(problem, found)
+def expect(problems: Sequence[Problem]) -> list[Expected]:
+    """Compute the targets of problems that differ only in their cotangents."""
+    problems, found = passes.settle(problems)
+    second_look.refine(problems, found)
+    return list(map(_expected, problems, found))
+
+
+def _expected(problem: Problem, found: Pass) -> Expected:
     targets = {
-        p: Target(r.value, r.sigma, estimated=found.estimated) for p, r in found.readings.items()
+        part: Target(
+            r.value, r.sigma, estimated=found.estimated, scale_bound=found.scale_bounds.get(part)
+        )
+        for part, r in found.readings.items()
     }
     shared = None
-    if surveyed:
+    if surveyed := sampling.survey(problem, found):
         targets, shared = open_kinks(problem, targets, *surveyed)
     return Expected(_classify(problem, targets, found), shared)
 
@@ -46,6 +55,30 @@ def _negligible(problem: Problem, part: Part) -> float:
     relative = max(relative, min(grown, constants.MAX_NEGLIGIBLE))
     underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.floor
     return relative * scale(problem, part) + underflow
+
+
+def _enough(
+    problem: Problem, part: Part, target: Target, size: np.ndarray, stable: np.ndarray
+) -> np.ndarray:
+    """Return, for each element, the widest bound under which it counts as checked."""
+    sigma, negligible = target.sigma, _negligible(problem, part)
+    if part.order and target.scale_bound is None and is_weak(size, sigma):
+        # Not even its absence would show. Only a gradient that really vanishes can pass then: one
+        # that is 0, underflows, or is in a saturated tail, where the stable formula resolves it.
+        format = problem.case.format_of(part)
+        zero = stable * (ELEMENT_SIGMAS if format is FLOAT64 else constants.VANISHING_SIGMAS)
+        underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.floor
+        vanishes = (size <= zero + underflow) | (ELEMENT_SIGMAS * stable <= size)
+        return np.where(vanishes, np.maximum(size, negligible), size)
+    if target.estimated:  # A normwise bound is as wide at a zero as at the largest element.
+        largest = size.max(initial=0.0, where=ELEMENT_SIGMAS * sigma <= size)
+        negligible = max(negligible, constants.NORMWISE_NEGLIGIBLE * largest)
+    elif not problem.derivatives.elementwise:
+        # An element also counts if it helps the RMS test to see an error of the typical size.
+        # Elements that are mostly noise set no such size for the others.
+        typical = np.sum(size * (sigma < size), where=np.isfinite(size)) / size.size
+        negligible = max(negligible, float(typical) * ELEMENT_SIGMAS / rms_limit(size.size))
+    return np.maximum(size if target.scale_bound is None else ELEMENT_SIGMAS * size, negligible)
 
 
 def _overflows(problem: Problem, part: Part, size: np.ndarray, bound: np.ndarray) -> Mask:
@@ -79,16 +112,14 @@ def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dic
         )
 
         unchecked: Mask = np.False_
-        if not (resolved := bound <= size).all():
-            enough = np.maximum(size, _negligible(problem, part))
-            if target.estimated:  # A normwise bound is as wide at a zero as at the largest element.
-                largest = size.max(initial=0.0, where=resolved)
-                enough = np.maximum(enough, constants.NORMWISE_NEGLIGIBLE * largest)
+        if not (bound <= size).all():
+            enough = _enough(problem, part, target, size, found.readings[part].stable)
             unchecked = ~(bound <= enough)
         no_reference = np.False_ if target.no_reference is None else target.no_reference
         if unchecked.any():
             # Where even the stable formula is mostly noise, a correct kernel may divide by 0.
-            mostly_noise = ~(ELEMENT_SIGMAS * found.readings[part].stable <= enough)
+            tolerable = np.maximum(size, _negligible(problem, part))
+            mostly_noise = unchecked & ~(ELEMENT_SIGMAS * found.readings[part].stable <= tolerable)
             nan_ok = nan_ok | (mostly_noise & np.isfinite(value))
         if found.track_zeros:
             if part.order == 0:
@@ -113,10 +144,11 @@ def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dic
     return classified
 
 
+@np.errstate(all="ignore")
 def rescaled(problem: Problem, main: Expected, probe: Case) -> Expected | None:
     """Derive the broadcast probe's targets from the main ones, or return None if that is unsafe.
 
-    In an elementwise problem, each first-order gradient and its σ are linear in one cotangent.
+    In an elementwise problem or a loss, each element of a gradient is linear in one cotangent.
     """
     case, cotangent = problem.case, widen(problem.case.cotangents[0][0])
     constant = probe.cotangents[0][0]
@@ -124,14 +156,14 @@ def rescaled(problem: Problem, main: Expected, probe: Case) -> Expected | None:
         return None
     if constant.size > 1 and any(constant.strides):  # This probe is random, not constant.
         return None
-    factor = float(constant.flat[0]) / cotangent
+    factor = float(constant.flat[0]) / (cotangent.item() if cotangent.size == 1 else cotangent)
     size = abs(factor)
-    if not 1 <= size.min() <= size.max() <= constants.MAX_RESCALE:
+    if not 1 <= np.min(size) <= np.max(size) <= constants.MAX_RESCALE:
         return None
     targets = {}
     for part in probe.parts():
         target, format = main.targets[part], case.format_of(part)
-        if not (target.unchecked is target.may_be_nonfinite is target.low is None):
+        if not (target.no_reference is target.may_be_nonfinite is target.low is None):
             return None
         if part.order:
             value, sigma = target.value * factor, target.sigma * size
@@ -139,5 +171,5 @@ def rescaled(problem: Problem, main: Expected, probe: Case) -> Expected | None:
                 return None
             if format is FLOAT64:
                 sigma += constants.RESCALE_ERROR * magnitude
-            targets[part] = Target(value, sigma)
+            targets[part] = replace(target, value=value, sigma=sigma)
     return Expected(targets)

@@ -5,9 +5,17 @@
 that maps `Tracked` operands to `Tracked` results. The imports below register those rules.
 """
 
-from gradoracle._rounding import branches, elementwise, estimate, moves, sums  # noqa: F401
+from gradoracle._rounding import boundary, control, elementwise, estimate, moves, sums  # noqa: F401
 from gradoracle._rounding.interpreter import ELEMENTWISE, Arithmetic, ErrorInterpreter
 from gradoracle._rounding.products import ProductInterpreter
+from gradoracle._rounding.sampled import SampledInterpreter
 from gradoracle._rounding.tracked import Tracked
 
-__all__ = ["ELEMENTWISE", "Arithmetic", "ErrorInterpreter", "ProductInterpreter", "Tracked"]
+__all__ = [
+    "ELEMENTWISE",
+    "Arithmetic",
+    "ErrorInterpreter",
+    "ProductInterpreter",
+    "SampledInterpreter",
+    "Tracked",
+]

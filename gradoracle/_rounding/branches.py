@@ -4,7 +4,7 @@ Such a branch is open if its operands tie, or lie within a margin that rounding 
 run records its open branches, and a run with a `BranchChoice` also takes them as that says.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import numpy as np
 
@@ -23,11 +23,6 @@ def _margin(ctx: StepContext, *sigmas: Error, extra: Array | float = 0.0) -> Arr
         margin = extra if sigma is None else extra + BRANCH_SIGMAS * sigma
         ctx.interpreter.margins[key] = ctx.xp.where(ctx.xp.isnan(margin), 0.0, margin)
     return ctx.interpreter.margins[key]
-
-
-def _mark(ctx: StepContext, key: Hashable, near: Array) -> None:
-    branches = ctx.interpreter.branches
-    branches[key] = branches[key] | near if key in branches else near
 
 
 def _within(x: Tracked, gap: Array, margin: Array) -> Array:
@@ -51,12 +46,11 @@ def _compare(ctx: StepContext, a: Tracked, b: Tracked | None = None) -> Tracked:
     near = _within(a if a.active else b, abs(a.value - b.value), margin)
     if interpreter.track_zeros and step.name not in ("eq", "ne") and (a.active or b.active):
         near = near | xp.isnan(a.value) | xp.isnan(b.value)  # Kernels differ on a NaN.
-    computed = not set(step.inputs) <= set(ctx.program.inputs)
-    if step.name in ("eq", "ne") and a.active and b.active and computed:
+    if step.name in ("eq", "ne") and a.active and b.active and not ctx.reads_only_inputs:
         near = near & (a.value != b.value)  # `x == max(x)` holds however a kernel rounds.
     # All comparisons of one pair are taken the same way, whichever operand stands first.
     key = (ctx.path, frozenset(step.inputs), step.params.get("kink"))
-    _mark(ctx, key, near)
+    interpreter.mark(key, near, margin)
     if choice := ctx.branch_choice:
         sign = choice.sign(key, np.shape(near)) * (1 if step.inputs[0] >= step.inputs[-1] else -1)
         if step.name in ("eq", "ne"):
@@ -78,7 +72,7 @@ def _either_side(
     """Return `y = whole(x)` or its value across a jump, and whether several jumps are near."""
     xp, key = ctx.xp, (ctx.path, ctx.step.outputs[0])
     low, high = whole(x - margin), whole(x + margin)
-    _mark(ctx, key, high > low)
+    ctx.interpreter.mark(key, high > low, margin)
     if choice := ctx.branch_choice:
         y = xp.where(high > low, xp.where(choice.sign(key, np.shape(low)) > 0, high, low), y)
     return y, high - low > 1
@@ -120,7 +114,7 @@ def _tie_breaker(ctx: StepContext, shape: tuple[int, ...]) -> Array:
     assert choice
     if choice.index > 1:
         return choice.uniform((ctx.path, ctx.step.inputs[0], "tie"), shape)
-    return np.linspace(0, 1 if choice.index else -1, int(np.prod(shape))).reshape(shape)
+    return ctx.xp.linspace(0, 1 if choice.index else -1, int(np.prod(shape))).reshape(shape)
 
 
 def _near_maximum(
@@ -132,12 +126,12 @@ def _near_maximum(
     tied = (scores + margin >= lowest_top) & xp.isfinite(scores)
     count = xp.sum(tied, axes, keepdims=True)
     count = count if x.active or x.sigma is not None else xp.minimum(count, 1)
-    _mark(ctx, (ctx.path, ctx.step.outputs[0]), count > 1)
+    ctx.interpreter.mark((ctx.path, ctx.step.outputs[0]), count > 1, margin)
     ctx.interpreter.tie_sizes.append(xp.max(count, initial=0))
     if not ctx.branch_choice:
         return tied, count, None
-    draw = np.where(tied, _tie_breaker(ctx, scores.shape), -np.inf)
-    return tied, count, draw == np.max(draw, axes, keepdims=True, initial=-np.inf)
+    draw = ctx.xp.where(tied, _tie_breaker(ctx, scores.shape), -np.inf)
+    return tied, count, draw == ctx.xp.max(draw, axes, keepdims=True, initial=-np.inf)
 
 
 @rule("share")
@@ -148,8 +142,8 @@ def _share(ctx: StepContext, x: Tracked) -> Tracked:
     if choice and winner is not None:
         if choice.index < 2:
             # A large tie has too many members to sample, so let all win, and then none.
-            winner = np.where(count > choice.max_tie, tied & (choice.index == 0), winner)
-        y = np.where(count > 1, winner, y)
+            winner = ctx.xp.where(count > choice.max_tie, tied & (choice.index == 0), winner)
+        y = ctx.xp.where(count > 1, winner, y)
     return Tracked(y, zero=y == 0 if ctx.track_zeros else None)
 
 
@@ -159,7 +153,7 @@ def _argmax(ctx: StepContext, x: Tracked) -> Tracked:
     scores = x.value if ctx.step.name == "argmax" else -x.value
     _, count, winner = _near_maximum(ctx, x, scores, (axis,))
     if winner is not None:
-        y = np.where(count.squeeze(axis) > 1, winner.argmax(axis), y).astype(y.dtype)
+        y = ctx.xp.where(count.squeeze(axis) > 1, winner.argmax(axis), y).astype(y.dtype)
     return Tracked(y)
 
 
@@ -176,15 +170,20 @@ def _ranking(ctx: StepContext, keys: list[Tracked], sign: float, axis: int, kept
         xp.moveaxis(xp.take_along_axis(a, order, axis), axis, 0) for a in (scores, margin)
     )
     size = 1
+    neighbours: Array = np.zeros(0, bool)
     for apart in range(1, min(len(ranked), MAX_COUNTED_TIE)):
         near = _within(x, ranked[apart:] - ranked[:-apart], slack[apart:] + slack[:-apart])[:kept]
-        size = size + xp.any(near)
-    _mark(ctx, (ctx.path, ctx.step.outputs[0]), xp.asarray(size > 1))
+        size, neighbours = size + xp.any(near), near if apart == 1 else neighbours
+    ctx.interpreter.mark((ctx.path, ctx.step.outputs[0]), neighbours, margin)
     ctx.interpreter.tie_sizes.append(size)
-    if (choice := ctx.branch_choice) and size > 1:
-        scores = scores + margin * choice.uniform((ctx.path, ctx.step.inputs[0]), scores.shape)
-        order = np.lexsort([-_tie_breaker(ctx, scores.shape), *others, scores], axis=axis)
-    return order
+    if not (choice := ctx.branch_choice):
+        return order
+    if choice.index < 2:  # Push odd and even ranks apart, so that each close pair swaps once.
+        push = 2.0 * ((xp.argsort(order, axis=axis) + choice.index) % 2) - 1
+    else:
+        push = choice.uniform((ctx.path, ctx.step.inputs[0]), scores.shape)
+    pushed = [-_tie_breaker(ctx, scores.shape), *others, scores + margin * push]
+    return xp.where(size > 1, xp.lexsort(pushed, axis=axis), order)
 
 
 def _taken(xp: Namespace, x: Tracked, order: Array, axis: int) -> Tracked:
@@ -193,7 +192,7 @@ def _taken(xp: Namespace, x: Tracked, order: Array, axis: int) -> Tracked:
             return None
         return xp.take_along_axis(xp.broadcast_to(array, x.value.shape), order, axis)
 
-    return Tracked(take(x.value), take(x.sigma), take(x.shared_error), take(x.zero))
+    return Tracked(take(x.value), take(x.sigma), zero=take(x.zero))
 
 
 @rule("sort")
@@ -208,3 +207,8 @@ def _top_k(ctx: StepContext, x: Tracked) -> list[Tracked]:
     xp, k, axis = ctx.xp, ctx.step.params["k"], ctx.step.params["axis"]
     order = xp.take(_ranking(ctx, [x], -1.0, axis, k), np.arange(k), axis)
     return [_taken(xp, x, order, axis), Tracked(order.astype(ctx.step.types[1].dtype))]
+
+
+BRANCHES = {"argmax", "argmin", "ceil", "division", "floor", "rem", "round", "share", "sort"}
+BRANCHES |= {"eq", "ge", "gt", "le", "lt", "ne", "side", "sign", "top_k"}
+"""The primitives above that rounding can decide either way."""

@@ -19,3 +19,12 @@ MAX_COUNTED_TIE = 8  # A sort counts ties up to this size, which exceeds any tha
 XLA_ROUNDINGS = 32  # The reference's own σ on a device. XLA's log1p measured 120 off near −0.4.
 KNOWN_ROUNDING_SIGMAS = 1.9  # A whole row shares this error, so it is kept under the RMS limit, 2.
 UNDERFLOW_MARGIN = 16  # Underflow is ignored under 1/16 of a rounding: it would add about 6%.
+
+# Sampled runs.
+MAX_RUNS = 16
+DRAWN_SHARE = 0.42  # Rounding to nearest errs by this share of a unit roundoff, in the RMS.
+FLOAT64_GAIN = 8.0  # In float64 the drawn errors are this many σ, and the results are scaled back.
+POOLED_SHARE = 0.4  # Of the mean σ along an axis. Fitted.
+SMOOTHED_SHARE = 0.5  # Of the σ that an element's neighbours predict. Fitted.
+LARGE_PRODUCT = 2**24  # With more multiplications, a product's terms are sized by a cheap estimate.
+FUSED_MARGIN = 1.75  # Room for what fused kernels store in 16 bits between their phases. Fitted.

@@ -23,11 +23,6 @@ _POLES: dict[str, Callable[..., Array]] = {
 }
 
 
-def _shared(x: Tracked, result: Array) -> Array | None:
-    """Return the error that `x` gives to many elements at once: all of it, if `x` is broadcast."""
-    return x.sigma if x.value.shape != result.shape else x.shared_error
-
-
 def _either(a: Array | None, b: Array | None) -> Array | None:
     return b if a is None else a if b is None else a | b
 
@@ -45,15 +40,13 @@ def _unit(ctx: StepContext, value: Array) -> float:
 
 @rule("add", "add_any", "sub", elementwise=True)
 def _add(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
-    sign = -1.0 if ctx.step.name == "sub" else 1.0
-    y = a.value - b.value if sign < 0 else a.value + b.value
+    y = a.value - b.value if ctx.step.name == "sub" else a.value + b.value
     zero = None if a.zero is None or b.zero is None else a.zero & b.zero
-    shared = total(_shared(a, y), scaled(sign, _shared(b, y)))
     errors = [a.sigma, b.sigma]
     if a.derivative and b.derivative and ctx.track_error and not ctx.strict:
         # A kernel may scale, and so round, each of two exact cotangents before it adds them.
-        errors = [ctx.format.unit * x.value if x.sigma is None else x.sigma for x in (a, b)]
-    return ctx.rounded(y, *errors, shared_error=shared, zero=zero)
+        errors = [ctx.format.unit * x.value if x.sigma is x.runs else x.sigma for x in (a, b)]
+    return ctx.rounded(y, *errors, zero=zero)
 
 
 @rule("mul", elementwise=True)
@@ -67,7 +60,6 @@ def _mul(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
         scaled(a.value, b.sigma),
         None if a.sigma is None else scaled(a.sigma, b.sigma),
         unit=0 if a.dyadic or b.dyadic else _unit(ctx, y),
-        shared_error=total(scaled(b.value, _shared(a, y)), scaled(a.value, _shared(b, y))),
         zero=_either(a.zero, b.zero),
     )
     result.dyadic = a.dyadic and b.dyadic
@@ -82,12 +74,10 @@ def _div(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
         ratio = b.sigma / abs(b.value)
         size = quadrature(ctx.xp, abs(y), errors[0])
         errors.append(size * ratio * _near_pole(ctx.xp, ratio))
-    shared = total(_shared(a, y), scaled(-y, _shared(b, y)))
     return ctx.rounded(
         y,
         *errors,
         unit=0 if b.dyadic else _unit(ctx, y),
-        shared_error=None if shared is None else shared / b.value,
         zero=a.zero,
     )
 
@@ -99,7 +89,7 @@ def _fixed_power(ctx: StepContext, x: Tracked) -> Tracked:
 
 
 def _power(ctx: StepContext, x: Tracked, y: Array, p: float) -> Tracked:
-    xp, error, shared = ctx.xp, None, None
+    xp, error = ctx.xp, None
     if p == 0 or p == 1:
         return replace(x) if p else Tracked(y)
     if x.sigma is not None and p > 1:
@@ -111,12 +101,10 @@ def _power(ctx: StepContext, x: Tracked, y: Array, p: float) -> Tracked:
     elif x.sigma is not None:
         ratio = x.sigma / abs(x.value)
         error = -p * magnitude(y) * ratio * _near_pole(xp, ratio) ** max(1, -p)
-    if x.shared_error is not None:
-        shared = xp.where(x.value == 0, 0.0, p * y / x.value * x.shared_error)
     # An integer power takes several multiplications, and a root may come from a fast approximation.
     unit = _unit(ctx, y) * max(1, abs(p) - 1) ** 0.5
     unit = math.hypot(unit, ctx.accumulator.unit) if p == -0.5 else unit
-    return ctx.rounded(y, error, unit=unit, shared_error=shared)
+    return ctx.rounded(y, error, unit=unit)
 
 
 @rule(*constants.LIBRARY, "atom", elementwise=True)
@@ -130,7 +118,7 @@ def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
         evaluate, (roundings, absolute) = ctx.apply, constants.LIBRARY[name]
     values = [x.value for x in operands]
     y = evaluate(*values)
-    errors, shared = [], None
+    errors = []
     for k, x in enumerate(operands):
         if x.sigma is None:
             continue
@@ -143,27 +131,22 @@ def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
         if name in _POLES:
             error = error * _near_pole(xp, x.sigma / _POLES[name](x.value, y))
         errors.append(xp.where(x.sigma == 0, 0.0, error))
-        if (common := _shared(x, y)) is not None:
-            moved = (up + down) * (common / (2 * step))
-            shared = total(shared, xp.where(xp.isfinite(moved), moved, 0.0))
     inside = roundings * ctx.accumulator.unit
     if xp is not np:
         inside = math.hypot(inside, constants.XLA_ROUNDINGS * FLOAT64.unit)
     if absolute and ctx.track_error:
         errors.append(inside * absolute)
-    return ctx.rounded(y, *errors, unit=math.hypot(_unit(ctx, y), inside), shared_error=shared)
+    return ctx.rounded(y, *errors, unit=math.hypot(_unit(ctx, y), inside))
 
 
 @rule("neg", "conj", "real", "imag", elementwise=True)
 def _exact_linear(ctx: StepContext, x: Tracked) -> Tracked:
-    shared = None if x.shared_error is None else ctx.apply(x.shared_error + 0 * x.value)
-    return replace(x, value=ctx.apply(x.value), shared_error=shared)
+    return replace(x, value=ctx.apply(x.value))
 
 
 @rule("abs", elementwise=True)
 def _abs(ctx: StepContext, x: Tracked) -> Tracked:
-    shared = None if x.shared_error is None else (ctx.xp.sign(x.value).conj() * x.shared_error).real
-    return replace(x, value=abs(x.value), shared_error=shared)
+    return replace(x, value=abs(x.value))
 
 
 @rule("complex", elementwise=True)
@@ -176,20 +159,23 @@ def _complex(ctx: StepContext, real: Tracked, imag: Tracked) -> Tracked:
 @rule("max", "min", elementwise=True)
 def _extreme(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     xp, y = ctx.xp, ctx.apply(a.value, b.value)
-    sigma, shared = None, None
+    sigma = None
     for x in (a, b):
         if x.sigma is not None:
             margin = constants.BRANCH_SIGMAS * quadrature(xp, a.sigma, b.sigma)
             own = xp.where(abs(y - x.value) > margin, 0.0, x.sigma)
             sigma = own if sigma is None else xp.maximum(sigma, own)
-        if (common := _shared(x, y)) is not None:
-            shared = total(shared, xp.where(y == x.value, common, 0.0))
-    return ctx.settled(Tracked(y, sigma, shared))
+    return ctx.settled(Tracked(y, sigma))
 
 
 @rule("is_finite")
 def _is_finite(ctx: StepContext, x: Tracked) -> Tracked:
     return Tracked(ctx.xp.isfinite(x.value))
+
+
+@rule("recomputed", elementwise=True)
+def _recomputed(ctx: StepContext, x: Tracked) -> Tracked:
+    return replace(x)
 
 
 @rule("exact", elementwise=True)
@@ -199,9 +185,7 @@ def _exact(ctx: StepContext, x: Tracked) -> Tracked:
 
 @rule("accumulated", elementwise=True)
 def _accumulated(ctx: StepContext, x: Tracked) -> Tracked:
-    return ctx.rounded(
-        x.value, x.sigma, unit=ctx.accumulator.unit, shared_error=x.shared_error, zero=x.zero
-    )
+    return ctx.rounded(x.value, x.sigma, unit=ctx.accumulator.unit, zero=x.zero)
 
 
 @rule("stored", elementwise=True)
@@ -218,7 +202,7 @@ def _stored(ctx: StepContext, x: Tracked, offset: Tracked) -> Tracked:
         low, high = (xp.ldexp(xp.round(m * 2**digits), e - digits) for m, e in ends)
         error = xp.maximum(abs(low - output), abs(high - output)) / constants.KNOWN_ROUNDING_SIGMAS
     sigma = quadrature(xp, x.sigma, error, ctx.accumulator.unit * output)
-    return ctx.settled(Tracked(x.value, sigma, x.shared_error))
+    return ctx.settled(Tracked(x.value, sigma))
 
 
 @rule("convert_element_type", elementwise=True)
@@ -230,14 +214,13 @@ def _convert(ctx: StepContext, x: Tracked) -> Tracked:
             x = jump(ctx, x, xp.trunc)
         return Tracked(x.value.astype(dtype))
     value = x.value if dtype.kind == "c" or x.value.dtype.kind != "c" else x.value.real
-    value = value.astype(np.complex128 if dtype.kind == "c" else np.float64)
+    value = value.astype(np.complex128 if dtype.kind == "c" else ctx.interpreter.dtype)
     if not is_inexact(x.value):
         if x.value.dtype.kind == "b":
             return Tracked(value, zero=~x.value if ctx.track_zeros else None, dyadic=True)
         return ctx.interpreter.converted(value)
-    shared = x.shared_error if x.shared_error is None or dtype.kind == "c" else x.shared_error.real
     format = coarsest([ctx.format, format_of(dtype)])
     if format is ctx.format:
-        return replace(x, value=value, shared_error=shared)
+        return replace(x, value=value)
     ctx.format = format
-    return replace(ctx.rounded(value, x.sigma, shared_error=shared, zero=x.zero), format=format)
+    return replace(ctx.rounded(value, x.sigma, zero=x.zero), format=format)

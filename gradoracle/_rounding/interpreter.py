@@ -3,16 +3,18 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Protocol, TypeVar
+from typing import Any, Self, TypeVar
 
-import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from gradoracle._core.formats import FLOAT16, FLOAT32, Format, coarsest, finest, widen
-from gradoracle._graph import host
-from gradoracle._graph.program import Program, Step, bind
+from gradoracle._core.formats import FLOAT16, FLOAT32, Format, coarsest, finest
+from gradoracle._graph.evaluate import evaluate
+from gradoracle._graph.host import PRIMITIVES
+from gradoracle._graph.program import Program, Step
 from gradoracle._graph.types import Array, Namespace
+from gradoracle._rounding.choices import BranchChoice
 from gradoracle._rounding.constants import UNDERFLOW_MARGIN
 from gradoracle._rounding.tracked import Error, Tracked, is_inexact, magnitude, quadrature, total
 
@@ -24,6 +26,11 @@ ELEMENTWISE = {"and", "is_finite", "not", "or", "xor"}
 """The primitives known to be elementwise. A primitive that is not listed is assumed not to be."""
 OTHER = "*"
 """The key in `RULES` of the fallback, for primitives without a rule of their own."""
+
+
+CONTROL: dict[str, Callable[..., list[Tracked]]] = {}
+"""Rules that make their results whole: those of loops, and of a program's inputs and outputs."""
+_STEPWISE = ("ceil", "floor", "round")
 
 
 def rule(*names: str, elementwise: bool = False) -> Callable[[R], R]:
@@ -46,30 +53,19 @@ class Arithmetic:
     claimed: Format | None = None
     """The format of every step, if the caller named one."""
     strict: bool = False
+    fused: bool = False
+    """Whether a 16-bit kernel works in float32, and rounds only its results and what it sums."""
 
     def working(self, formats: Sequence[Format | None]) -> Format:
         """The format of a step whose operands have these formats."""
         if self.claimed:
             return self.claimed
+        if self.fused:
+            return FLOAT32
         known = [format for format in formats if format and format is not self.target]
         if not known or any(format is self.target for format in formats):
             return self.target
         return coarsest([self.target, finest(known)])
-
-
-class BranchChoice(Protocol):
-    """Decides every open branch, in one of the runs that sample the valid answers."""
-
-    index: int
-    """The number of the sample. 0 and 1 are the two extremes, and later ones are random."""
-    max_tie: int
-    """The largest tie in which the random samples can be trusted to let every member win."""
-
-    def sign(self, key: Hashable, shape: tuple[int, ...]) -> Array | float:
-        """Return ±1 for each element. The same key always gives the same signs."""
-
-    def uniform(self, key: Hashable, shape: tuple[int, ...]) -> Array:
-        """Return draws from (−1, 1). The same key always gives the same draws."""
 
 
 @dataclass
@@ -90,7 +86,11 @@ class ErrorInterpreter:
     """For each branch, where a kernel may take it the other way."""
     tie_sizes: list[Any] = field(default_factory=list)
     """For each maximum or sort, the size of its largest tie."""
+    near_misses: Any = 0
+    """How many branches are open through rounding. Only the sampled interpreter counts them."""
     estimated: bool = False
+    dtype: type = np.float64
+    """What real values are held in. float32 is exact enough for a 16-bit kernel, and faster."""
 
     def run(
         self, program: Program, inputs: Sequence[Tracked], path: Hashable = ()
@@ -111,26 +111,64 @@ class ErrorInterpreter:
         """Apply the rule of one step to its operands."""
         formats = [x.format for x in operands if x.format]
         ctx = StepContext(self, step, self.arithmetic.working(formats), program, path)
-        if step.name == "scan":
-            return ctx.scan(operands, **step.params)
+        if step.name in CONTROL:
+            return CONTROL[step.name](ctx, *operands)
         floats = any(is_inexact(x.value) for x in operands)
-        if floats or step.name in ("convert_element_type", "cond"):
+        if floats or step.name == "convert_element_type":
             found = RULES.get(step.name, RULES[OTHER])(ctx, *operands)
             results = found if isinstance(found, list) else [found]
         else:
             results = [self.constant(y) for y in ctx.apply_all(*(x.value for x in operands))]
-        active, derivative = any(x.active for x in operands), any(x.derivative for x in operands)
+        # Rounding to an integer gives a value that small changes of the inputs leave as it is.
+        active = step.name not in _STEPWISE and any(x.active for x in operands)
+        derivative = any(x.derivative for x in operands)
         for result in results:
             result.active, result.derivative = active, derivative
             if formats and not result.format and is_inexact(result.value):
                 result.format = ctx.format
         return results
 
+    def mark(self, key: Hashable, near: Array, margin: Array) -> None:
+        """Record where a branch is open."""
+        self.branches[key] = self.branches[key] | near if key in self.branches else near
+
+    def fresh(self) -> Self:
+        """Return an interpreter with the same settings, which has met no branch yet."""
+        return replace(self, margins={}, branches={}, tie_sizes=[], near_misses=0)
+
+    def openings(self) -> tuple[Any, Any]:
+        """Count the open branches, and those among them that rounding has opened."""
+        return sum((near.sum() for near in self.branches.values()), np.int64(0)), self.near_misses
+
+    def add_openings(self, key: Hashable, count: Array, near_misses: Array) -> None:
+        """Take over the `openings` of a compiled loop."""
+        self.branches[key], self.near_misses = count, self.near_misses + near_misses
+
+    def sampled(self, x: Tracked) -> Tracked:
+        """Return `x` in the form that a loop carries."""
+        return x
+
+    def sigma_of(self, x: Tracked) -> Error:
+        """Return the whole σ of an array."""
+        return x.sigma
+
+    def responses(
+        self, ctx: "StepContext", operands: list[Tracked], exact: list[Array]
+    ) -> list[Error]:
+        """Return the σ that its operands' σ gives each result of a step without a rule."""
+        raise NotImplementedError(f"{ctx.step.name} needs the sampled interpreter")
+
+    def held(self, value: Array) -> Array:
+        """Convert a floating-point array to the dtype that this interpreter computes in."""
+        if value.dtype == self.dtype or not jnp.issubdtype(value.dtype, jnp.inexact):
+            return value
+        return value.astype(np.complex128 if value.dtype.kind == "c" else self.dtype, copy=False)
+
     def constant(self, value: Array) -> Tracked:
         """Wrap a constant of the definition, with the error of rounding it to a kernel's format."""
         if not isinstance(value, np.ndarray | np.generic):
             return self.converted(value) if is_inexact(value) else Tracked(value)
-        value = widen(np.asarray(value))
+        value = np.asarray(self.held(np.asarray(value)))
         if not is_inexact(value):
             return Tracked(value)
         if value.ndim:
@@ -202,37 +240,34 @@ class StepContext:
         return self.interpreter.branch_choice
 
     @property
+    def reads_only_inputs(self) -> bool:
+        """Whether no operand of the step is computed."""
+        loaded = [step.outputs[0] for step in self.program.steps if step.name == "load"]
+        return set(self.step.inputs) <= {*loaded, *self.program.inputs}
+
+    @property
+    def term_format(self) -> Format:
+        """The format in which the terms of a sum may be held, as a tensor core's operands are."""
+        arithmetic = self.interpreter.arithmetic
+        return arithmetic.target if arithmetic.fused else self.format
+
+    @property
     def accumulator(self) -> Format:
         """The format of running sums and of the arithmetic inside library functions."""
         return finest([self.format, FLOAT32])
 
     def apply_all(self, *values: Array) -> list[Array]:
         """Evaluate the step on plain arrays, in float64 whatever dtype it was traced in."""
-        step = self.step
-        if self.xp is np and step.name in host.PRIMITIVES:
-            result = host.PRIMITIVES[step.name](*values, **step.params)
-            return result if isinstance(result, list) else [result]
-        if step.params.get("preferred_element_type") is not None and is_inexact(values[0]):
-            step = step._replace(params={**step.params, "preferred_element_type": None})
-        if step.name in ELEMENTWISE:  # An elementwise program has no broadcast steps.
-            values = tuple(self.xp.broadcast_arrays(*values))
-        results = bind(step, *values)
-        if self.xp is not np:
-            return results
-        keys = jax.dtypes.extended
-        return [y if jax.dtypes.issubdtype(y.dtype, keys) else np.asarray(y) for y in results]
+        if self.step.name in ELEMENTWISE and not (self.xp is np and self.step.name in PRIMITIVES):
+            values = tuple(self.xp.broadcast_arrays(*values))  # JAX's primitives do not.
+        return evaluate(self.xp, self.step, *values)
 
     def apply(self, *values: Array) -> Array:
         """`apply_all`, for a primitive with one result."""
         return self.apply_all(*values)[0]
 
     def rounded(
-        self,
-        value: Array,
-        *errors: Error,
-        unit: float | None = None,
-        shared_error: Array | None = None,
-        zero: Array | None = None,
+        self, value: Array, *errors: Error, unit: float | None = None, zero: Array | None = None
     ) -> Tracked:
         """Make a result whose σ combines `errors` with one rounding, of relative size `unit`."""
         xp, sigma = self.xp, None
@@ -245,7 +280,7 @@ class StepContext:
                 own = total(own, xp.minimum(size, floor))
             exact = all(error is None for error in errors)
             sigma = own if exact else quadrature(xp, own, *errors)
-        return self.settled(Tracked(value, sigma, shared_error, zero))
+        return self.settled(Tracked(value, sigma, zero=zero))
 
     def settled(self, number: Tracked) -> Tracked:
         """If zeros are tracked, set structural zeros to 0, and clear their error and that of ±∞."""
@@ -256,51 +291,4 @@ class StepContext:
             number.value, exact = xp.where(number.zero, 0.0, number.value), exact | number.zero
         if number.sigma is not None:
             number.sigma = xp.where(exact, 0.0, number.sigma)
-        if (shared := number.shared_error) is not None:
-            number.shared_error = xp.where(exact | ~xp.isfinite(shared), 0.0, shared)
         return number
-
-    def scan(
-        self, operands: list[Tracked], body: Program, consts: int, carry: int, **options: Any
-    ) -> list[Tracked]:
-        """Run a `lax.scan` loop, one iteration at a time."""
-        xp, length = self.xp, options["length"]
-        state, rows = operands[consts : consts + carry], operands[consts + carry :]
-        results_at: list[list[Tracked]] = [[] for _ in range(length)]
-        for i in reversed(range(length)) if options["reverse"] else range(length):
-            row = [_row(xp, x, i) for x in rows]
-            path = (self.path, self.step.outputs[0], i)
-            results = self.interpreter.run(body, [*operands[:consts], *state, *row], path)
-            state, results_at[i] = results[:carry], results[carry:]
-        if not length:
-            types = self.step.types[carry:]
-            return [*state, *(Tracked(widen(np.zeros(t.shape, t.dtype))) for t in types)]
-        return [*state, *(_stack(xp, column) for column in zip(*results_at))]
-
-
-def _row(xp: Namespace, x: Tracked, i: int) -> Tracked:
-    def take(array: Array | None) -> Array | None:
-        return None if array is None else xp.broadcast_to(array, x.value.shape)[i]
-
-    sigma, shared, zero = take(x.sigma), take(x.shared_error), take(x.zero)
-    return replace(x, value=x.value[i], sigma=sigma, shared_error=shared, zero=zero)
-
-
-def _stack(xp: Namespace, rows: Sequence[Tracked]) -> Tracked:
-    def join(name: str, absent: float | None) -> Array | None:
-        arrays = [getattr(x, name) for x in rows]
-        if all(array is None for array in arrays):
-            return None
-        shape = rows[0].value.shape
-        return xp.stack([xp.broadcast_to(absent if a is None else a, shape) for a in arrays])
-
-    return Tracked(
-        join("value", None),
-        join("sigma", 0.0),
-        join("shared_error", 0.0),
-        join("zero", False),
-        dyadic=all(x.dyadic for x in rows),
-        format=next((x.format for x in rows if x.format), None),
-        active=any(x.active for x in rows),
-        derivative=any(x.derivative for x in rows),
-    )

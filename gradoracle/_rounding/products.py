@@ -147,7 +147,7 @@ def _sum(arithmetic: Arithmetic, step: Step, a: Tracked, b: Tracked) -> _Factor 
 
 
 class ProductInterpreter(ErrorInterpreter):
-    """Runs an elementwise program in NumPy. That has no reductions, so shared error is dropped."""
+    """Runs an elementwise program in NumPy."""
 
     def run(
         self, program: Program, inputs: Sequence[Tracked], path: Hashable = ()
@@ -177,7 +177,7 @@ class ProductInterpreter(ErrorInterpreter):
             else:
                 results = self.step(step, list(map(number, step.inputs)), program, path)
                 for slot, result in zip(step.outputs, results, strict=True):
-                    numbers[slot], result.shared_error = result, None
+                    numbers[slot] = result
             for slot in dead:
                 numbers.pop(slot, None)
                 factors.pop(slot, None)

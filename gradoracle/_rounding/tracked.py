@@ -1,10 +1,11 @@
 """`Tracked`, a value with its rounding error, and ways to add errors without overflow."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
+import jax
 import numpy as np
 
 from gradoracle._core.formats import Format
@@ -17,24 +18,28 @@ magnitude: Callable[[Any], Array] = abs  # mypy cannot infer `abs` of a union.
 _SMALL, _LARGE = 1e-140, 1e140
 
 
+_STATIC = {"static": True}  # JAX then takes the field for part of the type, and not for an array.
+
+
+@jax.tree_util.register_dataclass
 @dataclass(slots=True)
 class Tracked:
-    """An array in float64, with the error that a kernel's version of it may have."""
+    """An array's reference value, with the error that a kernel's version of it may have."""
 
     value: Any
     sigma: Any = None
-    """The scale of each element's error. None if it is exact."""
-    shared_error: Any = None
-    """The signed error that elements have in common, because they read one broadcast value."""
+    """The scale of each element's error, apart from what `runs` show. None if there is none."""
+    runs: Any = None
+    """The array in each of several differently rounded runs, stacked along a new first axis."""
     zero: Any = None
     """Where it is a structural zero: a mask, literal or cotangent, for which 0 × ∞ counts as 0."""
-    dyadic: bool = False
+    dyadic: bool = field(default=False, metadata=_STATIC)
     """Whether all elements are 0 or powers of two, so that multiplying by them is exact."""
-    format: Format | None = None
+    format: Format | None = field(default=None, metadata=_STATIC)
     """The format a kernel holds it in. None for a constant, which takes the other operand's."""
-    active: bool = False
+    active: bool = field(default=False, metadata=_STATIC)
     """Whether it depends on an input that is being differentiated."""
-    derivative: bool = False
+    derivative: bool = field(default=False, metadata=_STATIC)
     """Whether it depends on a cotangent or a tangent."""
 
 

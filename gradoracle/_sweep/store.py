@@ -15,7 +15,7 @@ from typing import Any
 
 import gradoracle
 from gradoracle._api.call import Call, prepare
-from gradoracle._core.answers import Answers, Oracle
+from gradoracle._core.answers import Answers, Model, Oracle
 from gradoracle._core.case import Case
 from gradoracle._core.files import write_atomically
 from gradoracle._core.op import Op
@@ -54,26 +54,29 @@ class Store:
         if not self.folder:
             return call().case, live()
         path = self.folder / _key(drawn, op.name, options, adapter.conjugate, device)
+        asked = {Model.USUAL}
         if contents := _read(path):
-            case, _, answers, lower, *_ = decode(contents)
+            case, _, answers, *_ = decode(contents)
             case = replace(case, params=drawn.params, defaults=op._defaults)
+            asked = set(map(Model, contents.metadata["asked"]))
         else:
-            case, answers = call().case, live().answers()
-            self._write(path, encode(case, True, answers, None), complete=False)
+            case, answers = call().case, {}
 
-        @cache
-        def relaxed() -> Answers | None:
-            """Only a failure needs the answers for a lower precision, so they are added late."""
-            if contents and contents.metadata["complete"]:
-                return lower
-            self._write(path, encode(case, True, answers, found := live().relaxed()), complete=True)
-            return found
+        def ask(model: Model, thorough: bool = True) -> Answers | None:
+            """Few candidates need the other models' answers, so those are added late."""
+            if not answers or model not in asked:
+                asked.add(model)
+                if found := live().ask(model, True):
+                    answers[model] = found
+                self._write(path, encode(case, True, answers), asked)
+            return answers.get(model)
 
-        return case, Oracle.stored(answers, relaxed)
+        ask(Model.USUAL)
+        return case, Oracle.stored(answers)._replace(ask=ask)
 
-    def _write(self, path: Path, contents: Contents, complete: bool) -> None:
+    def _write(self, path: Path, contents: Contents, asked: set[Model]) -> None:
         # With its own name inside, a file cannot be mistaken for another entry.
-        contents.metadata.update(key=path.name, complete=complete)
+        contents.metadata.update(key=path.name, asked=sorted(model.value for model in asked))
         with contextlib.suppress(OSError):
             write_atomically(path, data := pack(contents), sync=False)
             self._written += len(data)

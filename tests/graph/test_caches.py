@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 import gradoracle
-from gradoracle._graph import caches, jax_compat
+from gradoracle._graph import caches, evaluate, jax_compat
 
 
 def visit(sizes):
@@ -46,6 +46,7 @@ def test_nothing_keeps_a_shape_that_only_the_bounded_caches_held(monkeypatch):
     visit(sizes)
     visit(range(7301, 7311))
     jax.clear_caches()
+    evaluate._vectorised.cache_clear()
     gc.collect()
     shapes = {found.shape for found in gc.get_objects() if type(found) is jax.core.ShapedArray}
     assert shapes and not shapes & {(n,) for n in sizes}

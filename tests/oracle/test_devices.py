@@ -11,11 +11,9 @@ import numpy as np
 import pytest
 
 from gradoracle import adapter, compare, reference
-from gradoracle._api.call import prepare
 from gradoracle._catalogue import resolve
-from gradoracle._core.formats import widen
-from gradoracle._oracle import devices
-from gradoracle._oracle.problem import Problem
+from gradoracle._oracle import devices, execute
+from tests.oracle.lowering import lowered_for_cuda
 
 
 def has_gpu():
@@ -96,16 +94,43 @@ def test_a_new_shape_compiles_nothing():
     np.testing.assert_allclose(found.grad(), np.full((7, 3), math.sinh(1)), rtol=1e-14)
 
 
+def masked_recurrence(x):
+    def advance(state, row):
+        return (jax.nn.relu(state * jnp.exp(row) + row),) * 2
+
+    states = jax.lax.scan(advance, x[0], x)[1]
+    return jax.nn.softmax(jnp.where(np.tri(3, 4, dtype=bool), states, -jnp.inf))
+
+
 @pytest.mark.parametrize("op", ["arcsin", "mod", "softmax", "layer_norm", attention_like])
 def test_the_oracle_lowers_for_cuda_in_float64(op):
-    case, definition, _ = prepare(resolve(op), [X, X + 2] if op == "mod" else [X], order=2)
-    problem = Problem.of(definition.derivatives(case), case)
-    with jax.enable_x64(True):
-        lower = jax.export.export(devices.CompiledPass(problem).function, platforms=["cuda"])
-        exported = lower(*map(widen, problem.arrays()))
+    exported = lowered_for_cuda(op, [X, X + 2] if op == "mod" else [X], order=2)
     assert exported.platforms == ("cuda",)
-    assert {a.dtype.name for a in exported.out_avals} == {"float64", "bool"}
-    assert "xf32>" not in exported.mlir_module()
+    assert {a.dtype.name for a in exported.out_avals} == {"float64"}
+
+
+@pytest.mark.parametrize("settings", [{"flip": True, "count": 3}, {"track_zeros": True}])
+def test_masks_branches_and_loops_lower_for_cuda(settings):
+    code = lowered_for_cuda(masked_recurrence, [X], **settings).mlir_module()
+    assert "stablehlo.while" in code and "callback" not in code
+
+
+def test_a_product_on_a_device_never_takes_tf32():
+    code = lowered_for_cuda("matmul", [X, X.T], dtype=np.float32).mlir_module()
+    products = [line for line in code.splitlines() if "dot_general" in line and "stablehlo" in line]
+    assert products and all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_masks_branches_and_loops_run_on_the_device(device, monkeypatch):
+    def on_jax_arrays(interpreter, *arguments):
+        seen.append(interpreter.xp)
+        return interpret(interpreter, *arguments)
+
+    seen, interpret = [], execute._interpret
+    monkeypatch.setattr(execute, "_interpret", on_jax_arrays)
+    assert compare(masked_recurrence, [X], device=device).ok
+    assert seen and set(seen) == {jnp}
 
 
 @pytest.mark.parametrize("call", [compare, reference])

@@ -175,7 +175,7 @@ def test_doubtful_elements_keep_their_place_among_many():
 )
 def test_agreement_with_nested_mode(op, inputs):
     case, definition, _ = prepare(resolve(op), inputs, order=3, strict=True)
-    nested = answer.values(definition, case)
+    nested = answer.values(definition.derivatives(case), case)
     for part, array in taylor.values(definition, case).items():
         np.testing.assert_allclose(array, nested[part], rtol=1e-12, err_msg=str(part))
 

@@ -10,11 +10,11 @@ from numpy.testing import assert_allclose
 
 from gradoracle import Op, compare, reference
 from gradoracle._api.call import prepare
-from gradoracle._core.formats import widen
-from gradoracle._oracle.problem import Problem
-from gradoracle._rounding import ErrorInterpreter
+from gradoracle._core.answers import Model
+from gradoracle._oracle.answer import oracle
 from tests.catalogue.linalg import TRUTHS
 from tests.catalogue.tensors import worst_error
+from tests.oracle.lowering import lowered_for_cuda
 
 
 def normal(*shape, seed=0):
@@ -177,18 +177,6 @@ def test_a_while_loop_counts_its_roundings_and_is_not_elementwise():
     assert compare(loop, [x], mode="forward", candidate=lambda x: 31 * x).verdict == "wrong"
 
 
-def _gradient_reader(function):
-    """Return a function `(xp, values)` that computes the gradient and its σ, and the values."""
-    case, definition, _ = prepare(Op("function", function), [normal(3, 3).astype(np.float32)])
-    problem, part = Problem.of(definition.derivatives(case), case), case.parts()[-1]
-
-    def read(xp, values):
-        found = problem.read(ErrorInterpreter(problem.arithmetic(part), xp), values)[part]
-        return found.value, found.sigma
-
-    return read, list(map(widen, problem.arrays()))
-
-
 def test_every_matrix_rule_can_be_traced():
     def everything(a):
         spd = a @ a.T + jnp.eye(3)
@@ -196,15 +184,15 @@ def test_every_matrix_rule_can_be_traced():
         found += [jnp.linalg.cholesky(spd), jnp.linalg.eigvalsh(spd), jnp.linalg.svdvals(a)]
         return sum(map(jnp.sum, [*found, jnp.linalg.qr(a)[1] ** 2, jnp.fft.rfft(a).imag]))
 
-    read, values = _gradient_reader(everything)
-    with jax.enable_x64(True):
-        traced = jax.eval_shape(lambda values: read(jnp, values), values)
-    assert [(x.shape, x.dtype) for x in traced] == [((3, 3), np.float64)] * 2
+    exported = lowered_for_cuda(everything, [normal(3, 3).astype(np.float32)])
+    assert ((3, 3), np.float64) in [(x.shape, x.dtype) for x in exported.out_avals]
 
 
-def test_the_error_interpreter_gives_the_same_under_jit():
-    read, values = _gradient_reader(jnp.linalg.inv)
-    with jax.enable_x64(True), np.errstate(all="ignore"):
-        host, compiled = read(np, values), jax.jit(lambda values: read(jnp, values))(values)
-    assert_allclose(compiled[0], host[0], rtol=1e-10)
-    assert_allclose(compiled[1], host[1], rtol=1e-3)
+def test_a_device_gives_the_hosts_bounds():
+    case, definition, _ = prepare(Op("inv", jnp.linalg.inv), [normal(3, 3).astype(np.float32)])
+    host, device = (
+        oracle(definition, case, place).ask(Model.USUAL, True).main.targets[case.parts()[-1]]
+        for place in ("cpu", "cpu:1")
+    )
+    assert_allclose(device.value, host.value, rtol=1e-10)
+    assert_allclose(device.sigma, host.sigma, rtol=1e-3)

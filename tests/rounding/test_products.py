@@ -9,6 +9,7 @@ from gradoracle._catalogue import catalogue, resolve
 from gradoracle._core.formats import REAL_DTYPES
 from gradoracle._core.op import define
 from gradoracle._core.samples import draw
+from gradoracle._oracle.passes import read
 from gradoracle._oracle.problem import Problem
 from gradoracle._rounding import ErrorInterpreter, ProductInterpreter
 
@@ -24,12 +25,12 @@ CHAINS = {
 def assert_interpreters_agree(op, inputs, **options):
     case, definition, _ = prepare(resolve(op), inputs, order=2, **options)
     problem = Problem.of(definition.derivatives(case), case)
-    if not problem.derivatives.elementwise:
+    if problem.is_sampled:
         return 0
     with np.errstate(all="ignore"):
         arithmetic = problem.arithmetic(case.parts()[0])
         quick, plain = (
-            problem.read(kind(arithmetic)) for kind in (ProductInterpreter, ErrorInterpreter)
+            read(problem, kind(arithmetic)) for kind in (ProductInterpreter, ErrorInterpreter)
         )
     for part in case.parts():
         np.testing.assert_array_equal(quick[part].value, plain[part].value)

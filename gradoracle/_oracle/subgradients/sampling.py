@@ -1,37 +1,16 @@
 """Sample the valid answers, by running the program with its open branches taken each way."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gradoracle._core.arrays import Index
 from gradoracle._core.case import Part
-from gradoracle._oracle import constants
-from gradoracle._oracle.problem import Problem, Reading
+from gradoracle._oracle import constants, effort
+from gradoracle._oracle.passes import Pass, Reading, read
+from gradoracle._oracle.problem import Care, Problem
 from gradoracle._rounding import ErrorInterpreter
-
-
-@dataclass
-class _BranchChoice:
-    index: int
-    max_tie: int
-    enumerated: list[Hashable]
-    drawn: dict[Hashable, np.ndarray] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.random = np.random.default_rng(self.index)
-
-    def uniform(self, key: Hashable, shape: tuple[int, ...]) -> np.ndarray:
-        if key not in self.drawn:
-            self.drawn[key] = self.random.uniform(-1, 1, shape)
-        return self.drawn[key]
-
-    def sign(self, key: Hashable, shape: tuple[int, ...]) -> np.ndarray | float:
-        if key in self.enumerated:
-            return -1.0 if self.index >> self.enumerated.index(key) & 1 else 1.0
-        if self.index < 2:
-            return -1.0 if self.index else 1.0
-        return np.where(self.uniform(key, shape) < 0, -1.0, 1.0)
+from gradoracle._rounding.choices import BranchChoice
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,12 +45,23 @@ class Survey:
     """Whether some tie is so large that a member may have won in no sample."""
 
 
-def survey(problem: Problem, track_zeros: bool) -> Survey:
+def survey(problem: Problem, found: Pass) -> tuple[Index, Survey] | None:
+    """If some branch is open, return the index of the affected elements and their survey."""
+    if not found.opened.any():
+        return None
+    problem = replace(problem, device="cpu", care=Care.PRECISE)
+    if not problem.derivatives.elementwise:
+        return ..., _survey(problem, found.track_zeros)
+    index = np.flatnonzero(np.broadcast_to(found.opened, problem.case.inputs[0].shape))
+    return index, _survey(problem.subset(index), found.track_zeros)
+
+
+def _survey(problem: Problem, track_zeros: bool) -> Survey:
     """Rerun a problem that has open branches, with those taken differently each time."""
-    parts, elementwise = problem.derivatives.parts, problem.derivatives.elementwise
+    parts, elementwise = problem.parts(), problem.derivatives.elementwise
     arithmetic = problem.arithmetic(parts[0])
-    base = ErrorInterpreter(arithmetic, track_zeros=track_zeros)
-    readings = problem.read(base)
+    base = effort.choose(problem, arithmetic, track_zeros).interpreter
+    readings = read(problem, base)
     opened = [key for key, near in base.branches.items() if np.any(near)]
     exhaustive = elementwise and len(opened) <= constants.MAX_ENUMERATED_BRANCHES
     large = sum(r.value.size for r in readings.values()) > constants.LARGE_SURVEY
@@ -80,12 +70,11 @@ def survey(problem: Problem, track_zeros: bool) -> Survey:
 
     samples = []
     for index in range(count):
-        choice = _BranchChoice(index, max_tie, opened if exhaustive else [])
-        with_sigma = exhaustive or index < 2
-        margins = {} if with_sigma else base.margins
-        interpreter = ErrorInterpreter(arithmetic, np, with_sigma, track_zeros, choice, margins)
-        samples.append(problem.read(interpreter))
-
+        choice = BranchChoice(index, max_tie, opened if exhaustive else [])
+        interpreter = ErrorInterpreter(arithmetic, np, False, track_zeros, choice, base.margins)
+        if exhaustive or index < 2:
+            interpreter = replace(base.fresh(), branch_choice=choice)
+        samples.append(read(problem, interpreter))
     largest_tie = max(base.tie_sizes, default=0)
     # In a large tie, samples 0 and 1 let all members win, or none: bounds, but not valid answers.
     first = 2 if largest_tie > max_tie else 0

@@ -8,7 +8,7 @@ import numpy as np
 from gradoracle._core.answers import ELEMENT_SIGMAS
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT64, widen
-from gradoracle._derivatives.definition import Definition, Derivatives
+from gradoracle._derivatives.definition import Definition
 from gradoracle._graph.program import Program
 from gradoracle._graph.settings import own_settings
 from gradoracle._oracle import answer, passes
@@ -22,16 +22,6 @@ _LIVE_ELEMENTS = 2**23
 """How many intermediate numbers a block may hold at once."""
 _CACHED_BLOCK = 2**13
 _NEGLIGIBLE = 1e-9
-
-
-class _Expanded(Definition):
-    """Hands Taylor mode's program to `answer.values`, which asks a definition for one."""
-
-    def __init__(self, derivatives: Derivatives) -> None:
-        self._given = derivatives
-
-    def derivatives(self, case: Case) -> Derivatives:
-        return self._given
 
 
 @own_settings()
@@ -59,7 +49,7 @@ def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part
     if (index := np.flatnonzero(~trusted)).size:
         doubtful = problem.subset(np.unravel_index(index, shape) if shape else None)
         for place, block in blocks(doubtful, size):
-            settled = answer.values(_Expanded(derivatives), block.case, device)
+            settled = answer.values(derivatives, block.case, device)
             for part, array in _with_roots(block, settled).items():
                 found[part][index[place]] = array
     shapes = {part: case.inputs[part.wrt].shape for part in found if part.wrt is not None}
@@ -75,7 +65,7 @@ def _with_roots(problem: Problem, found: dict[Part, np.ndarray]) -> dict[Part, n
     if not any(np.isnan(array).any() for array in found.values()):
         return found
     with np.errstate(all="ignore"):
-        result, case = passes.run(problem), problem.case
+        result, case = passes.run([problem])[0], problem.case
         for part, (value, sigma, _) in result.readings.items():
             if part.order > 1:
                 lower = [abs(found[part._replace(order=part.order - 1, wrt=i)]) for i in case.wrt]

@@ -15,6 +15,7 @@ from gradoracle._graph.program import Program
 from gradoracle._graph.types import Array
 from gradoracle._oracle.problem import Problem
 from gradoracle._rounding import Arithmetic, ErrorInterpreter
+from gradoracle._rounding.boundary import load
 from gradoracle._rounding.tracked import is_inexact
 
 _LEAF_ERROR = 1e-13
@@ -50,9 +51,9 @@ class Screen:
         """The program's outputs, and where they can be trusted."""
         interpreter = ErrorInterpreter(Arithmetic(FLOAT64, strict=True))
         with np.errstate(all="ignore"):
-            leaves = interpreter.run(
-                self.head, problem.numbers(interpreter, problem.arrays(), False)
-            )
+            sources = problem.sources(interpreter.arithmetic, False)
+            arguments = [load(interpreter, *pair) for pair in zip(problem.arrays(), sources)]
+            leaves = interpreter.run(self.head, arguments)
             pairs = [(x.value, _magnitude(x.value, x.sigma)) for x in leaves]
         underflows: list[str] = []
         with np.errstate(all="ignore", under="call", call=lambda kind, _: underflows.append(kind)):

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from gradoracle._rounding.interpreter import StepContext, rule
 from gradoracle._rounding.linalg.backward_error import all_zero, noise, norm, result, shared
 from gradoracle._rounding.tracked import Tracked
@@ -29,8 +27,4 @@ def _fft(ctx: StepContext, x: Tracked) -> Tracked:
     common = own + shared(xp, x, axes)
     peak = xp.max(abs(y), axes, keepdims=True, initial=0.0)
     aliased = ctx.accumulator.unit * peak / 2
-    transformed = None
-    if x.shared_error is not None:
-        error = xp.broadcast_to(x.shared_error, x.value.shape).astype(np.result_type(x.value))
-        transformed = abs(getattr(xp.fft, f"{kind}n")(error, lengths, axes))
-    return result(ctx, y, spread, common * abs(y), aliased, transformed, zero=zero)
+    return result(ctx, y, spread, common * abs(y), aliased, zero=zero)

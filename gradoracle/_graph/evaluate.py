@@ -1,0 +1,59 @@
+"""Evaluate one step on plain arrays: once, or for a whole stack of operands."""
+
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+
+import jax
+import numpy as np
+from jax import lax
+
+from gradoracle._graph import host
+from gradoracle._graph.program import Program, Step, bind, flatten
+from gradoracle._graph.types import Array, Namespace, Type
+
+
+def evaluate(xp: Namespace, step: Step, *values: Array) -> list[Array]:
+    """Apply a step in the precision of `values`, whatever precision the definition asked for."""
+    if xp is np and step.name in host.PRIMITIVES:
+        result = host.PRIMITIVES[step.name](*values, **step.params)
+        return result if isinstance(result, list) else [result]
+    if "precision" in step.params and np.dtype(values[0].dtype).kind in "fc":
+        exact = {"precision": (lax.Precision.HIGHEST,) * 2, "preferred_element_type": None}
+        step = step._replace(params=step.params | exact)
+    results = bind(step, *values)
+    if xp is not np:
+        return results
+    keys = jax.dtypes.extended
+    return [y if jax.dtypes.issubdtype(y.dtype, keys) else np.asarray(y) for y in results]
+
+
+def evaluate_stacked(
+    xp: Namespace, step: Step, values: Sequence[Array], stacked: Sequence[bool]
+) -> list[Array]:
+    """Apply a step for each index of a first axis, which only the `stacked` operands have."""
+    axes = tuple(0 if flag else None for flag in stacked)
+    if xp is not np:
+        return jax.vmap(lambda *each: evaluate(xp, step, *each), axes)(*values)
+    if step.name not in host.PRIMITIVES:
+        count = len(values[stacked.index(True)])
+        rows = [[x[k] if flag else x for x, flag in zip(values, stacked)] for k in range(count)]
+        return list(map(np.stack, zip(*(evaluate(np, step, *row) for row in rows))))
+    types = tuple((x.shape, x.dtype) for x in values)
+    program = _vectorised(step.primitive, tuple(step.params.items()), types, axes)
+    slots = program.constants | dict(zip(program.inputs, values))
+    for own in program.steps:
+        slots.update(zip(own.outputs, evaluate(np, own, *(slots[slot] for slot in own.inputs))))
+    return [slots[slot] for slot in program.outputs]
+
+
+@lru_cache(maxsize=2048)
+def _vectorised(
+    primitive: jax.extend.core.Primitive,
+    params: tuple[tuple[str, Hashable], ...],
+    types: tuple[tuple[tuple[int, ...], np.dtype], ...],
+    axes: tuple[int | None, ...],
+) -> Program:
+    """The steps that `jax.vmap` makes of one step. NumPy then runs them without compiling."""
+    step = Step(primitive.name, primitive, dict(params), (), (), ())
+    function = jax.vmap(lambda *each: evaluate(jax.numpy, step, *each), axes)
+    return flatten(jax.make_jaxpr(function)(*(Type(*each) for each in types)))

@@ -1,0 +1,194 @@
+"""Assemble the program that is really run: load the arguments, differentiate, measure σ.
+
+One program serves several sets of cotangents, which then share the forward pass.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from jax.extend.core import Primitive
+
+from gradoracle._core.case import Part
+from gradoracle._core.formats import FLOAT64, is_floating
+from gradoracle._graph.axes import SUMS, Dimensions
+from gradoracle._graph.program import Builder, Program, Step
+from gradoracle._graph.types import Type
+from gradoracle._oracle import constants
+from gradoracle._oracle.problem import Problem
+from gradoracle._rounding import ELEMENTWISE, Arithmetic, ErrorInterpreter
+from gradoracle._rounding.boundary import Source
+from gradoracle._rounding.sampled import is_normwise
+
+POINTWISE = {"load", "store"}
+_PRIMITIVES = {name: Primitive(name) for name in ("load", "measure", "store")}
+_UNROUNDED = replace(FLOAT64, unit=0.0)
+
+
+class Recipe(NamedTuple):
+    """What to put into the program."""
+
+    arithmetic: Arithmetic
+    formulas: tuple[int | None, int | None] = (None, None)
+    """The slice of the formulas to compute. The first gives the value."""
+    measured: bool = True
+    """Whether results get their σ. Otherwise they come out as the interpreter left them."""
+    smooth: bool = False
+    zero_vectors: bool = False
+    every_part: bool = False
+    """Whether to compute also the parts that have another arithmetic."""
+
+
+class Assembly(NamedTuple):
+    """A program, and how to call it."""
+
+    program: Program
+    constants: list[np.ndarray]
+    """The definition's own arrays, such as masks. They are passed after the problems' arrays."""
+    results: list[dict[Part, slice]]
+    """For each problem, where its parts are among the program's outputs."""
+
+    def arguments(self, problems: Sequence[Problem]) -> list[np.ndarray]:
+        """The arrays to call the program with."""
+        count = len(problems[0].case.inputs)
+        others = (v for problem in problems[1:] for v in problem.arrays()[count:])
+        return [*problems[0].arrays(), *others, *self.constants]
+
+
+def assemble(problems: Sequence[Problem], recipe: Recipe) -> Assembly:
+    """The program for problems that differ only in their cotangents."""
+    sources = tuple(p.sources(recipe.arithmetic, recipe.zero_vectors) for p in problems)
+    wanted = tuple(
+        tuple(
+            part
+            for part in p.parts()
+            if recipe.every_part or p.arithmetic(part) == recipe.arithmetic
+        )
+        for p in problems
+    )
+    cache, key = problems[0].derivatives.cache, (recipe, sources, wanted)
+    if key not in cache:
+        cache[key] = _assemble(problems, recipe, sources, wanted)
+    return cache[key]
+
+
+def _assemble(
+    problems: Sequence[Problem],
+    recipe: Recipe,
+    sources: Sequence[Sequence[Source]],
+    wanted: Sequence[Sequence[Part]],
+) -> Assembly:
+    derivatives, builder = problems[0].derivatives, Builder()
+    original, shared = derivatives.program, len(problems[0].case.inputs)
+    inputs: list[int] = []
+    types = {slot: type for step in original.steps for slot, type in zip(step.outputs, step.types)}
+
+    def write(
+        name: str, slots: Sequence[int], results: Sequence[Type], **params: object
+    ) -> tuple[int, ...]:
+        return builder.write(Step(name, _PRIMITIVES[name], params, (), (), tuple(results)), *slots)
+
+    def load(slot: int, array: np.ndarray, source: Source) -> int:
+        inputs.append(builder.fresh())
+        types[slot] = Type(array.shape, array.dtype)
+        return write("load", inputs[-1:], [types[slot]], source=source)[0]
+
+    loaded: list[dict[int, int]] = []
+    for problem, described in zip(problems, sources):
+        given = list(zip(original.inputs, problem.arrays(), described))[shared if loaded else 0 :]
+        loaded.append({**(loaded[0] if loaded else {}), **{a[0]: load(*a) for a in given}})
+    arrays = {
+        slot: c for slot, c in original.constants.items() if isinstance(c, np.ndarray) and c.ndim
+    }
+    constants = {
+        slot: load(slot, c, _constant(c, recipe.arithmetic))
+        if slot in arrays
+        else builder.constant(c, c.dtype)
+        for slot, c in original.constants.items()
+    }
+    values = [
+        slot for part in derivatives.parts if not part.order for slot in derivatives.formulas(part)
+    ]
+    axes, depth = _room_for_algebra(problems[0])
+    outputs: list[int] = []
+    results: list[dict[Part, slice]] = []
+    for parts, slots in zip(wanted, loaded):
+        chosen = {
+            part: list(dict.fromkeys(derivatives.formulas(part)[slice(*recipe.formulas)]))
+            for part in parts
+        }
+        slots |= constants
+        for step in original.only([slot for own in chosen.values() for slot in own]).steps:
+            slots.update(zip(step.outputs, builder.write(step, *(slots[s] for s in step.inputs))))
+            for slot in step.outputs if recipe.arithmetic.fused else ():
+                if slot in values:
+                    (slots[slot],) = write("store", [slots[slot]], [types[slot]])
+        results.append({})
+        for part, own in chosen.items():
+            found: Sequence[int] = [slots[slot] for slot in own]
+            if recipe.measured:
+                kinds = [types.get(own[0], Type((), float))] * min(len(own), 2)
+                found = write(
+                    "measure",
+                    found,
+                    kinds,
+                    axes=axes.get(part, ()),
+                    depth=depth,
+                    smooth=recipe.smooth,
+                )
+            results[-1][part] = slice(len(outputs), len(outputs) + len(found))
+            outputs += found
+    return Assembly(builder.program(inputs, outputs), list(arrays.values()), results)
+
+
+def _constant(array: np.ndarray, arithmetic: Arithmetic) -> Source:
+    if not is_floating(array.dtype):
+        return Source()
+    known = ErrorInterpreter(arithmetic).constant(array)
+    stored = arithmetic.working(()) if known.sigma is None else _UNROUNDED
+    return Source(stored, structural=True, dyadic=known.dyadic)
+
+
+def _room_for_algebra(problem: Problem) -> tuple[dict[Part, tuple[int, ...]], int]:
+    """Allow for a kernel whose algebra differs from the definition's. See `boundary._measure`.
+
+    Such a kernel may move error between elements, along all but the batch axes. It may also lose a
+    rounding of its accumulator for each step in the longest chain, as one that cuts a recurrence
+    into chunks does. A normwise bound has room for both already.
+    """
+    derivatives, program = problem.derivatives, problem.derivatives.program
+    if problem.case.strict or derivatives.elementwise or has_normwise_steps(program):
+        return {}, 0
+    if "room" not in derivatives.cache:
+        arrays = problem.arrays()
+        dimensions = Dimensions(program, [x.shape for x in arrays], ELEMENTWISE)
+        batch = dimensions.independent(
+            s for s, x in zip(program.inputs, arrays) if is_floating(x.dtype)
+        )
+        axes = {
+            part: tuple(k for k, own in enumerate(dimensions.of(slot)) if own not in batch)
+            for part, slot in zip(derivatives.parts, program.outputs)
+        }
+        values = [derivatives.formulas(part)[-1] for part in derivatives.parts if not part.order]
+        derivatives.cache["room"] = axes, min(_depth(program.only(values)), constants.MAX_DEPTH)
+    return derivatives.cache["room"]
+
+
+def _depth(program: Program) -> int:
+    """The number of arithmetic steps in a program's longest chain."""
+    depths: dict[int, int] = {}
+    for step in program.steps:
+        own = int(step.name in ("add", "div", "mul", "sub", *SUMS))
+        if step.name == "scan":
+            own = step.params["length"] * _depth(step.params["body"])
+        longest = max((depths.get(slot, 0) for slot in step.inputs), default=0)
+        depths.update(dict.fromkeys(step.outputs, longest + own))
+    return max(depths.values(), default=0)
+
+
+def has_normwise_steps(program: Program) -> bool:
+    """Whether a program has linear algebra, a Fourier transform, or a step without a rule."""
+    bodies = [step.params["body"] for step in program.steps if step.name == "scan"]
+    floating = [s.name for s in program.steps if any(map(is_floating, (t.dtype for t in s.types)))]
+    return any(map(is_normwise, set(floating) - {"iota"})) or any(map(has_normwise_steps, bodies))

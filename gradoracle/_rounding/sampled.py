@@ -1,0 +1,217 @@
+"""`SampledInterpreter`: measure σ from several runs of a program, each rounded differently.
+
+This is Monte Carlo arithmetic (D. Stott Parker, 1997). A step's rule gives only the error that
+the step itself adds. Each run draws such an error and computes on with it. How errors then grow,
+cancel or add up needs no rule, because the runs show it.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from gradoracle._core.formats import FLOAT64, has_format
+from gradoracle._graph.evaluate import evaluate_stacked
+from gradoracle._graph.program import Program, Step
+from gradoracle._graph.types import Array
+from gradoracle._rounding import constants
+from gradoracle._rounding.boundary import smoothed
+from gradoracle._rounding.branches import BRANCHES
+from gradoracle._rounding.choices import BranchChoice
+from gradoracle._rounding.interpreter import (
+    CONTROL,
+    ELEMENTWISE,
+    RULES,
+    ErrorInterpreter,
+    StepContext,
+)
+from gradoracle._rounding.tracked import Error, Tracked, is_inexact, magnitude, quadrature
+
+_ADDITIONS = ("add", "add_any", "sub")
+_PRODUCTS = ("conv_general_dilated", "dot_general")
+_REORDERINGS = ("copy", "neg", "reshape", "rev", "squeeze", "stop_gradient", "transpose")
+"""Steps that neither copy nor combine elements, so that an error need not be drawn for them."""
+_SEEDS = np.random.default_rng(0).integers(2**32, size=constants.MAX_RUNS, dtype=np.uint32) | 1
+
+
+def is_normwise(name: str) -> bool:
+    """Whether a primitive's rule takes its operands' σ, as those of linear algebra do."""
+    return name not in CONTROL and (name not in RULES or ".linalg." in RULES[name].__module__)
+
+
+@dataclass
+class SampledInterpreter(ErrorInterpreter):
+    """Runs a program exactly and `count` more times with rounding errors, all in step.
+
+    A step's own error stays in `Tracked.sigma` until another step reads the array. Then it is
+    drawn into `Tracked.runs`. The last step's error is therefore known, and not estimated.
+    """
+
+    count: int = constants.MAX_RUNS
+    flip: bool = False
+    """Whether the runs take open branches both ways. Otherwise all follow the exact run."""
+
+    @property
+    def seeds(self) -> Array:
+        """One odd number for each run."""
+        return _SEEDS[: self.count]
+
+    @cached_property
+    def _gain(self) -> float:
+        """How large an error is drawn, for a σ of 1."""
+        # An error of float64's own size would be lost in the very addition that applies it.
+        lost = self.arithmetic.working(()) is FLOAT64
+        return constants.FLOAT64_GAIN if lost else constants.DRAWN_SHARE
+
+    @cached_property
+    def _plain(self) -> ErrorInterpreter:
+        return ErrorInterpreter(self.arithmetic, self.xp, track_error=False, dtype=self.dtype)
+
+    @cached_property
+    def _choices(self) -> list[BranchChoice]:
+        return [BranchChoice(k, max(self.count // 8, 2), xp=self.xp) for k in range(self.count)]
+
+    def step(
+        self, step: Step, operands: list[Tracked], program: Program, path: Hashable
+    ) -> list[Tracked]:
+        if step.name in CONTROL:
+            return super().step(step, operands, program, path)
+        if self._is_branch(step, operands) or (
+            is_normwise(step.name) and any(is_inexact(x.value) for x in operands)
+        ):
+            return self._from_sigma(step, operands, program, path)
+        if step.name == "recomputed" and step.params["backward"]:  # The same σ, but new draws.
+            return [replace(operands[0], sigma=self.sigma_of(operands[0]), runs=None)]
+        if step.name not in _REORDERINGS or step.outputs not in program.last_readers:
+            for slot, x in zip(step.inputs or [0] * len(operands), operands):
+                self._draw(x, slot)
+        results = super().step(step, operands, program, path)
+        noisy = step.name != "exact" and any(x.runs is not None for x in operands)
+        noisy &= self.flip or any(is_inexact(y.value) for y in results)
+        stacks = self._repeat(step, operands, program) if noisy else [None] * len(results)
+        for y, runs in zip(results, stacks):
+            y.value, y.runs = self.held(y.value), None if runs is None else self.held(runs)
+            if y.zero is not None and runs is not None:
+                y.runs = self.xp.where(y.zero, 0.0, y.runs)
+            if step.name in _ADDITIONS and y.sigma is not None:
+                # At worst the smaller term is lost, so adding 0 is exact.
+                smaller = self.xp.minimum(*(abs(x.value) for x in operands))
+                y.sigma = self.xp.minimum(y.sigma, smaller)
+        return results
+
+    def mark(self, key: Hashable, near: Array, margin: Array) -> None:
+        super().mark(key, near, margin)
+        self.near_misses = self.near_misses + near.sum() * self.xp.any(margin > 0)
+
+    def sampled(self, x: Tracked) -> Tracked:
+        self._draw(x, 0)
+        return x
+
+    def sigma_of(self, x: Tracked) -> Error:
+        if x.runs is None or not is_inexact(x.value):
+            return x.sigma
+        return quadrature(self.xp, x.sigma, self._spread(x.runs, x.value))
+
+    def responses(
+        self, ctx: StepContext, operands: list[Tracked], exact: list[Array]
+    ) -> list[Error]:
+        disturbed = [replace(x, runs=None) for x in operands]
+        for k, x in enumerate(disturbed):
+            self._draw(x, k)
+        stacks = self._repeat(ctx.step, disturbed, ctx.program)
+        return [self._spread(runs, y) if is_inexact(y) else None for runs, y in zip(stacks, exact)]
+
+    def _spread(self, runs: Array, value: Array) -> Array:
+        """The mean distance of the runs from the exact value, as a σ. Squares could underflow."""
+        xp = self.xp
+        spread = sum(abs(runs[k] - value) for k in range(self.count)) / (self.count * self._gain)
+        return xp.where(xp.isinf(value), 0.0, spread)
+
+    def _draw(self, x: Tracked, slot: int) -> None:
+        """Move an array's σ into its runs, once, so that all its readers see the same errors."""
+        if x.sigma is None:
+            return
+        xp, size = self.xp, self.held(self.xp.asarray(x.sigma)) * (self._gain / 1.5)
+        size = xp.where(xp.isinf(x.value), 0.0, size)
+        if x.value.dtype.kind == "c":
+            parts = (x.value.real + math.pi * x.value.imag, x.value.imag - math.e * x.value.real)
+            error = (self._noise(parts[0], slot) + 1j * self._noise(parts[1], ~slot)) * (
+                size / 2**0.5
+            )
+        else:
+            error = self._noise(x.value, slot) * size
+        x.runs, x.sigma = error + (x.value if x.runs is None else x.runs), None
+
+    def _noise(self, value: Array, slot: int) -> Array:
+        """For each run and element, a number from ±[1, 2) that depends on the element's bits.
+
+        Equal values thus err alike, as they really do, and no random array has to be stored.
+        """
+        xp = self.xp
+        bits = xp.asarray(value).view(f"uint{8 * value.dtype.itemsize}")
+        if bits.dtype == np.uint64:
+            # Digits that the kernel lacks are left out, since they differ between machines.
+            bits = (bits + (bits >> 32) if self._gain > 1 else bits >> 24).astype(np.uint32)
+        bits = (bits + np.uint32(slot * 0x9E3779B9 % 2**32)) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 15)) * self.seeds.reshape(-1, *[1] * bits.ndim)
+        bits &= np.uint32(0x807FFFFF)  # Keep a float32's sign and fraction,
+        bits |= np.uint32(0x3F800000)  # and give it the exponent of 1.
+        return bits.view(np.float32)
+
+    def _repeat(self, step: Step, operands: list[Tracked], program: Program) -> list[Array]:
+        """Compute a step in every run."""
+        xp, stacked = self.xp, [x.runs is not None for x in operands]
+        values = [x.value if x.runs is None else x.runs for x in operands]
+        if step.name in ELEMENTWISE:
+            rank = max(np.ndim(x.value) for x in operands)
+            aligned = [
+                Tracked(xp.expand_dims(v, tuple(range(1, 2 + rank - v.ndim))) if flag else v)
+                for v, flag in zip(values, stacked)
+            ]
+            shape = (self.count, *np.broadcast_shapes(*(np.shape(x.value) for x in operands)))
+            return [
+                y.value if y.value.shape == shape else xp.broadcast_to(y.value, shape)
+                for y in self._plain.step(step, aligned, program, ())
+            ]
+        if step.name in _PRODUCTS:
+            dtype = np.result_type(*(v.dtype for v in values))
+            values = [v.astype(dtype, copy=False) for v in values]
+            if self.track_zeros:  # An infinity that counts has made the exact result infinite.
+                values = [xp.where(xp.isfinite(x.value), v, 0.0) for x, v in zip(operands, values)]
+        return evaluate_stacked(xp, step, values, stacked)
+
+    def _is_branch(self, step: Step, operands: list[Tracked]) -> bool:
+        to_integer = step.name == "convert_element_type" and not has_format(
+            np.dtype(step.params["new_dtype"])
+        )
+        return (step.name in BRANCHES or to_integer) and any(is_inexact(x.value) for x in operands)
+
+    def _from_sigma(
+        self, step: Step, operands: list[Tracked], program: Program, path: Hashable
+    ) -> list[Tracked]:
+        """Apply a rule that takes its operands' σ, and gives that of its results."""
+        xp, measured = self.xp, {}
+        for x in operands:
+            sigma = self.sigma_of(x)
+            if x.runs is not None and self.count < constants.MAX_RUNS and is_inexact(x.value):
+                sigma = smoothed(xp, xp.asarray(sigma), magnitude(x.value))
+            measured[id(x)] = replace(x, sigma=sigma, runs=None)
+        given = [measured[id(x)] for x in operands]
+        results = super().step(step, given, program, path)
+        if self.flip and not is_normwise(step.name):
+            chosen = [
+                ErrorInterpreter(
+                    self.arithmetic, xp, True, self.track_zeros, choice, dtype=self.dtype
+                ).step(step, given, program, path)
+                for choice in self._choices
+            ]
+            for y, *each in zip(results, *chosen):
+                y.runs = self.held(
+                    xp.stack([xp.broadcast_to(z.value, y.value.shape) for z in each])
+                )
+                y.zero = None if y.zero is None else y.zero & xp.all(y.runs == 0, 0)
+        for y in results:
+            y.value = self.held(y.value)
+        return results
