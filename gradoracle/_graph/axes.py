@@ -8,6 +8,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from gradoracle._graph.program import Program, Step
@@ -116,7 +117,7 @@ class Dimensions:
         named = next(
             (params[k] for k in ("axes", "axis", "dimension", "dimensions") if k in params), ()
         )
-        named = {named} if isinstance(named, int) else set(named or ())
+        named = set() if named is None else set(np.ravel(named).tolist())
         if step.name in self._elementwise:
             return [list(range(-len(shape), 0)) for shape in shapes]
         if step.name in _SAME_RANK:

@@ -62,8 +62,6 @@ _exact = _primitive("exact", lambda x: x)
 _accumulated = _primitive("accumulated", lambda x: x)
 _stored = _primitive("stored", lambda x, offset: x)
 _atom = _primitive("atom", lambda *operands, atom: atom.on_device(*operands))
-_recomputed = _primitive("recomputed", lambda x, backward: x)
-ad.deflinear2(_recomputed, lambda g, _, backward: [_recomputed.bind(g, backward=not backward)])
 ad.deflinear2(_accumulated, lambda cotangent, _: [cotangent])
 ad.defjvp(_stored, lambda tangent, x, offset: tangent, None)
 
@@ -99,11 +97,6 @@ def equal(a: ArrayLike, b: ArrayLike) -> jax.Array:
 def exact(x: Array) -> jax.Array:
     """x, detached and free of rounding error. Use it for a shift or scale that cancels later."""
     return _exact.bind(*_detached(x))
-
-
-def recomputed(x: Array) -> jax.Array:
-    """x, whose cotangent a kernel computes by another route, and so with other rounding errors."""
-    return _recomputed.bind(x, backward=False)
 
 
 def accumulated(x: Array) -> jax.Array:

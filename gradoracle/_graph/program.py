@@ -67,6 +67,18 @@ class Program:
         return {s.outputs for s, dead in zip(self.steps, self.last_uses) if dead >= set(s.inputs)}
 
     @cached_property
+    def spread_again(self) -> set[int]:
+        """The slots from which a larger array is computed, directly or not."""
+        largest: dict[int, int] = {}
+        found = set()
+        for step in reversed(self.steps):
+            own = max(math.prod(type.shape) for type in step.types)
+            later = max(largest.get(slot, 0) for slot in step.outputs)
+            found.update(step.outputs if later > own else ())
+            largest.update({slot: max(largest.get(slot, 0), own, later) for slot in step.inputs})
+        return found
+
+    @cached_property
     def key(self) -> Hashable:
         """Equal for programs that compute the same, even if they were traced apart."""
         steps = [(*s[:2], _frozen(s.params), *s[3:5], s.tiles) for s in self.steps]

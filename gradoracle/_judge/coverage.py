@@ -33,6 +33,14 @@ def weakest(main: Check, part: Part, measured: Measurement) -> Check:
     )
 
 
+def luckier(main: Check, part: Part, measured: Measurement) -> Check:
+    """Take a second set of cotangents' record, if the first set cancelled in a small gradient."""
+    if main.verdict is Verdict.PASS and main.checked < main.size and _is_blind(main):
+        second = check(part, measured)
+        return main if _is_blind(second) else second
+    return main
+
+
 def _is_blind(found: Check) -> bool:
     """Whether the absence, the negation or the double of a gradient could pass."""
     return found.power is None or found.power >= 1
@@ -76,8 +84,8 @@ def conclude(
                 and target.low is None
             ):
                 notes.append(
-                    f"{part.describe()}: it is 0 or in a saturated tail, so it was checked against "
-                    "an absolute bound only"
+                    f"{part.describe()}: it is 0 or next to it, as in a saturated tail, so only "
+                    "an absolute error would have shown"
                 )
             elif part.order and (count := _count(target.no_reference)):
                 notes.append(

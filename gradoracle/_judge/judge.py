@@ -125,6 +125,8 @@ class _Judge:
                 self.checks[part] = coverage.check(part, measurement)
             elif probe.name == VARIED and part.order and not lenient:
                 self.checks[part] = coverage.weakest(self.checks[part], part, measurement)
+            elif own and part.order and not (lenient or targets):
+                self.checks[part] = coverage.luckier(self.checks[part], part, measurement)
             self.note_nonfinite(part, measurement, probe)
             if not measurement.passes and not self.is_wrong(part):
                 found[part] = self.fail(part, measurement, probe, bool(targets))

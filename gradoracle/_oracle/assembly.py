@@ -155,10 +155,10 @@ def _room_for_algebra(problem: Problem) -> tuple[dict[Part, tuple[int, ...]], in
 
     Such a kernel may move error between elements, along all but the batch axes. It may also lose a
     rounding of its accumulator for each step in the longest chain, as one that cuts a recurrence
-    into chunks does. A normwise bound has room for both already.
+    into chunks does.
     """
     derivatives, program = problem.derivatives, problem.derivatives.program
-    if problem.case.strict or derivatives.elementwise or has_normwise_steps(program):
+    if problem.case.strict or derivatives.elementwise:
         return {}, 0
     if "room" not in derivatives.cache:
         arrays = problem.arrays()
@@ -170,6 +170,8 @@ def _room_for_algebra(problem: Problem) -> tuple[dict[Part, tuple[int, ...]], in
             part: tuple(k for k, own in enumerate(dimensions.of(slot)) if own not in batch)
             for part, slot in zip(derivatives.parts, program.outputs)
         }
+        if has_normwise_steps(program):  # Its batch axes cannot be told, but a matrix's rows can.
+            axes = {part: own[-1:] * (len(own) > 1) for part, own in axes.items()}
         values = [derivatives.formulas(part)[-1] for part in derivatives.parts if not part.order]
         derivatives.cache["room"] = axes, min(_depth(program.only(values)), constants.MAX_DEPTH)
     return derivatives.cache["room"]

@@ -5,7 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS, Expected, Target, is_weak, rms_limit
+from gradoracle._core.answers import (
+    ELEMENT_SIGMAS,
+    RMS_SIGMAS,
+    Expected,
+    Target,
+    is_weak,
+    rms_limit,
+)
 from gradoracle._core.arrays import Mask, Shape
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT64, coarsest, widen
@@ -62,13 +69,13 @@ def _enough(
 ) -> np.ndarray:
     """Return, for each element, the widest bound under which it counts as checked."""
     sigma, negligible = target.sigma, _negligible(problem, part)
-    if part.order and target.scale_bound is None and is_weak(size, sigma):
+    if part.kind == "input" and target.scale_bound is None and is_weak(size, sigma):
         # Not even its absence would show. Only a gradient that really vanishes can pass then: one
         # that is 0, underflows, or is in a saturated tail, where the stable formula resolves it.
         format = problem.case.format_of(part)
         zero = stable * (ELEMENT_SIGMAS if format is FLOAT64 else constants.VANISHING_SIGMAS)
         underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.floor
-        vanishes = (size <= zero + underflow) | (ELEMENT_SIGMAS * stable <= size)
+        vanishes = (size <= zero + underflow) | (RMS_SIGMAS * stable <= np.minimum(size, sigma))
         return np.where(vanishes, np.maximum(size, negligible), size)
     if target.estimated:  # A normwise bound is as wide at a zero as at the largest element.
         largest = size.max(initial=0.0, where=ELEMENT_SIGMAS * sigma <= size)

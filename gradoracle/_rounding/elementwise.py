@@ -173,11 +173,6 @@ def _is_finite(ctx: StepContext, x: Tracked) -> Tracked:
     return Tracked(ctx.xp.isfinite(x.value))
 
 
-@rule("recomputed", elementwise=True)
-def _recomputed(ctx: StepContext, x: Tracked) -> Tracked:
-    return replace(x)
-
-
 @rule("exact", elementwise=True)
 def _exact(ctx: StepContext, x: Tracked) -> Tracked:
     return Tracked(x.value)

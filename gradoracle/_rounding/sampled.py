@@ -82,8 +82,6 @@ class SampledInterpreter(ErrorInterpreter):
             is_normwise(step.name) and any(is_inexact(x.value) for x in operands)
         ):
             return self._from_sigma(step, operands, program, path)
-        if step.name == "recomputed" and step.params["backward"]:  # The same σ, but new draws.
-            return [replace(operands[0], sigma=self.sigma_of(operands[0]), runs=None)]
         if step.name not in _REORDERINGS or step.outputs not in program.last_readers:
             for slot, x in zip(step.inputs or [0] * len(operands), operands):
                 self._draw(x, slot)
@@ -99,7 +97,18 @@ class SampledInterpreter(ErrorInterpreter):
                 # At worst the smaller term is lost, so adding 0 is exact.
                 smaller = self.xp.minimum(*(abs(x.value) for x in operands))
                 y.sigma = self.xp.minimum(y.sigma, smaller)
+            if step.name == "reduce_sum" and y.derivative and self._is_correction(step, program):
+                y.sigma = self.sigma_of(y)
         return results
+
+    def _is_correction(self, step: Step, program: Program) -> bool:
+        """Whether a sum in a derivative is spread over many elements again.
+
+        Autodiff's sum cancels the errors of its own terms. A kernel's need not: FlashAttention
+        takes softmax's from the output, and a variance leaves its own out, since it is 0. So such
+        a sum gets a second, independent error, as large as its first.
+        """
+        return not self.arithmetic.strict and step.outputs[0] in program.spread_again
 
     def mark(self, key: Hashable, near: Array, margin: Array) -> None:
         super().mark(key, near, margin)

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from gradoracle._derivatives.rules.registry import with_tangent
 from gradoracle._graph.matching import Match, Node, match, op
-from gradoracle._graph.primitives import above, accumulated, exact, recomputed, stored
+from gradoracle._graph.primitives import above, accumulated, exact, stored
 from gradoracle._graph.types import ArrayLike, Type
 
 Axes = tuple[int, ...]
@@ -104,9 +104,7 @@ def softmax(x: Array, axes: Axes, textbook: bool) -> Array:
     def tangent(y: Array, _: Sequence[Array], tangents: Sequence[Array]) -> Array:
         # This form transposes to y · (g − Σ y g), in which the error of y does not count twice.
         weighted = y * _anchored(tangents[0], y, axes, textbook)
-        # FlashAttention takes Σ y g from the attention's output, so the errors of g do not cancel.
-        mean = y * _sum(weighted, axes)
-        return weighted - (recomputed(mean) if textbook else mean)
+        return weighted - y * _sum(weighted, axes)
 
     return with_tangent(value, tangent)(x)
 

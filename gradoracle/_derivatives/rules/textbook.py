@@ -59,8 +59,12 @@ def _modulo(floor: bool) -> Rule:
     return lambda a, b: a - division(a, b, floor=floor)[0] * b
 
 
+_LOG_COTANGENT = -0.5
+
+
 def _weight(x: Array, y: Array) -> Array:
-    return lax.exp(x - jnp.where(jnp.isfinite(y), y, 0.0))
+    """exp(x − y). A kernel adds the log of the cotangent to −y, which rounds at that size."""
+    return lax.exp((_LOG_COTANGENT - jnp.where(jnp.isfinite(y), y, 0.0)) + x - _LOG_COTANGENT)
 
 
 def _running_logsumexp(x: Array, *, axis: int, reverse: bool) -> Array:
