@@ -91,6 +91,7 @@ def prepare(
         strict=bool(strict),
         seed=seed,
         in_place=bool(in_place),
+        integers=definition.integers,
         aliases=_aliases(given),
     )
     return Call(case, definition, tuple(device for _, device in read))

@@ -1,15 +1,17 @@
 """Run a candidate and judge it. This needs no JAX, so stored answers are checked without it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gradoracle._candidate.frameworks import choose
 from gradoracle._candidate.observe import Observer
 from gradoracle._candidate.runs import run_candidate
-from gradoracle._core.answers import Oracle
+from gradoracle._core.answers import Oracle, Target
 from gradoracle._core.case import Case
 from gradoracle._core.report import Report
+from gradoracle._judge.integers import with_integers
 from gradoracle._judge.models import verdict
 from gradoracle._judge.reproduce import reproducer
 from gradoracle.adapters import canonical_forms
@@ -37,16 +39,26 @@ def try_candidate(
     candidate: Any,
     devices: Sequence[str | None] = (),
     source: str | None = None,
+    integers: Callable[[], Sequence[Target]] | None = None,
 ) -> Report:
     """Run a candidate, judge it against the oracle's answers, and add a reproducer if it fails.
 
     `source` is the operator's name in the reproducer. It is None for a catalogue operator.
+    `integers` gives the targets of the integer and boolean outputs.
     """
     kernel = candidate
     if source is None and callable(candidate) and adapter.name in ("jax", "torch"):
         kernel = canonical_forms.WRAPPERS.get(case.op, lambda kernel: kernel)(candidate)
-    runs = run_candidate(case, oracle.shapes, Observer(adapter, case, kernel, devices))
-    report = verdict(runs, oracle, adapter.name)
+    observer = partial(Observer, adapter, candidate=kernel, devices=devices)
+
+    def check(case: Case) -> Report:
+        runs = run_candidate(case, oracle.shapes, observer(case))
+        report = verdict(runs, oracle, adapter.name)
+        if runs.main and candidate is not None and (case.integers or runs.candidate.integers):
+            return with_integers(report, case, runs.candidate.integers, integers)
+        return report
+
+    report = check(case)
     if notes := adapter.notes():
         report = replace(report, notes=(*report.notes, *notes))
     if not report.findings:
@@ -55,7 +67,8 @@ def try_candidate(
     if candidate is not None:
         arguments["candidate"] = source_name(candidate, "my_kernel")
     first = min(report.findings, key=lambda found: found.verdict is not report.verdict)
-    return replace(report, reproducer=reproducer(case, first, source or repr(case.op), arguments))
+    code = reproducer(case, first, source or repr(case.op), arguments, observer, check)
+    return replace(report, reproducer=code)
 
 
 def source_name(function: Any, fallback: str) -> str:

@@ -1,7 +1,7 @@
 """`compare` and `assert_gradients`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any, ParamSpec
 
 from gradoracle import _oracle
@@ -85,7 +85,8 @@ def compare(
         definition, case, _oracle.devices.choose_device(device, (adapter.device, *devices))
     )
     source = None if listed else source_name(operator.function, "my_definition")
-    return try_candidate(case, oracle, adapter, candidate, devices, source)
+    integers = partial(_oracle.integers.targets, definition, case)
+    return try_candidate(case, oracle, adapter, candidate, devices, source, integers)
 
 
 def _asserting(check: Callable[P, Report]) -> Callable[P, Report]:

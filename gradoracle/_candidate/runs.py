@@ -131,8 +131,11 @@ class Runs:
             return
         count = len(self.runs)
         self._try(Probe("", self.case.cotangents[:1]).using(Use(Way.REPEATED)))
-        first = self.main | next(r.observed for r in self.runs if r.probe)
-        if any(y is not first[p] for r in self.runs[count:] for p, y in r.observed.items()):
+        start = next(k for k, run in enumerate(self.runs) if run.probe)
+        first, repeated = self.main | self.runs[start].observed, self.runs[count:]
+        # It is judged before the other probes, whose failures it would explain.
+        self.runs[start + 1 :] = repeated + self.runs[start + 1 : count]
+        if any(y is not first[p] for run in repeated for p, y in run.observed.items()):
             self.notes.append(
                 "the candidate is random or keeps state: two identical calls gave different results"
             )

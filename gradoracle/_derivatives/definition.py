@@ -67,6 +67,11 @@ def _widened(value: Any) -> Any:
     return replace(value, steps=tuple(steps))
 
 
+def is_exact(array: Array) -> bool:
+    """Whether an array holds integers or booleans."""
+    return bool(jnp.issubdtype(array.dtype, jnp.integer) or array.dtype == bool)
+
+
 class Given(NamedTuple):
     """How a JAX candidate is run, which decides the random numbers that it draws."""
 
@@ -85,6 +90,8 @@ class Definition:
         self.op, self.types, self.params, self._candidate = op, types, params, given
         self.random = False
         """Whether it draws random numbers."""
+        self.integers = 0
+        """How many integer and boolean outputs it has, which `outputs` leaves out."""
         jaxpr = self._trace(op.function)
         self.outputs: list[Type] = [wide_type(t.shape, np.dtype(t.dtype)) for t in jaxpr.out_avals]
         shapes = {t.shape for t in (*types, *self.outputs)}
@@ -100,7 +107,9 @@ class Definition:
     def _trace(self, function: Callable[..., Any]) -> Any:
         # A new closure each time: JAX would otherwise reuse a trace of the same function object.
         def floating_outputs(*inputs: Array) -> Vector:
-            leaves = map(jnp.asarray, jax.tree.leaves(function(*inputs, **self.params)))
+            leaves = list(map(jnp.asarray, jax.tree.leaves(function(*inputs, **self.params))))
+            if function is self.op.function:
+                self.integers = sum(map(is_exact, leaves))
             return [y for y in leaves if jnp.issubdtype(y.dtype, jnp.inexact)]
 
         wide = jax.make_jaxpr(floating_outputs)(*self.types)

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS, RMS_SIGMAS
-from gradoracle._core.case import Case, Part
+from gradoracle._core.answers import ELEMENT_SIGMAS, NOISE_SIGMAS, RMS_SIGMAS
+from gradoracle._core.case import Arrays, Case, Part
 from gradoracle._core.formats import REAL_DTYPES, format_of, widen
 from gradoracle._core.report import Cause, Finding, Verdict
-from gradoracle._judge import limits
+from gradoracle._judge import limits, patterns
+from gradoracle._judge.experiments import Experiments
 from gradoracle._judge.measure import Measurement
 
 _PLOTTED = 200
+_PARTIAL = "the result is a part of the right sum, without terms that hold {:.0%} of its square"
 
 
 class Diagnosis(NamedTuple):
@@ -45,8 +47,13 @@ def finding(
     probe: str | None = None,
     known: Diagnosis | None = None,
     tied: np.ndarray | None = None,
+    again: Experiments | None = None,
+    values: Arrays = (),
 ) -> Finding:
-    """Describe a failure. `tied` are the failing elements if only their combination is invalid."""
+    """Describe a failure. `tied` are the failing elements if only their combination is invalid.
+
+    `again` can rerun the candidate, and `values` are its outputs. Both help to find the cause.
+    """
     shape, ratio, nearest = measured.got.shape, measured.ratio, measured.nearest
     failing = np.flatnonzero(ratio > ELEMENT_SIGMAS)
     allowed, together = ELEMENT_SIGMAS, tied is None and not len(failing)
@@ -60,7 +67,9 @@ def finding(
     where, confined = _locate(case, shape, failing)
     if together:
         where = "each by little, but too many for rounding" + (where and "; ") + where
-    cause, detail, factor = known or _diagnose(case, part, measured, verdict, failing, confined)
+    cause, detail, factor = known or _diagnose(
+        case, part, measured, verdict, failing, confined, again, values
+    )
     plotted = np.union1d(_spaced(np.arange(ratio.size)), [*_spaced(failing), worst])
     return Finding(
         **part._asdict(),
@@ -112,6 +121,8 @@ def _diagnose(
     verdict: Verdict,
     failing: np.ndarray,
     confined: bool,
+    again: Experiments | None,
+    values: Arrays,
 ) -> Diagnosis:
     got, imprecise = measured.got.reshape(-1), verdict is Verdict.IMPRECISE
     narrow = _narrower_format(case, part, measured, failing)
@@ -123,25 +134,91 @@ def _diagnose(
         return Diagnosis(Cause.INVALID_SUBGRADIENT, "on a kink or jump, and valid for neither side")
     if not np.any(got[np.isfinite(got)]):
         return Diagnosis(Cause.MISSING, "the gradient is absent or zero throughout")
+    if again and again.ignores_cotangents():
+        return Diagnosis(Cause.IGNORED_COTANGENT, "the gradient does not depend on the cotangent")
     if replace(measured, result=-measured.got).passes:
         return Diagnosis(Cause.SIGN, "the negated gradient would pass", -1.0)
     if (factor := _common_factor(measured, failing, imprecise)) is not None:
         shown = f"1 {factor - 1:+.3g}" if abs(factor - 1) < 1e-3 else f"{factor:.5g}"
-        return Diagnosis(Cause.SCALE, f"the result is {shown} times the reference", factor)
+        hint = ", as for a mean in place of a sum" * _is_mean_for_sum(case, part, factor)
+        return Diagnosis(Cause.SCALE, f"the result is {shown} times the reference{hint}", factor)
+    if detail := patterns.transposed(measured):
+        return Diagnosis(Cause.TRANSPOSED, detail)
+    if detail := patterns.shifted(measured):
+        return Diagnosis(Cause.SHIFTED, detail)
+    if not imprecise and (detail := patterns.special_value(case, measured, failing)):
+        return Diagnosis(Cause.SPECIAL_VALUE, detail)
     if narrow:
         return Diagnosis(Cause.PRECISION, f"the results have only the digits of {narrow}")
-    if imprecise:
+    off = np.union1d(failing, np.flatnonzero(measured.ratio > NOISE_SIGMAS))
+    rounding = again.is_rounding(off) if again and len(off) >= limits.MIN_PATTERN else None
+    if imprecise and rounding is not False:
         lower = "float32" if case.format_of(part).name == "float64" else "tf32"
         return Diagnosis(
             Cause.PRECISION, f"the errors are those of {lower} or less; see precision="
         )
-    if confined:
+    if again and not rounding and (found := _dropped(case, part, measured, again)):
+        return found
+    if confined and not rounding and _has_an_edge(measured, failing, off):
         return Diagnosis(
             Cause.REGION, "only one block of elements is wrong; check bounds and tails"
         )
-    if _looks_like_noise(case, part, measured):
-        return Diagnosis(Cause.PRECISION, "small errors throughout, as from a narrow accumulator")
+    if detail := patterns.input_range(case, measured):
+        return Diagnosis(Cause.INPUT_RANGE, detail)
+    if rounding or (rounding is None and _looks_like_noise(case, part, measured)):
+        detail = "the errors behave as rounding does; look for a cast or a narrow accumulator"
+        return Diagnosis(Cause.PRECISION, detail)
+    if detail := patterns.reduced_term(case, measured, values) or patterns.few_products(measured):
+        return Diagnosis(Cause.MISSING_TERM, detail)
+    if not case.elementwise and (share := patterns.share_held(measured)) is not None:
+        return Diagnosis(Cause.MISSING_TERM, _PARTIAL.format(1 - share))
+    if rounding is False and len(off) > limits.MIN_FORMULA_SHARE * np.count_nonzero(got):
+        detail = "not rounding, but a smooth error; check the constants, factors and terms"
+        return Diagnosis(Cause.FORMULA, detail)
     return Diagnosis(Cause.UNKNOWN, "the errors follow no pattern that we know")
+
+
+def _dropped(case: Case, part: Part, measured: Measurement, again: Experiments) -> Diagnosis | None:
+    """Look for a part of the cotangent that the gradient should depend on, and does not."""
+    share = patterns.share_held(measured)
+    if share is not None and (k := again.ignored_output()) is not None:
+        detail = f"the gradient does not depend on the cotangent of output {k}"
+        return Diagnosis(Cause.IGNORED_COTANGENT, detail)
+    if part.order > 1 or measured.got.size >= again.last[0].size:
+        return None
+    if (axis := again.single_slice()) is not None:
+        detail = (
+            f"only one slice along axis {axis} of the cotangent counts, where all should add up"
+        )
+        return Diagnosis(Cause.MISSING_SUM, detail)
+    if (
+        share is not None
+        and share < limits.MISSING_SUM_SHARE
+        and not _is_zero_where_wrong(measured)
+    ):
+        return Diagnosis(
+            Cause.MISSING_SUM, "this input is used many times, and " + _PARTIAL.format(1 - share)
+        )
+    if (axis := again.ignored_tail()) is not None and not _is_zero_where_wrong(measured):
+        detail = f"the sum leaves out the last slice along axis {axis} of the cotangent"
+        return Diagnosis(Cause.MISSING_TERM, detail)
+    return None
+
+
+def _has_an_edge(measured: Measurement, failing: np.ndarray, off: np.ndarray) -> bool:
+    """Whether the errors stop at the block's edge, rather than fade out beyond it."""
+    inner, outer = (np.array(np.unravel_index(k, measured.got.shape)).T for k in (failing, off))
+    inside = np.all((inner.min(0) <= outer) & (outer <= inner.max(0)), axis=1)
+    return bool(np.mean(inside) > 0.9)
+
+
+def _is_zero_where_wrong(measured: Measurement) -> bool:
+    return not np.any(measured.got.reshape(-1)[measured.ratio > ELEMENT_SIGMAS])
+
+
+def _is_mean_for_sum(case: Case, part: Part, factor: float) -> bool:
+    copies = max(x.size for x in case.inputs) / max(case.inputs[part.wrt or 0].size, 1)
+    return part.kind == "input" and copies > 1 and abs(factor * copies - 1) < 0.01
 
 
 def _common_factor(measured: Measurement, failing: np.ndarray, imprecise: bool) -> float | None:

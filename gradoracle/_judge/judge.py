@@ -14,6 +14,7 @@ from gradoracle._core.case import Part
 from gradoracle._core.report import Cause, Check, Finding, Report, Verdict, worst
 from gradoracle._judge import coverage, usage
 from gradoracle._judge.diagnose import Diagnosis, finding, shape_finding
+from gradoracle._judge.experiments import Experiments
 from gradoracle._judge.measure import Measurement, broken_ties
 from gradoracle.adapters.base import dtype_name
 
@@ -200,9 +201,9 @@ class _Judge:
     def fail(self, part: Part, measured: Measurement, probe: Probe | None, own: bool) -> Finding:
         verdict, lower = Verdict.WRONG, None if own else self.relaxed
         if lower:
-            again = replace(measured, target=self.target(lower, part, probe))
+            wider = replace(measured, target=self.target(lower, part, probe))
             # The wider bound must still check most elements, or passing it would mean nothing.
-            if again.passes and (np.all(again.checked) or 2 * again.count > measured.count):
+            if wider.passes and (np.all(wider.checked) or 2 * wider.count > measured.count):
                 verdict = Verdict.IMPRECISE
         if probe and probe.uses:  # The use that fails alone will be the cause.
             known: Diagnosis | None = Diagnosis(Cause.UNKNOWN, "")
@@ -211,7 +212,15 @@ class _Judge:
                 part, measured, probe
             )
         name = probe.title if probe else None
-        return finding(self.case, part, measured, verdict, probe=name, known=known)
+        again, values = (
+            None,
+            tuple(y for p, y in self.runs.main.items() if not p.order and y is not None),
+        )
+        if part.order and part.mode == "reverse" and not (probe and probe.zeroes(part)):
+            again = Experiments(self.candidate, (probe or self.case).cotangents, part, measured)
+        return finding(
+            self.case, part, measured, verdict, probe=name, known=known, again=again, values=values
+        )
 
     def input_cause(
         self, part: Part, measured: Measurement, probe: Probe | None

@@ -22,6 +22,10 @@ PROJECTION_ERROR = 2.0**-48  # Our own error in projecting tied errors: 32 round
 # These choose a failure's stated cause, never its verdict: the most roundings that a cast to a
 # narrower format, or a narrow accumulator, is taken to explain. Set by judgement.
 CAST_ROUNDINGS, ACCUMULATOR_ROUNDINGS = 16, 32
+# Likewise, the fewest failing elements that show whether an error is rounding, and the share of a
+# sum's square below which the sum as a whole counts as missing. A sum of two, less one, holds 0.5.
+MIN_PATTERN, MISSING_SUM_SHARE = 3, 0.6
+MIN_FORMULA_SHARE = 0.02  # Fewer wrong elements than this are too scattered for a wrong formula.
 SCALE_POWER_MARGIN = (
     1.3  # A kernel's own error in scale is a fraction of its bound, and may offset a fault.
 )

@@ -1,68 +1,131 @@
-"""Write a few lines of Python that reproduce a failure."""
+"""Write a few lines of Python that reproduce a failure, and try them before they are printed."""
 
+import re
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gradoracle._core.case import Arrays, Case
+from gradoracle._candidate.observe import Observer
+from gradoracle._candidate.probes import ZERO
+from gradoracle._core.arrays import strides_of, to_data
+from gradoracle._core.case import Arrays, Case, Part
 from gradoracle._core.formats import widen
-from gradoracle._core.report import Cause, Finding
+from gradoracle._core.report import Cause, Finding, Report
+from gradoracle.adapters.base import storage
 
 _MAX_PRINTED = 64
 """Inputs with more elements than this in total are described in a comment, and not printed."""
+_POSITIONAL = (Cause.LAYOUT, Cause.REGION, Cause.TRANSPOSED, Cause.SHIFTED, Cause.IN_PLACE)
 
 
 def _literal(array: np.ndarray) -> str:
+    """Source for an array with the same numbers and the same strides."""
     if not array.size:
         return f"np.zeros({array.shape}, {array.dtype.name!r})"
-    items = repr(widen(array).tolist()).replace("inf", "np.inf").replace("nan", "np.nan")
+    if array.flags.f_contiguous and not array.flags.c_contiguous:
+        return f"{_literal(array.T)}.T"
+    if strides := strides_of(array):
+        steps = tuple(stride * array.itemsize for stride in strides)
+        buffer = _literal(storage(to_data(array, bits=True)))
+        return f"np.lib.stride_tricks.as_strided({buffer}, {array.shape}, {steps})"
+    items = re.sub(r"(inf|nan)j", r"\1*1j", repr(widen(array).tolist()))
+    items = items.replace("inf", "np.inf").replace("nan", "np.nan")
     dtype = "ml_dtypes.bfloat16" if array.dtype.name == "bfloat16" else repr(array.dtype.name)
     return f"np.array({items}, {dtype})"
+
+
+def _span(array: np.ndarray) -> int:
+    strides = strides_of(array) or ()
+    return max(array.size, sum((n - 1) * stride for n, stride in zip(array.shape, strides)) // 4)
 
 
 def _entry(entry: Arrays) -> str:
     return _literal(entry[0]) if len(entry) == 1 else f"({', '.join(map(_literal, entry))})"
 
 
-def _fails_alone(case: Case, finding: Finding) -> bool:
-    """Whether the worst element would still fail as an input of one element."""
-    depends_on_position = finding.cause in (Cause.LAYOUT, Cause.REGION)
-    if not case.elementwise or finding.index is None or depends_on_position:
-        return False
+def _shrunk(case: Case, finding: Finding, observer: Callable[[Case], Observer]) -> Case | None:
+    """Return the case of the worst element alone, if the candidate fails on that too."""
+    if (
+        not case.elementwise
+        or finding.index is None
+        or not finding.errors
+        or finding.cause in _POSITIONAL
+    ):
+        return None
     position = np.ravel_multi_index(finding.index, case.inputs[0].shape) if finding.index else 0
-    return any(k == position and not error <= bound for k, error, bound in finding.errors)
+    bounds = [bound for k, error, bound in finding.errors if k == position and not error <= bound]
+    if not bounds or finding.probe not in (None, ZERO):
+        return None
+    small = case.map_arrays(lambda array: array[finding.index].reshape(1))
+    part = Part(finding.order, finding.mode, finding.kind, finding.wrt, finding.output)
+    trials = [small.cotangents[: part.order]]
+    if finding.probe:
+        zeros = [tuple(map(np.zeros_like, entry)) for entry in trials[0]]
+        trials = [(*trials[0][:k], zeros[k], *trials[0][k + 1 :]) for k in range(part.order)]
+    try:
+        candidate = observer(small)
+        results: list[Any] = [candidate.values()[part.output or 0]]
+        if part.mode == "forward":
+            results = [candidate.forward(small.tangents[: part.order])[part]]
+        elif part.order:
+            results = [candidate.reverse(cotangents)[part] for cotangents in trials]
+        errors = [abs((0 if y is None else widen(y).item()) - finding.expected) for y in results]
+    except Exception:  # The kernel may need its own sizes.
+        return None
+    return None if all(error <= bounds[0] for error in errors) else small
 
 
-def reproducer(case: Case, finding: Finding, op: str, arguments: dict[str, str]) -> str:
-    """Code that calls `compare` again. `op` and `arguments` are the source text for the call."""
-    dense = all(x.flags.c_contiguous for x in case.inputs)
-    # A wrong value may come from the inputs' strides, which a literal does not have.
-    literal = dense or finding.order > 0
-    if literal and _fails_alone(case, finding):
-        case = case.map_arrays(lambda array: array[finding.index].reshape(1))
-    order = max(finding.order, 1)
+def reproducer(
+    case: Case,
+    finding: Finding,
+    op: str,
+    arguments: dict[str, str],
+    observer: Callable[[Case], Observer],
+    check: Callable[[Case], Report] | None = None,
+) -> str:
+    """Code that calls `compare` again. `op` and `arguments` are the source text for the call.
+
+    `observer` runs the candidate on a smaller case, and `check` judges it on this one again.
+    """
+    small = _shrunk(case, finding, observer)
+    case, order = small or case, max(finding.order, 1)
     defaults = tuple(i for i, x in enumerate(case.inputs) if x.dtype.kind not in "biu")
+    mixed = finding.cause is Cause.FORWARD_OVER_REVERSE
     options: dict[str, Any] = {
         "order": order if order > 1 else None,
-        "mode": finding.mode if finding.mode == "forward" else None,
+        "mode": "both" if mixed else finding.mode if finding.mode == "forward" else None,
         "params": dict(case.params) or None,
         "wrt": list(case.wrt) if case.wrt != defaults else None,
         "precision": case.precision,
         "strict": case.strict or None,
+        "in_place": None if case.in_place else False,
         "seed": case.seed,
     }
     texts = {**arguments, **{key: repr(v) for key, v in options.items() if v is not None}}
-    if not literal or sum(x.size for x in case.inputs) > _MAX_PRINTED:
-        arrays = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in case.inputs)
-        lines = [f"# inputs, and any cotangents, as in the failing call: {arrays}"]
-    else:
+    printed = sum(map(_span, case.inputs)) <= _MAX_PRINTED
+    if printed:
         lines = [f"inputs = [{', '.join(map(_literal, case.inputs))}]"]
+        lines += [f"inputs[{i}] = inputs[{first}]" for first, *rest in case.aliases for i in rest]
         cotangents = case.cotangents[:order] if finding.order and finding.mode == "reverse" else ()
-        if 0 < sum(v.size for entry in cotangents for v in entry) <= 2 * _MAX_PRINTED:
+        if 0 < sum(_span(v) for entry in cotangents for v in entry) <= 2 * _MAX_PRINTED:
             lines.append(f"cotangents = [{', '.join(map(_entry, cotangents))}]")
             texts["cotangents"] = "cotangents"
-    call = ", ".join([op, "inputs", *(f"{key}={text}" for key, text in texts.items())])
+    else:
+        arrays = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in case.inputs)
+        lines = [f"# inputs, and any cotangents, as in the failing call: {arrays}"]
     needed = {"ml_dtypes": "ml_dtypes.", "numpy as np": "np."}
     modules = [module for module, mark in needed.items() if any(mark in line for line in lines)]
-    imports = f"import {', '.join(['gradoracle', *modules])}"
-    return "\n".join([imports, *lines, f"print(gradoracle.compare({call}))"])
+    lines.insert(0, f"import {', '.join(['gradoracle', *modules])}")
+    if printed and check and not small and not _fails_again(case, lines, check):
+        lines.append("# This passed when it was run again, so the fault comes and goes.")
+    call = ", ".join([op, "inputs", *(f"{key}={text}" for key, text in texts.items())])
+    return "\n".join([*lines, f"print(gradoracle.compare({call}))"])
+
+
+def _fails_again(case: Case, lines: list[str], check: Callable[[Case], Report]) -> bool:
+    """Build the inputs from the lines that will be printed, which hold only numbers."""
+    names: dict[str, Any] = {}
+    exec("\n".join(lines), names)
+    return bool(check(replace(case, inputs=tuple(names["inputs"]))).findings)

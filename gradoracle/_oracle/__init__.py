@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gradoracle._derivatives import definition
-    from gradoracle._oracle import answer, devices, taylor
+    from gradoracle._oracle import answer, devices, integers, taylor
 
-__all__ = ["answer", "definition", "devices", "taylor"]
+__all__ = ["answer", "definition", "devices", "integers", "taylor"]
 
 
 def __getattr__(name: str) -> object:

@@ -4,12 +4,13 @@ import faulthandler
 import sys
 import traceback
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any
 
 from gradoracle._api.candidate import try_candidate
 from gradoracle._candidate import frameworks
+from gradoracle._candidate.observe import Observer
 from gradoracle._catalogue import catalogue, lookup
 from gradoracle._core.case import Case
 from gradoracle._core.formats import COMPLEX_DTYPES, parse_dtype
@@ -128,5 +129,7 @@ def _reproducer(
     own = [found for found in report.findings if belongs(found, result.order, result.mode)]
     framework = adapter_source(adapter.name, settings.python, settings.device)
     first = min(own, key=lambda found: found.verdict is not result.verdict)
-    code = reproducer(case, first, repr(result.op), {"framework": framework})
+    code = reproducer(
+        case, first, repr(result.op), {"framework": framework}, partial(Observer, adapter)
+    )
     return code if "\ninputs = " in code else ""

@@ -26,7 +26,7 @@ FAULTS = {
     "non-finite": tampered(torch.sin, lambda grad: grad / (X < 1)),
     "precision": tampered(torch.sin, lambda grad: grad.bfloat16().float()),
     "region": tampered(torch.sin, last_rows_dropped),
-    "unknown": kernel(torch.sin, lambda grad, y, x: grad * (1 - x * x / 2)),
+    "formula": kernel(torch.sin, lambda grad, y, x: grad * (1 - x * x / 2)),
 }
 
 

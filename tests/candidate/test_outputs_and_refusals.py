@@ -1,0 +1,127 @@
+"""Integer outputs, dtypes that must not change silently, and what counts as unsupported."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax.experimental import pallas
+
+from gradoracle import compare
+from tests.kernels import DTYPES, causes, kernel
+
+X = torch.randn(4, 300, generator=torch.Generator().manual_seed(0))
+EXACT = {
+    "argmax": (lambda x: x.argmax(-1), lambda x: x.argmax(-1), lambda x: x.argmin(-1)),
+    "off by one": (lambda x: x.argmax(-1), lambda x: x.argmax(-1), lambda x: x.argmax(-1) + 1),
+    "mask": (lambda x: x * x > 1, lambda x: x * x > 1, lambda x: x > 1),
+    "levels": (
+        lambda x: jnp.round(x * 7.3).astype(int),
+        lambda x: (x * 7.3).round().long(),
+        lambda x: (x * 7.3).long(),
+    ),
+    "order": (
+        lambda x: jnp.argsort(jnp.exp(x)),
+        lambda x: x.exp().argsort(),
+        lambda x: x.argsort(descending=True),
+    ),
+    "top k": (
+        lambda x: jax.lax.top_k(jax.nn.softmax(x), 8)[1],
+        lambda x: x.softmax(-1).topk(8).indices,
+        lambda x: x.abs().topk(8).indices,
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES[::2], ids=str)
+@pytest.mark.parametrize("name", EXACT)
+def test_integer_and_boolean_outputs_are_compared(name, dtype):
+    definition, sound, faulty = (lambda x, f=f: (x * x, f(x)) for f in EXACT[name])
+    report = compare(definition, [X.to(dtype)], candidate=sound)
+    assert report.ok and not report.notes, report
+    assert causes(compare(definition, [X.to(dtype)], candidate=faulty)) == {"forward"}
+
+
+@pytest.mark.parametrize(("index", "valid"), [(0, False), (1, True), (3, True), (4, False)])
+def test_any_of_the_tied_indices_will_do(index, valid):
+    x = torch.tensor([0.0, 2, 1, 2, -1])
+    report = compare(
+        lambda x: (x * x, x.argmax()), [x], candidate=lambda x: (x * x, torch.tensor(index))
+    )
+    assert report.ok == valid
+
+
+def test_integer_outputs_without_a_reference_are_noted():
+    report = compare("square", [X], candidate=lambda x: (x * x, x > 0))
+    assert report.ok and "were not compared" in str(report)
+
+
+def test_a_surprising_output_dtype_is_noted():
+    report = compare("sin", [X.bfloat16()], candidate=lambda x: x.float().sin())
+    assert report.ok and "output 0 is float32, though the inputs are bfloat16" in report.notes
+    assert not compare("abs", [X[0].cfloat()]).notes
+
+
+@pytest.mark.filterwarnings("ignore:.*(experimental|beta|prototype)")
+@pytest.mark.parametrize(
+    ("word", "convert"),
+    [
+        ("sparse", torch.Tensor.to_sparse),
+        ("sparse", torch.Tensor.to_sparse_csr),
+        ("complex32", torch.Tensor.chalf),
+        ("nested", lambda x: torch.nested.nested_tensor(list(x))),
+    ],
+)
+def test_an_input_that_would_be_converted_is_refused_by_name(word, convert):
+    with pytest.raises(TypeError, match=word):
+        compare("sin", [convert(X)])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[::2], ids=str)
+def test_a_kernels_own_bug_is_not_unsupported(dtype):
+    faulty = kernel(lambda x: x.softmax(-1), lambda g, y, x: g * x.long().softmax(-1))
+    with pytest.raises(RuntimeError, match="Long"):
+        compare("softmax", [X.to(dtype)], candidate=faulty)
+
+
+def test_a_jax_kernels_own_bug_is_not_unsupported():
+    with pytest.raises(TypeError, match="int32"):
+        compare("sin", [X.numpy()], candidate=lambda x: jax.lax.sin(x.astype(jnp.int32)))
+
+
+@torch.library.custom_op("gradoracle_tests::slope", mutates_args=())
+def slope(g: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return g * x.cos()
+
+
+def jax_sine(backward):
+    f = jax.custom_vjp(lambda x: jnp.sin(x))
+    f.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (backward(g, x),))
+    return f
+
+
+def in_pallas(g, x):
+    def body(g, x, out):
+        out[...] = g[...] * jnp.cos(x[...])
+
+    return pallas.pallas_call(body, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(g, x)
+
+
+def in_a_callback(g, x):
+    return jax.pure_callback(lambda g, x: np.asarray(g) * np.cos(x), x, g, x)
+
+
+FIRST_ORDER_ONLY = {
+    "custom operator": ("torch", kernel(torch.sin, lambda g, y, x: slope(g, x))),
+    "NumPy": ("torch", kernel(torch.sin, lambda g, y, x: g * torch.tensor(np.cos(x.numpy())))),
+    "Pallas": ("jax", jax_sine(in_pallas)),
+    "callback": ("jax", jax_sine(in_a_callback)),
+}
+
+
+@pytest.mark.parametrize("name", FIRST_ORDER_ONLY)
+def test_a_missing_higher_derivative_is_unsupported_and_lower_orders_are_judged(name):
+    framework, candidate = FIRST_ORDER_ONLY[name]
+    report = compare("sin", [X[0, :8].numpy()], candidate=candidate, framework=framework, order=2)
+    assert report.verdict == "unsupported"
+    assert [check.verdict for check in report.checks if check.order < 2] == ["pass", "pass"]
