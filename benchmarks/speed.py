@@ -39,13 +39,14 @@ def tensor(*shape: int) -> Any:
 def framework_alone(x: Any) -> Callable[[], None]:
     """PyTorch's part of a compare at order 2: the same runs, with no oracle and no judge."""
     adapter, jobs = gradoracle.adapter("torch"), []
-    evaluate = adapter.evaluate
-    adapter.evaluate = lambda job: jobs.append(job) or evaluate(job)
+    for name in "evaluate", "train":
+        run = getattr(adapter, name)
+        setattr(adapter, name, lambda *job, run=run: jobs.append(partial(run, *job)) or run(*job))
     gradoracle.assert_gradients("arcsin", [x], order=2, framework=adapter)
 
     def replay() -> None:
         for job in jobs:
-            evaluate(job)
+            job()
 
     return replay
 

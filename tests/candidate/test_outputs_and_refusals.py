@@ -16,9 +16,9 @@ EXACT = {
     "off by one": (lambda x: x.argmax(-1), lambda x: x.argmax(-1), lambda x: x.argmax(-1) + 1),
     "mask": (lambda x: x * x > 1, lambda x: x * x > 1, lambda x: x > 1),
     "levels": (
-        lambda x: jnp.round(x * 7.3).astype(int),
-        lambda x: (x * 7.3).round().long(),
+        lambda x: (x * 7.3).astype(int),
         lambda x: (x * 7.3).long(),
+        lambda x: (x * 7.3).round().long(),
     ),
     "order": (
         lambda x: jnp.argsort(jnp.exp(x)),
