@@ -1,6 +1,6 @@
 """Run a candidate and judge it. This needs no JAX, so stored answers are checked without it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,10 +8,10 @@ from typing import Any
 from gradoracle._candidate.frameworks import choose
 from gradoracle._candidate.observe import Observer
 from gradoracle._candidate.runs import run_candidate
-from gradoracle._core.answers import Oracle, Target
+from gradoracle._core.answers import Oracle
 from gradoracle._core.case import Case
 from gradoracle._core.report import Report
-from gradoracle._judge.integers import with_integers
+from gradoracle._judge.integers import Integers, with_integers
 from gradoracle._judge.models import verdict
 from gradoracle._judge.reproduce import reproducer
 from gradoracle.adapters import canonical_forms
@@ -39,7 +39,7 @@ def try_candidate(
     candidate: Any,
     devices: Sequence[str | None] = (),
     source: str | None = None,
-    integers: Callable[[], Sequence[Target]] | None = None,
+    integers: Integers | None = None,
 ) -> Report:
     """Run a candidate, judge it against the oracle's answers, and add a reproducer if it fails.
 

@@ -20,6 +20,11 @@ EXACT = {
         lambda x: (x * 7.3).long(),
         lambda x: (x * 7.3).round().long(),
     ),
+    "rounded": (
+        lambda x: jnp.round(x * 7.3).astype(int),
+        lambda x: (x * 7.3).round().long(),
+        lambda x: (x * 7.3).long(),
+    ),
     "order": (
         lambda x: jnp.argsort(jnp.exp(x)),
         lambda x: x.exp().argsort(),
@@ -39,7 +44,9 @@ def test_integer_and_boolean_outputs_are_compared(name, dtype):
     definition, sound, faulty = (lambda x, f=f: (x * x, f(x)) for f in EXACT[name])
     report = compare(definition, [X.to(dtype)], candidate=sound)
     assert report.ok and not report.notes, report
-    assert causes(compare(definition, [X.to(dtype)], candidate=faulty)) == {"forward"}
+    report = compare(definition, [X.to(dtype)], candidate=faulty)
+    crowded = name == "order" and dtype == torch.bfloat16  # Nearly every element is in a tie.
+    assert not report.ok and (crowded or causes(report) == {"forward"}), report
 
 
 @pytest.mark.parametrize(("index", "valid"), [(0, False), (1, True), (3, True), (4, False)])
