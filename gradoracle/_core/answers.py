@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradoracle._core.arrays import Index
+from gradoracle._core.blocks import sample
 from gradoracle._core.case import Part
 
 # The limits allow a correct kernel one false alarm in a million checks. They assume normal errors
@@ -35,12 +36,11 @@ def rms_limit(count: int) -> float:
 
 def is_weak(value: np.ndarray, sigma: np.ndarray) -> bool:
     """Whether an error as large as the array itself could pass the element and RMS tests."""
-    value, sigma = value.reshape(-1), sigma.reshape(-1)
-    for step in (value.size // 1024 + 1, 1):  # A sample mostly settles it.
-        if np.any(abs(value[::step]) > (ELEMENT_SIGMAS + NOISE_SIGMAS) * sigma[::step]):
-            return False
-    snr = np.nan_to_num(abs(value) / sigma)[value != 0]
-    return not snr.size or np.sqrt(np.mean(snr**2)) < rms_limit(snr.size) + POWER_MARGIN
+    some = sample(value)
+    snr = np.nan_to_num(abs(some) / sample(sigma))[some != 0]
+    if snr.size and np.sqrt(np.mean(snr**2)) > rms_limit(snr.size) + POWER_MARGIN:
+        return False
+    return not np.any(abs(value) > (ELEMENT_SIGMAS + NOISE_SIGMAS) * sigma)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 
 BLOCK = 2**16
@@ -42,3 +44,14 @@ def in_order(work: Callable[[int], T], count: int) -> Iterator[T]:
                 ahead.append(pool.submit(context.copy().run, work, k))
             if k > _THREADS:
                 yield ahead.popleft().result()
+
+
+def sample(array: np.ndarray) -> np.ndarray:
+    """An array's elements or, of a large one, enough to estimate a mean or a quantile."""
+    flat = array.reshape(-1)
+    return flat if flat.size <= BLOCK else flat[evenly(BLOCK // 4, flat.size)]
+
+
+def evenly(count: int, size: int) -> np.ndarray:
+    """`count` indices below `size`. Steps of the golden ratio fall in step with no shape."""
+    return (np.arange(count) * 0.6180339887498949 % 1 * size).astype(int)

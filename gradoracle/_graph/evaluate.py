@@ -20,6 +20,8 @@ def evaluate(xp: Namespace, step: Step, *values: Array) -> list[Array]:
     if "precision" in step.params and np.dtype(values[0].dtype).kind in "fc":
         exact = {"precision": (lax.Precision.HIGHEST,) * 2, "preferred_element_type": None}
         step = step._replace(params=step.params | exact)
+    if step.name == "dot_general" and _is_backward(step, *values):
+        return [_swapped(step, *values)]
     results = bind(step, *values)
     if xp is not np:
         return results
@@ -27,11 +29,32 @@ def evaluate(xp: Namespace, step: Step, *values: Array) -> list[Array]:
     return [y if jax.dtypes.issubdtype(y.dtype, keys) else np.asarray(y) for y in results]
 
 
+def _is_backward(step: Step, left: Array, right: Array) -> bool:
+    """Whether XLA would transpose the larger operand, since it wants (m, k) times (k, n)."""
+    (summed, _), (batch, _) = step.params["dimension_numbers"]
+    wanted = left.size > right.size and summed and left.ndim - 1 not in summed
+    return bool(wanted and left.ndim > len(summed) + len(batch))
+
+
+def _swapped(step: Step, left: Array, right: Array) -> Array:
+    """The same product, computed as the transpose of right times left."""
+    (summed, batch) = numbers = step.params["dimension_numbers"]
+    swapped = tuple(axes[::-1] for axes in numbers)
+    (y,) = bind(step._replace(params=step.params | {"dimension_numbers": swapped}), right, left)
+    first, middle = len(batch[0]), right.ndim - len(summed[1])
+    return y.transpose([*range(first), *range(middle, y.ndim), *range(first, middle)])
+
+
 def evaluate_stacked(
     xp: Namespace, step: Step, values: Sequence[Array], stacked: Sequence[bool]
 ) -> list[Array]:
     """Apply a step for each index of a first axis, which only the `stacked` operands have."""
     axes = tuple(0 if flag else None for flag in stacked)
+    if xp is not np and step.name == "dot_general" and not all(stacked):
+        k = stacked.index(False)  # A copy of the small operand spares reordering the large one.
+        if values[k].size * len(values[1 - k]) < values[1 - k].size:
+            spread = xp.broadcast_to(values[k], (len(values[1 - k]), *values[k].shape))
+            values, axes = [spread if j == k else x for j, x in enumerate(values)], (0, 0)
     if xp is not np:
         return jax.vmap(lambda *each: evaluate(xp, step, *each), axes)(*values)
     if step.name not in host.PRIMITIVES:

@@ -70,7 +70,7 @@ class Program:
     def spread_again(self) -> set[int]:
         """The slots from which a larger array is computed, directly or not."""
         largest: dict[int, int] = {}
-        found = set()
+        found: set[int] = set()
         for step in reversed(self.steps):
             own = max(math.prod(type.shape) for type in step.types)
             later = max(largest.get(slot, 0) for slot in step.outputs)

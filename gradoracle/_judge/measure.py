@@ -5,7 +5,7 @@ higher it is, the smaller the relative error that shows there.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,7 +21,7 @@ from gradoracle._core.answers import (
     rms_limit,
 )
 from gradoracle._core.arrays import Index, Mask
-from gradoracle._core.blocks import BLOCK, in_blocks
+from gradoracle._core.blocks import BLOCK, evenly, in_blocks
 from gradoracle._core.case import Arrays
 from gradoracle._core.formats import widen
 from gradoracle._judge import limits
@@ -52,6 +52,8 @@ class _Extremes(NamedTuple):
     """error / σ at the element with that SNR."""
     best: np.ndarray
     """The index of the largest SNR in each of many stretches of the array."""
+    outliers: np.ndarray
+    """The indices at which error / σ exceeds the least limit of a row's RMS."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,18 +148,28 @@ class Measurement:
             return self._own_extremes()
         blocks = in_blocks(lambda place: self._at(place)._own_extremes(), self.result.size)
         peak = np.max([block.peak for block in blocks])
-        best = np.concatenate([k * BLOCK + block.best for k, block in enumerate(blocks)])
-        return blocks[np.argmax([block.snr for block in blocks])]._replace(peak=peak, best=best)
+        best, outliers = (
+            np.concatenate([k * BLOCK + block[field] for k, block in enumerate(blocks)])
+            for field in (3, 4)
+        )
+        return _Extremes(
+            peak, *blocks[np.argmax([block.snr for block in blocks])][1:3], best, outliers
+        )
 
     def _own_extremes(self) -> _Extremes:
         if not self.result.size:
-            return _Extremes(0.0, 0.0, 0.0, np.zeros(0, int))
+            return _Extremes(0.0, 0.0, 0.0, np.zeros(0, int), np.zeros(0, int))
         snr = self._snr()
         k, width = snr.argmax(), -(-snr.size // limits.STRETCHES)
         best = snr[: snr.size // width * width].reshape(-1, width).argmax(1)
-        return _Extremes(
-            self.ratio.max(), snr[k], self.ratio[k], best + width * np.arange(len(best))
+        best += width * np.arange(len(best))
+        peak = self.ratio.max()
+        outliers = (
+            np.flatnonzero(self.ratio > limits.LINE_SIGMAS)
+            if peak > limits.LINE_SIGMAS
+            else best[:0]
         )
+        return _Extremes(peak, snr[k], self.ratio[k], best, outliers)
 
     @property
     def peak(self) -> float:
@@ -188,21 +200,44 @@ class Measurement:
         In the RMS of the whole array, the other elements would dilute a fault in one row. A row may
         share a single error, such as its normaliser's, so its limit is higher.
         """
-        shape, worst = self.result.shape, 0.0
-        usable = np.broadcast_to(self.checked & ~np.asarray(self.on_kink), self.result.size)
-        if len(shape) < 2 or not usable.any():
-            return worst
-        snr = abs(self.target.value.reshape(-1)) / self.sigma
-        axes = range(len(shape))
-        lines = {(k,) for k in axes} | {tuple(j for j in axes if j != k) for k in axes}
-        for chosen in (usable, usable & (snr >= np.quantile(snr[usable], limits.LINE_QUANTILE))):
-            squares = np.where(chosen, self.ratio**2, 0.0).reshape(shape)
-            for along in lines:
-                count = np.maximum(chosen.reshape(shape).sum(along), 1)
-                rms = np.sqrt(squares.sum(along) / count)
-                limit = limits.LINE_SIGMAS + RMS_MARGIN / np.sqrt(count)
-                worst = max(worst, float(np.max(rms / limit)))
+        shape, outliers = self.result.shape, self._extremes.outliers
+        if len(shape) < 2 or not len(outliers):
+            return 0.0
+        some = self._at(evenly(min(self.result.size, BLOCK), self.result.size))
+        snr = some._snr()[np.broadcast_to(some._usable, some.result.size)]
+        sharp, worst = np.quantile(snr, limits.LINE_QUANTILE) if snr.size else np.inf, 0.0
+        # A line can fail only in a slice whose outliers exceed the limit by enough together.
+        excess = self._at(outliers).ratio ** 2 - limits.LINE_SIGMAS**2
+        least = RMS_MARGIN * (2 * limits.LINE_SIGMAS + RMS_MARGIN)
+        for axis, places in enumerate(np.unravel_index(outliers, shape)):
+            suspects = np.flatnonzero(np.bincount(places, excess) > least)
+            work = partial(self._worst_line_in, axis, suspects, sharp)
+            worst = max(
+                worst, *in_blocks(work, len(suspects), BLOCK * shape[axis] // self.result.size + 1)
+            )
         return worst
+
+    def _worst_line_in(self, axis: int, suspects: np.ndarray, sharp: float, place: slice) -> float:
+        """The same within some slices: for all elements, and for those with an SNR from `sharp`."""
+        index = (slice(None),) * axis + (suspects[place],)
+        part = Measurement(self.target.at(index), self.result[index], self.largest)
+        shape, worst = part.result.shape, 0.0
+        others = tuple(k for k in range(len(shape)) if k != axis)
+        usable = np.broadcast_to(part._usable, part.result.size)
+        for chosen in (usable, usable & (part._snr() >= sharp)):
+            squares = np.where(chosen, part.ratio**2, 0.0).reshape(shape)
+            for along in {others, *((k,) for k in others)}:
+                count = np.maximum(chosen.reshape(shape).sum(along), 1)
+                limit = limits.LINE_SIGMAS + RMS_MARGIN / np.sqrt(count)
+                worst = max(
+                    worst, float(np.max(np.sqrt(squares.sum(along) / count) / limit, initial=0.0))
+                )
+        return worst
+
+    @property
+    def _usable(self) -> Any:
+        """The elements that the RMS tests may use, as a mask or as True."""
+        return self.checked & ~np.asarray(self.on_kink)
 
     @property
     def passes(self) -> bool:
@@ -216,12 +251,9 @@ class Measurement:
         A large array is sampled. Elements with equal inputs have equal errors, so they count once.
         The choice never depends on the candidate's errors.
         """
-        value, usable = self.target.value.reshape(-1), self.checked & ~np.asarray(self.on_kink)
+        value, usable = self.target.value.reshape(-1), self._usable
         count = np.count_nonzero(usable) if np.ndim(usable) else value.size
-        index = np.arange(min(count, limits.RMS_SAMPLE))
-        if count > limits.RMS_SAMPLE:
-            # Steps of the golden ratio visit all rows and columns evenly, whatever the shape.
-            index = (index * 0.6180339887498949 % 1 * count).astype(int)
+        index = evenly(limits.RMS_SAMPLE, count) if count > limits.RMS_SAMPLE else np.arange(count)
         index = np.flatnonzero(usable)[index] if np.ndim(usable) else index
         index = self._ranked(index)
         sizes = [len(index) // k for k in limits.RMS_DIVISORS]
@@ -245,7 +277,7 @@ class Measurement:
     @property
     def unconvincing(self) -> bool:
         """Whether even the element with the best SNR has no correct digit, though it passes."""
-        peak, snr, ratio, _ = self._extremes
+        peak, snr, ratio, *_ = self._extremes
         above_noise = peak > RMS_SIGMAS and snr > NOISE_SIGMAS
         return bool(above_noise and ratio > limits.NO_CORRECT_DIGIT * snr)
 

@@ -3,11 +3,13 @@
 One program serves several sets of cotangents, which then share the forward pass.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from jax import lax
 from jax.extend.core import Primitive
 
 from gradoracle._core.case import Part
@@ -94,6 +96,9 @@ def _assemble(
         types[slot] = Type(array.shape, array.dtype)
         return write("load", inputs[-1:], [types[slot]], source=source)[0]
 
+    def size(slot: int) -> int:
+        return math.prod(types[slot].shape) if slot in types else 1
+
     loaded: list[dict[int, int]] = []
     for problem, described in zip(problems, sources):
         given = list(zip(original.inputs, problem.arrays(), described))[shared if loaded else 0 :]
@@ -120,6 +125,14 @@ def _assemble(
         }
         slots |= constants
         for step in original.only([slot for own in chosen.values() for slot in own]).steps:
+            if step.name == "reduce_sum" and size(step.inputs[0]) == size(
+                step.outputs[0]
+            ):  # It adds nothing.
+                step = step._replace(
+                    name="squeeze",
+                    primitive=lax.squeeze_p,
+                    params={"dimensions": step.params["axes"]},
+                )
             slots.update(zip(step.outputs, builder.write(step, *(slots[s] for s in step.inputs))))
             for slot in step.outputs if recipe.arithmetic.fused else ():
                 if slot in values:

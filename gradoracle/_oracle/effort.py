@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradoracle._core.formats import FLOAT16, FLOAT64, is_floating, widen
+from gradoracle._core.formats import FLOAT16, FLOAT64, is_floating, largest_magnitude
 from gradoracle._graph.program import Program
 from gradoracle._oracle import constants
 from gradoracle._oracle.assembly import has_normwise_steps
@@ -75,14 +75,8 @@ def _suits_xla(problem: Problem, arithmetic: Arithmetic) -> bool:
 
 def _suits_float32(problem: Problem) -> bool:
     """Whether the inputs are real, and so moderate that their squares cannot overflow."""
-
-    def largest(x: np.ndarray) -> float:
-        if x.itemsize == 2:  # NumPy compares 16-bit floats slowly, and their bits quickly.
-            x = np.max(x.view(np.uint16) & 0x7FFF, initial=0).view(x.dtype)
-        return float(abs(widen(np.asarray(x))).max(initial=0.0))
-
     program = problem.derivatives.program
     if any(np.issubdtype(t.dtype, np.complexfloating) for s in program.steps for t in s.types):
         return False
     floating = [x for x in problem.case.inputs if is_floating(x.dtype)]
-    return all(largest(x) < constants.MAX_FLOAT32_INPUT for x in floating)
+    return all(largest_magnitude(x) < constants.MAX_FLOAT32_INPUT for x in floating)

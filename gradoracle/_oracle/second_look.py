@@ -65,7 +65,9 @@ def _refine(found: Pass, part: Part, changes: np.ndarray, flip: bool, smooth: bo
     if flip:
         often, once = constants.FLIP_SHARES
         spread = np.maximum(often * abs(changes).mean(0), once * abs(changes).max(0))
-        sigma = np.maximum(rounding, smoothed(np, spread, size) if smooth else spread)
+        sigma = np.maximum(rounding, spread)
+        if smooth:
+            sigma = np.maximum(sigma, smoothed(np, spread, size, np.isfinite(size)))
         found.readings[part] = Reading(value, stable, sigma)
     clear = size > sigma
     if part.order and value.dtype.kind == "f" and clear.sum() >= constants.MIN_SCALE_ELEMENTS:

@@ -14,8 +14,9 @@ from gradoracle._core.answers import (
     rms_limit,
 )
 from gradoracle._core.arrays import Mask, Shape
+from gradoracle._core.blocks import BLOCK, in_blocks, sample
 from gradoracle._core.case import Case, Part
-from gradoracle._core.formats import FLOAT64, coarsest, widen
+from gradoracle._core.formats import FLOAT64, coarsest, largest_magnitude, widen
 from gradoracle._oracle import constants, passes, second_look
 from gradoracle._oracle.passes import Pass
 from gradoracle._oracle.problem import Problem
@@ -50,7 +51,7 @@ def _mask_or_none(mask: Mask, shape: Shape) -> np.ndarray | None:
 def scale(problem: Problem, part: Part) -> float:
     """Multiply the largest magnitudes of the cotangents or tangents that a part depends on."""
     entries = problem.case.vectors_of(part)
-    return float(np.prod([max(abs(widen(v)).max(initial=0.0) for v in e) for e in entries]))
+    return float(np.prod([max(map(largest_magnitude, e)) for e in entries]))
 
 
 def _negligible(problem: Problem, part: Part) -> float:
@@ -62,6 +63,31 @@ def _negligible(problem: Problem, part: Part) -> float:
     relative = max(relative, min(grown, constants.MAX_NEGLIGIBLE))
     underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.floor
     return relative * scale(problem, part) + underflow
+
+
+def _collective(target: Target) -> float:
+    """Return the bound under which an element helps the RMS test to see an error of typical size.
+
+    Elements that are mostly noise set no such size for the others.
+    """
+    size, sigma = abs(sample(target.value)), sample(target.sigma)
+    typical = np.sum(size, where=sigma < size) / size.size
+    return float(typical) * ELEMENT_SIGMAS / rms_limit(target.value.size)
+
+
+def _is_all_checked(problem: Problem, part: Part, target: Target) -> bool:
+    """Settle the usual case for a large array block by block, without masks of the full size."""
+    if target.low is not None or target.estimated or is_weak(target.value, target.sigma):
+        return False
+    value, sigma = target.value.reshape(-1), target.sigma.reshape(-1)
+    negligible = max(_negligible(problem, part), _collective(target))
+    limit = problem.case.format_of(part).largest * constants.MIN_COTANGENT**part.order / 2
+
+    def is_checked(place: slice) -> bool:
+        size = np.maximum(abs(value[place]), negligible)
+        return bool(size.max() < limit and np.all(ELEMENT_SIGMAS * sigma[place] <= size))
+
+    return all(in_blocks(is_checked, value.size))
 
 
 def _enough(
@@ -81,10 +107,7 @@ def _enough(
         largest = size.max(initial=0.0, where=ELEMENT_SIGMAS * sigma <= size)
         negligible = max(negligible, constants.NORMWISE_NEGLIGIBLE * largest)
     elif not problem.derivatives.elementwise:
-        # An element also counts if it helps the RMS test to see an error of the typical size.
-        # Elements that are mostly noise set no such size for the others.
-        typical = np.sum(size * (sigma < size), where=np.isfinite(size)) / size.size
-        negligible = max(negligible, float(typical) * ELEMENT_SIGMAS / rms_limit(size.size))
+        negligible = max(negligible, _collective(target))
     return np.maximum(size if target.scale_bound is None else ELEMENT_SIGMAS * size, negligible)
 
 
@@ -107,6 +130,10 @@ def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dic
     overflowed: dict[int, Mask] = {}
     outside = np.False_  # Where the function itself has no value.
     for part, target in targets.items():
+        ordinary = not (found.track_zeros or any(mask.any() for mask in overflowed.values()))
+        if ordinary and target.value.size > BLOCK and _is_all_checked(problem, part, target):
+            classified[part] = target
+            continue
         value, size, bound = target.value, abs(target.value), ELEMENT_SIGMAS * target.sigma
         if target.low is not None and target.high is not None:
             size = np.maximum(abs(target.low), abs(target.high))

@@ -3,11 +3,12 @@
 Being steps, they are tiled and compiled along with the rest.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from gradoracle._core.formats import FLOAT32, Format, finest
+from gradoracle._core.formats import FLOAT32, FLOAT64, Format, finest
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding import constants
 from gradoracle._rounding.interpreter import CONTROL, ErrorInterpreter, StepContext
@@ -81,43 +82,48 @@ def _measure(ctx: StepContext, first: Tracked, *others: Tracked) -> list[Tracked
     measured = any(x.runs is not None for x in (first, *others))
     if measured and (depth := ctx.step.params["depth"]):
         sigma = xp.maximum(sigma, size * (depth * finest([arithmetic.working(()), FLOAT32]).unit))
-    if axes := ctx.step.params["axes"]:
-        sigma = pooled(xp, sigma, axes)
+    # Where zeros are not tracked, anything that is not finite leads to another pass anyway.
+    usable = xp.isfinite(sigma) if ctx.track_zeros else None
+    floors = pooled(xp, sigma, ctx.step.params["axes"], usable)
     if measured and ctx.step.params["smooth"]:
-        sigma = smoothed(xp, sigma, size)
+        floors.append(smoothed(xp, sigma, size, usable))
+    sigma = reduce(xp.maximum, floors, sigma)
     sigma = sigma * constants.FUSED_MARGIN if arithmetic.fused else sigma
+    if (
+        ctx.step.params["smooth"] and arithmetic.target is not FLOAT64
+    ):  # A large array: save memory.
+        sigma, stable = sigma.astype(np.float32), stable.astype(np.float32)
     return [Tracked(value, sigma), Tracked(stable)][: len(ctx.step.outputs)]
 
 
-def pooled(xp: Namespace, sigma: Array, axes: tuple[int, ...]) -> Array:
-    """Raise σ to a share of its mean along each axis.
+def pooled(xp: Namespace, sigma: Array, axes: tuple[int, ...], usable: Array | None) -> list[Array]:
+    """Floors for σ: a share of its mean along each axis.
 
     Other algebra moves error between elements. A kernel that takes a total less a prefix sum
     returns an exact 0 with the error of the total.
     """
-    finite = xp.where(xp.isfinite(sigma), sigma, 0.0)
-    for axis in axes if sigma.size else ():
-        sigma = xp.maximum(sigma, constants.POOLED_SHARE * xp.mean(finite, axis, keepdims=True))
-    return sigma
+    sigma = sigma if usable is None else xp.where(usable, sigma, 0.0)
+    return [
+        constants.POOLED_SHARE * xp.mean(sigma, axis, keepdims=True) for axis in axes if sigma.size
+    ]
 
 
-def smoothed(xp: Namespace, sigma: Array, size: Array) -> Array:
-    """Raise a σ from few runs, which may be small by chance, toward what its neighbours have.
+def smoothed(xp: Namespace, sigma: Array, size: Array, usable: Array | None) -> Array:
+    """A floor for a σ from few runs, which may be small by chance: what its neighbours predict.
 
-    One floor follows the means of its row and column, and the other the element's magnitude.
+    One prediction follows the means of its row and column, and the other the element's magnitude.
     """
+    if usable is not None:
+        sigma, size = xp.where(usable, sigma, 0.0), xp.where(usable, size, 0.0)
     if sigma.size < 2:
         return sigma
-    usable = xp.isfinite(sigma)
-    finite, size = xp.where(usable, sigma, 0.0), xp.where(usable, size, 0.0)
-    rows = xp.mean(finite, -1, keepdims=True)
-    columns = (
-        xp.mean(finite, tuple(range(sigma.ndim - 1)), keepdims=True) if sigma.ndim > 1 else rows
-    )
+    rows = columns = xp.mean(sigma, -1, keepdims=True)
+    if sigma.ndim > 1:
+        columns = xp.mean(sigma, tuple(range(sigma.ndim - 1)), keepdims=True)
     mean, typical = xp.mean(rows), xp.mean(size)
     lines = rows * xp.where(mean > 0, columns / mean, 0.0)
     relative = size * xp.where(typical > mean, mean / typical, 1.0)
-    return xp.maximum(sigma, constants.SMOOTHED_SHARE * xp.maximum(lines, relative))
+    return constants.SMOOTHED_SHARE * xp.maximum(lines, relative)
 
 
 CONTROL.update(load=_load, measure=_measure, store=_store)

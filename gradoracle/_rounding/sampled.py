@@ -135,7 +135,9 @@ class SampledInterpreter(ErrorInterpreter):
     def _spread(self, runs: Array, value: Array) -> Array:
         """The mean distance of the runs from the exact value, as a σ. Squares could underflow."""
         xp = self.xp
-        spread = sum(abs(runs[k] - value) for k in range(self.count)) / (self.count * self._gain)
+        distances = xp.abs(runs - value)
+        weights = np.full(self.count, 1 / (self.count * self._gain), distances.dtype)
+        spread = xp.tensordot(weights, distances, 1)  # XLA is ten times as slow with `sum`.
         return xp.where(xp.isinf(value), 0.0, spread)
 
     def _draw(self, x: Tracked, slot: int) -> None:
@@ -205,7 +207,8 @@ class SampledInterpreter(ErrorInterpreter):
         for x in operands:
             sigma = self.sigma_of(x)
             if x.runs is not None and self.count < constants.MAX_RUNS and is_inexact(x.value):
-                sigma = smoothed(xp, xp.asarray(sigma), magnitude(x.value))
+                floor = smoothed(xp, xp.asarray(sigma), magnitude(x.value), xp.isfinite(x.value))
+                sigma = xp.fmax(sigma, floor)
             measured[id(x)] = replace(x, sigma=sigma, runs=None)
         given = [measured[id(x)] for x in operands]
         results = super().step(step, given, program, path)

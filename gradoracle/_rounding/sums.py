@@ -48,7 +48,12 @@ def _summed(
         zero = add(*(_full(xp, ~x.zero, x).astype(dtype) for x in terms)) == 0
     if not ctx.track_error:
         return ctx.rounded(y, zero=zero)
-    count = add(*((x.value != 0).astype(dtype) for x in terms))
+    if dtype is np.float32 and ctx.step.name == "reduce_sum":
+        count = terms[0].value.size / max(
+            y.size, 1
+        )  # In 16 bits, exact zeros are not worth a count.
+    else:
+        count = add(*((x.value != 0).astype(dtype) for x in terms))
     spread = root_sum_square(xp, add, *(abs(x.value) for x in terms))
     # Kernels may store partial sums in the working format, before they add those up.
     partial_sums = xp.where(count > 2, ctx.term_format.unit * spread, 0.0)
