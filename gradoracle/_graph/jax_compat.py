@@ -3,6 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from types import CodeType
 from typing import Any
 
@@ -178,3 +179,17 @@ def clear_library_caches() -> None:
         if type(found) is _JITTED and str(getattr(found, "__module__", "")).startswith("jax."):
             found.clear_cache()
             notes.get(getattr(found, "__wrapped__", found), {}).clear()
+
+
+@cache
+def cpu_compiler_options() -> dict[str, Any]:
+    """Ask for XLA's older code generator, where it still has it.
+
+    The newer one does not vectorise our longest fused loops, and runs them up to 30 times slower.
+    """
+    options = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options

@@ -13,6 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from gradoracle._core.blocks import in_order
+from gradoracle._graph import jax_compat
 from gradoracle._graph.axes import Dimensions, Shape
 from gradoracle._graph.program import Program
 from gradoracle._graph.settings import own_settings
@@ -118,8 +119,14 @@ class Executor:
         if program.size.steps > constants.MAX_COMPILED_STEPS and not elementwise:
             return run
         settings = [getattr(interpreter, field.name) for field in fields(interpreter)]
-        key = (program.key, elementwise, *(s for s in settings if isinstance(s, Hashable)))
-        return _compiled(key).setdefault(None, jax.jit(run))
+        options = jax_compat.cpu_compiler_options() if str(self.device).startswith("cpu") else {}
+        key = (
+            program.key,
+            elementwise,
+            *options,
+            *(s for s in settings if isinstance(s, Hashable)),
+        )
+        return _compiled(key).setdefault(None, jax.jit(run, compiler_options=options))
 
 
 @lru_cache(maxsize=constants.COMPILED_PROGRAMS)

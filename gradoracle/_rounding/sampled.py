@@ -136,8 +136,8 @@ class SampledInterpreter(ErrorInterpreter):
         """The mean distance of the runs from the exact value, as a σ. Squares could underflow."""
         xp = self.xp
         distances = xp.abs(runs - value)
-        weights = np.full(self.count, 1 / (self.count * self._gain), distances.dtype)
-        spread = xp.tensordot(weights, distances, 1)  # XLA is ten times as slow with `sum`.
+        total = distances.sum(0) if xp is np else sum(distances)  # XLA reduces a short axis slowly.
+        spread = total * (1 / (self.count * self._gain))
         return xp.where(xp.isinf(value), 0.0, spread)
 
     def _draw(self, x: Tracked, slot: int) -> None:
