@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -52,6 +53,7 @@ def sample(array: np.ndarray) -> np.ndarray:
     return flat if flat.size <= BLOCK else flat[evenly(BLOCK // 4, flat.size)]
 
 
+@lru_cache(maxsize=16)
 def evenly(count: int, size: int) -> np.ndarray:
     """`count` indices below `size`. Steps of the golden ratio fall in step with no shape."""
     return (np.arange(count) * 0.6180339887498949 % 1 * size).astype(int)

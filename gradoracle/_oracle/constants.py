@@ -44,7 +44,6 @@ HOST_TILE, DEVICE_TILE = 2**20, 2**27  # Elements in a tile's largest array, ove
 MIN_TILED_STEP = 2**13  # Elements that the average step of a tile should still write.
 # What NumPy takes for a step and for an element of one run, and what XLA takes to compile a step.
 STEP_SECONDS, ELEMENT_SECONDS, COMPILE_SECONDS = 1.5e-4, 4e-9, 0.015
-START_STEPS = 40  # Starting the compiler costs as much as this many steps, and much memory.
 MIN_COMPILED_PIECE = 2**20  # Elements in all, below which NumPy runs a piece of such a program.
 MAX_COMPILED_STEPS = 600  # A longer program runs on JAX arrays one step at a time.
 COMPILED_PROGRAMS = 64

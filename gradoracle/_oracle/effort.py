@@ -64,10 +64,7 @@ def _compiling_pays(program: Program, runs: int) -> bool:
     """Whether NumPy would take longer than compiling does. A later call then costs far less."""
     steps, executed, elements = program.size
     in_numpy = executed * constants.STEP_SECONDS + elements * (runs + 3) * constants.ELEMENT_SECONDS
-    return (
-        in_numpy > (steps + constants.START_STEPS) * constants.COMPILE_SECONDS
-        and "while" not in program.names()
-    )
+    return in_numpy > steps * constants.COMPILE_SECONDS and "while" not in program.names()
 
 
 def _suits_xla(problem: Problem, arithmetic: Arithmetic) -> bool:
