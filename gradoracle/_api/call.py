@@ -92,6 +92,7 @@ def prepare(
         seed=seed,
         in_place=bool(in_place),
         integers=definition.integers,
+        narrows=definition.narrows,
         aliases=_aliases(given),
     )
     return Call(case, definition, tuple(device for _, device in read))

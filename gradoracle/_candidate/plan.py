@@ -37,7 +37,7 @@ def has_float16_range(candidate: Observer) -> bool:
     """Whether a correct kernel may hold gradients in float16, or in something narrower."""
     names = [x.dtype for x in candidate.job.inputs] + [dtype for dtype, _ in candidate.outputs]
     text = f"{names} {candidate.case.precision}"
-    return bool(re.search(r"\bfloat16|float8|complex32", text))
+    return candidate.case.narrows or bool(re.search(r"\bfloat16|float8|complex32", text))
 
 
 def subsets(members: tuple[int, ...]) -> list[tuple[int, ...]]:

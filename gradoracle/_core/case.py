@@ -71,6 +71,8 @@ class Case:
     """Whether a kernel may overwrite its arguments or what it saved, unknown to its framework."""
     integers: int = 0
     """How many integer and boolean outputs the operator has."""
+    narrows: bool = False
+    """Whether the definition casts to float16 or float8, which limits its gradients' range."""
     aliases: tuple[tuple[int, ...], ...] = ()
     """Groups of positions at which the caller passed one and the same array."""
 

@@ -67,6 +67,14 @@ def _widened(value: Any) -> Any:
     return replace(value, steps=tuple(steps))
 
 
+def _narrows(value: Any) -> bool:
+    if isinstance(value, Program):
+        return any(_narrows(entry) for step in value.steps for entry in step.params.values())
+    if isinstance(value, list):
+        return any(map(_narrows, value))
+    return isinstance(value, np.dtype) and value.name.startswith(("float16", "float8"))
+
+
 def is_exact(array: Array) -> bool:
     """Whether an array holds integers or booleans."""
     return bool(jnp.issubdtype(array.dtype, jnp.integer) or array.dtype == bool)
@@ -102,6 +110,8 @@ class Definition:
         )
         if op.elementwise and shapes == {()} and not self.elementwise:
             raise ValueError(f"{op.name} is declared elementwise, but uses primitives that are not")
+        self.narrows = _narrows(self._program)
+        """Whether it casts to a format with a far smaller range than float32's."""
         self._derivatives: dict[Hashable, Derivatives] = {}
 
     def _trace(self, function: Callable[..., Any]) -> Any:

@@ -24,6 +24,7 @@ _ZERO_COTANGENT = Diagnosis(
 )
 _LAYOUT = Diagnosis(Cause.LAYOUT, "right only if the cotangent is contiguous in memory")
 _INPUT_LAYOUT = Diagnosis(Cause.LAYOUT, "right only if the inputs are contiguous in memory")
+_TOGETHER = Diagnosis(Cause.UNKNOWN, "each of these uses passes alone; is there a race?")
 _TIES = Diagnosis(Cause.INVALID_SUBGRADIENT, "the shares of tied elements do not add up")
 _CERTAIN = (Way.DIFFERENTIATED, Way.REPEATED)
 """Uses that are plain calls, so that there is nothing to run apart."""
@@ -91,12 +92,17 @@ class _Judge:
             explained = explained or bool(alone)
             if alone and single.has(Way.SHARED):
                 self.in_place("what it saved", alone)
+            elif single.has(Way.SCALED):
+                # A few lost digits are normal for a backward that works in logarithms. And a cast
+                # that already made the plain call imprecise is expected to lose range too.
+                gross = {p: f for p, f in alone.items() if f.verdict is Verdict.WRONG}
+                self.record({p: gross[p] for p in gross if p not in self.findings}, single.uses[0])
             elif single.uses or not single.name:
                 self.record(alone, (*single.uses, Use(Way.REPEATED))[0])
             else:
                 self.record(alone)
         if not explained:
-            self.record(found, probe.uses[0])
+            self.record(found)
 
     def failures(
         self,
@@ -135,7 +141,7 @@ class _Judge:
             found = self.broken_ties(expected, measured, probe)
         if not (lenient or targets or (probe and probe.zeroed is not None)):
             self.passed.update({keys[p]: observed[p] for p in measured if p not in found})
-        return {part: new for part, new in found.items() if self.is_news(part, new, probe)}
+        return {part: new for part, new in found.items() if self.is_news(part, new)}
 
     def is_settled(self, key: tuple[Part, bool, int], probe: Probe | None) -> bool:
         """Whether a probe's result needs no judging: it is a correct zero, or was judged before."""
@@ -147,12 +153,10 @@ class _Judge:
         main = not own and identity == id(self.runs.main[part])
         return main or key in self.passed or self.is_wrong(part)
 
-    def is_news(self, part: Part, found: Finding, probe: Probe | None) -> bool:
-        """Whether a finding is worse than the part's last. A known cast also loses range."""
-        if part not in self.findings:
-            return True
-        scaled = probe and probe.has(Way.SCALED) and len(probe.uses) == 1
-        return found.verdict is Verdict.WRONG and not self.is_wrong(part) and not scaled
+    def is_news(self, part: Part, found: Finding) -> bool:
+        """Whether a finding is worse than any that its part already has."""
+        worse = found.verdict is Verdict.WRONG and not self.is_wrong(part)
+        return worse or part not in self.findings
 
     def in_place(self, what: str, found: dict[Part, Finding] | None = None) -> None:
         """Report a write that the framework does not know of, as a note or as a failure."""
@@ -183,7 +187,7 @@ class _Judge:
                 _, cause, detail = blamed.way.value
                 name = new.probe or str(blamed)
                 new = replace(new, cause=cause, detail=detail, factor=None, probe=name)
-            if self.is_news(part, new, None):
+            if self.is_news(part, new):
                 self.findings[part] = new
 
     def note_nonfinite(self, part: Part, measured: Measurement, probe: Probe | None) -> None:
@@ -206,7 +210,7 @@ class _Judge:
             if wider.passes and (np.all(wider.checked) or 2 * wider.count > measured.count):
                 verdict = Verdict.IMPRECISE
         if probe and probe.uses:  # The use that fails alone will be the cause.
-            known: Diagnosis | None = Diagnosis(Cause.UNKNOWN, "")
+            known: Diagnosis | None = _TOGETHER
         else:
             known = self.cotangent_cause(part, measured, probe) or self.input_cause(
                 part, measured, probe

@@ -151,10 +151,30 @@ class _Session:
             for x in self.leaves:  # NaN from a zero cotangent would spoil the next step's sum.
                 if x.grad is not None and not (following.accumulated and _is_zero(x.grad)):
                     x.grad = None
+            if following.accumulated:
+                self.separate_views()
             if k == 0 and self.usage.watched:
                 written = self.writes(step, vectors)
             outcomes.append(Outcome(values, gradients, written))
         return outcomes
+
+    def separate_views(self) -> None:
+        """Give each `.grad` that PyTorch's own view operators made memory of its own.
+
+        PyTorch lets the `.grad` of `a` and `b` share memory in `a.view(-1) + b.view(-1)`. That is
+        no fault of a kernel's, and does no harm unless both are leaves.
+        """
+        if len(self.leaves) < 2:
+            return
+        custom = filter(_is_custom, nodes(self.outputs))
+        direct = {following for node in custom for following, _ in node.next_functions}
+        for i, x in zip(self.job.wrt, self.leaves):
+            if x.grad is not None and self.given[i].grad_fn not in direct and self.shares(x):
+                x.grad = x.grad.clone()
+
+    def shares(self, leaf: Any) -> bool:
+        others = [x.grad for x in self.leaves if x is not leaf and x.grad is not None]
+        return any(x.data_ptr() == leaf.grad.data_ptr() for x in others)
 
     def floating(self, arguments: Sequence[Any]) -> list[Any]:
         # A kernel may switch gradients off and leave them so.

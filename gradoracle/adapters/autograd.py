@@ -193,6 +193,7 @@ class Autograd(Adapter):
     dtypes = ("float16", "float32", "float64", "complex64", "complex128")
     strided = True
     eager = True
+    usages = Adapter.usages - {"mixed"}
     declines = (
         r"(VJP|JVP) of .* not defined|(Gradient of|FFT gradient for) .* not implemented"
         r"|is unsupported in linalg|ufunc '\w+' not supported for the input types"

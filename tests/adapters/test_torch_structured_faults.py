@@ -59,3 +59,21 @@ def test_a_double_backward_may_scale_two_cotangents_before_it_subtracts_them(nam
     inputs = [double([0.3, -1.1, 0.2]), double([0.5, -0.9, 0.4])]
     close = (double([0.7, -0.61, 0.83]), double([0.7001, -0.6101, 0.8301]))
     gradoracle.assert_gradients(name, inputs, order=2, cotangents=[double(0.9), close])
+
+
+@pytest.mark.parametrize(
+    ("op", "function", "x", "scale"),
+    [
+        ("expm", torch.matrix_exp, torch.tensor([[0.5, -0.25], [0.75, 0.125]]), 2.0**20),
+        ("logcumsumexp", lambda x: x.logcumsumexp(0), torch.linspace(-1, 1, 8).bfloat16(), 2**-30),
+    ],
+)
+def test_a_backward_that_is_not_proportional_to_its_cotangent(op, function, x, scale):
+    def gradient(x, scale):
+        y = function(x := x.clone().requires_grad_())
+        return torch.autograd.grad(y, x, torch.full_like(y, scale))[0].double() / scale
+
+    right = gradient(x.double(), 1)
+    plain, scaled = ((gradient(x, s) / right - 1).abs().max() for s in (1, scale))
+    assert scaled > max(0.02, 4 * plain)
+    assert [found.cause for found in gradoracle.compare(op, [x]).findings] == ["cotangent-scale"]

@@ -328,6 +328,27 @@ def test_scaled_cotangents_blame_no_kernel_near_the_ends_of_its_range(dtype):
     assert not compare("prod", [torch.tensor([8 * info.tiny, 0.5, 3.0], dtype=dtype)]).findings
 
 
+def test_a_cast_to_float16_is_no_fault_of_scale_if_the_definition_has_it_too():
+    def definition(x):
+        return jnp.sin(x.astype(jnp.float16)).astype(x.dtype)
+
+    assert compare(definition, [X], candidate=lambda x: x.half().sin().float()).ok
+    report = compare("sin", [X], candidate=sine(lambda g, x: (g.half() * x.cos().half()).float()))
+    assert report.verdict == "imprecise" and causes(report) == {"precision"}
+
+
+def test_gradients_that_share_memory_are_blamed_only_on_the_kernel_that_returns_them():
+    def add(twice):
+        return function(lambda ctx, a, b: a + b, lambda ctx, g, a, b: twice(g * 1))
+
+    def flat(a, b):
+        return add(lambda g: (g, g))(a.reshape(-1), b.reshape(-1)).view(a.shape)
+
+    assert compare("add", [X, X + 1], candidate=flat).ok
+    faulty = add(lambda g: (g.detach(), g.detach()))
+    assert causes(compare("add", [X, X + 1], candidate=faulty)) == {"accumulation"}
+
+
 def test_a_kernel_that_sums_in_a_new_order_each_time_passes_and_is_called_random():
     orders = (
         torch.randperm(6, generator=torch.Generator().manual_seed(k)) for k in itertools.count()
