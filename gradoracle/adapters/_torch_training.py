@@ -142,7 +142,7 @@ class _Session:
                 v and self.adapter.array(v, _OFFSET * step.offset) for v in step.cotangents
             ]
             for v in vectors if step.scale != 1 else ():
-                v[tuple(slice(None if stride else 1) for stride in v.stride())].mul_(step.scale)
+                _distinct(v).mul_(step.scale)
             if step.batched:
                 return self.batched(vectors)
             adds = step.accumulated or following.accumulated
@@ -178,14 +178,20 @@ class _Session:
 
     def floating(self, arguments: Sequence[Any]) -> list[Any]:
         # A kernel may switch gradients off and leave them so.
-        with torch.set_grad_enabled(torch.is_grad_enabled()), self.others or nullcontext():
-            return list(filter(self.adapter.is_floating, self.call(arguments)))
+        enabled = torch.is_grad_enabled()
+        try:
+            with self.others or nullcontext():
+                return list(filter(self.adapter.is_floating, self.call(arguments)))
+        finally:
+            if enabled != torch.is_grad_enabled():
+                torch.set_grad_enabled(enabled)
 
     def forward(self, again: bool) -> None:
         self.outputs = []
         for x, fresh in zip(self.inputs, self.arrays()) if again else ():
             x.data = fresh
-        given = [writable(x) if x.requires_grad else x for x in self.inputs]
+        own = isinstance(self.job.function, str)  # PyTorch's operators leave their inputs alone.
+        given = [x if own or not x.requires_grad else writable(x) for x in self.inputs]
         self.given = with_aliases(given, self.usage.aliased)
         self.versions = [x._version for x in self.given]
         if self.usage.checkpointed:
@@ -259,7 +265,14 @@ class _Session:
         return _is_freed(x) or not same_bits(self.adapter.raw(x).values, data.values)
 
 
+def _distinct(x: Any) -> Any:
+    """A view that has each element of a broadcast tensor once."""
+    return x if all(strides := x.stride()) else x[tuple(slice(None if s else 1) for s in strides)]
+
+
 def _scaled_copy(x: Any, factor: float) -> Any:
+    if x.is_contiguous() and not x.is_complex():
+        return x * factor
     copy = x.clone(memory_format=torch.contiguous_format)
     if factor != 1:  # Part by part, since a complex product turns an infinity into NaN.
         (torch.view_as_real(copy) if copy.is_complex() else copy).mul_(factor)

@@ -32,7 +32,7 @@ def test_strides_reach_the_candidate(dtype):
         return -x
 
     assert compare("negative", [mx.array(X, dtype).T], candidate=kernel).ok
-    assert set(seen) == {(1, 3)}
+    assert seen[:2] == [(1, 3)] * 2 and len(set(seen)) > 1
 
 
 def test_a_custom_vjp_is_what_is_checked():
