@@ -12,11 +12,13 @@ _os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if TYPE_CHECKING:
     from gradoracle import fixtures
     from gradoracle._api.compare import assert_gradients, compare
+    from gradoracle._api.gradcheck import gradcheck, gradgradcheck
     from gradoracle._api.numerical import numerical_gradient
     from gradoracle._api.reference import Reference, reference
     from gradoracle._candidate.frameworks import adapter
     from gradoracle._core.op import Op, define
     from gradoracle._core.report import Cause, Finding, GradientError, Report, Verdict
+    from gradoracle._torch import from_torch
     from gradoracle.adapters.base import Adapter, Unsupported
 
 del TYPE_CHECKING
@@ -36,6 +38,9 @@ __all__ = [
     "compare",
     "define",
     "fixtures",
+    "from_torch",
+    "gradcheck",
+    "gradgradcheck",
     "numerical_gradient",
     "reference",
 ]
@@ -43,11 +48,13 @@ __all__ = [
 # Names load on first use, so that importing the package costs nothing and loads no framework.
 _HOMES = {
     "_api.compare": ("assert_gradients", "compare"),
+    "_api.gradcheck": ("gradcheck", "gradgradcheck"),
     "_api.numerical": ("numerical_gradient",),
     "_api.reference": ("Reference", "reference"),
     "_candidate.frameworks": ("adapter",),
     "_core.op": ("Op", "define"),
     "_core.report": ("Cause", "Finding", "GradientError", "Report", "Verdict"),
+    "_torch": ("from_torch",),
     "adapters.base": ("Adapter", "Unsupported"),
 }
 

@@ -14,7 +14,7 @@ import pytest
 import gradoracle
 from gradoracle import fixtures
 from gradoracle._api.arguments import MAX_ORDER, read_seed, read_whole
-from gradoracle._catalogue import resolve
+from gradoracle._api.binding import as_op
 from gradoracle._core.domains import Sample
 from gradoracle._core.formats import parse_dtype
 from gradoracle._core.op import Op, define
@@ -86,7 +86,7 @@ def sweep(
         orders: One order or several. Each test checks every order up to its own.
         params: Keyword arguments for the operator and the candidate.
     """
-    operator = resolve(op)
+    operator = as_op(op)
     # A bare function gets the default domain, but `compare` still traces it anew for each call.
     source = operator if operator.domain else define(operator.function)
     chosen = [parse_dtype(dtype) for dtype in _one_or_more("dtypes", dtypes)]

@@ -13,7 +13,8 @@ from gradoracle.cli import main
 
 NAMES = {
     gradoracle: "Adapter Cause Finding GradientError Op Reference Report Unsupported Verdict "
-    "adapter assert_gradients compare define fixtures numerical_gradient reference",
+    "adapter assert_gradients compare define fixtures from_torch gradcheck gradgradcheck "
+    "numerical_gradient reference",
     gradoracle.fixtures: "Fixture find load verify write",
     gradoracle.testing: "SweepCase sweep sweep_fixtures",
 }
@@ -26,6 +27,10 @@ SIGNATURES = {
     gradoracle.compare: f"op, inputs, candidate=None, framework=None, {CHECK}, in_place=True",
     gradoracle.define: "function=None, name=None, domain=None, samples=(), aliases=(), "
     "formulas=(), elementwise=False, complex=False",
+    gradoracle.from_torch: "function",
+    gradoracle.gradcheck: "func, inputs, reference=None, kwargs=None, "
+    "raise_exception=True, options",
+    gradoracle.gradgradcheck: "func, inputs, grad_outputs=None, options",
     gradoracle.numerical_gradient: "fn, inputs",
     gradoracle.reference: "op, inputs, order=1, params=None, wrt=None, cotangents=None, "
     "device=None",
@@ -43,8 +48,9 @@ SIGNATURES = {
 }
 COMMANDS = {
     "ops": "--json",
-    "check": "framework --ops --dtypes --order --mode --strict --seed --seeds --python --device "
-    "--known --write-known --json --junit --html --jobs --scheduler --timeout --no-cache",
+    "check": "framework --ops --opinfo --samples --dtypes --order --mode --strict --seed --seeds "
+    "--python --device --known --write-known --json --junit --html --jobs --scheduler "
+    "--timeout --no-cache",
     "fixtures write": "folder --ops --dtypes --order --seed --check",
     "fixtures verify": "folder framework --python --device",
     "bench": "--ops --order --sizes --frameworks --device --timeout --json --plot",
@@ -89,8 +95,8 @@ def test_records():
         "reproducer"
     )
     assert names(gradoracle.Finding) == (
-        "order mode kind wrt output verdict cause detail index got expected allowed failed size "
-        "where factor probe errors"
+        "order mode kind wrt output verdict name cause detail index got expected allowed failed "
+        "size where factor probe errors"
     )
     assert Data._fields == ("values", "dtype", "strides", "device")
     assert Job._fields == ("function", "inputs", "params", "wrt", "vectors", "forward", "conjugate")

@@ -1,10 +1,13 @@
 """Turn a call into a `Case`: check its arguments, trace its definition, and draw cotangents."""
 
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradoracle import _oracle
-from gradoracle._api import vectors
+from gradoracle._api import opaque, vectors
 from gradoracle._api.arguments import (
     MAX_ORDER,
     MODES,
@@ -16,10 +19,11 @@ from gradoracle._api.arguments import (
     read_wrt,
 )
 from gradoracle._api.inputs import as_list, read_array
+from gradoracle._catalogue import is_listed
 from gradoracle._core.arrays import snapshot
 from gradoracle._core.case import Arrays, Case
 from gradoracle._core.formats import is_floating, parse_precision
-from gradoracle._core.op import Op
+from gradoracle._core.op import Op, Point, Specialized, Untraceable
 from gradoracle.adapters.base import Adapter
 
 
@@ -48,8 +52,14 @@ def prepare(
     adapter: Adapter | None = None,
     ones: bool = False,
     max_order: int = MAX_ORDER,
+    accept: Callable[[Specialized], None] | None = None,
 ) -> Call:
-    """Build a call's `Case`. Missing cotangents are drawn from the seed, or are 1 with `ones`."""
+    """Build a call's `Case`. Missing cotangents are drawn from the seed, or are 1 with `ones`.
+
+    `accept` is told what a definition that must see the inputs has turned out to be. Without it,
+    one that is random or cannot be traced is an error. With it, the latter is traced as a stand-in
+    that has only the right shapes.
+    """
     order = read_whole("order", order, 0 if ones else 1, max_order)
     if mode not in MODES:
         raise ValueError(f"mode must be 'reverse', 'forward' or 'both', not {mode!r}")
@@ -64,7 +74,12 @@ def prepare(
     arrays = tuple(array for array, _ in read)
     positions = read_wrt(wrt, arrays)
     check_size("the inputs", arrays)
-    definition = _trace(op, arrays, params)
+    point = Point(arrays, params, positions, tuple(device for _, device in read), seed)
+    if op._specialize:
+        definition = _specialize(op, point, given, accept)
+    else:
+        in_torch = bool(adapter and adapter.name == "torch") and not is_listed(op)
+        definition = _trace(op, arrays, params, in_torch)
 
     def slot(x: Any) -> vectors.Slot:
         return (arrays[0].shape if definition.elementwise else x.shape), x.dtype.kind == "c"
@@ -95,7 +110,7 @@ def prepare(
         narrows=definition.narrows,
         aliases=_aliases(given),
     )
-    return Call(case, definition, tuple(device for _, device in read))
+    return Call(case, definition, point.devices)
 
 
 def _aliases(given: list[Any]) -> tuple[tuple[int, ...], ...]:
@@ -106,17 +121,64 @@ def _aliases(given: list[Any]) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(group) for group in places.values() if len(group) > 1)
 
 
-def _trace(op: Op, arrays: Arrays, params: dict[str, Any]) -> "_oracle.definition.Definition":
+def _specialize(
+    op: Op, point: Point, given: list[Any], accept: Callable[[Specialized], None] | None
+) -> "_oracle.definition.Definition":
+    """Trace an operator that must first see the inputs."""
+    assert op._specialize
+    found = op._specialize(op, point)
+    if any(x is given[i] for x in found.captured for i in point.wrt):
+        raise ValueError(
+            f"{op.name} reads an input from outside instead of from its arguments, so that input "
+            "cannot be varied. To check a module's parameters, pass the module itself."
+        )
+    if found.random and not accept:
+        raise ValueError(f"{op.name} draws random numbers; make them an input, as a mask can be")
+    if found.captured:
+        shapes = ", ".join(str(list(x.shape)) for x in found.captured[:5])
+        note = (
+            f"{op.name} reads tensors that require grad and are not among its inputs ({shapes}), "
+            "so their gradients were not checked; pass them as inputs, or pass their module"
+        )
+        found = found._replace(notes=[*found.notes, note])
+    if not found.problem:
+        try:
+            params = point.params if op.formulas or found.framework == "jax" else {}
+            definition = _trace(found.op, point.inputs, dict(params))
+        except Untraceable as error:
+            found = found._replace(problem=str(error))
+    if found.problem:
+        note = opaque.admit(op.name, found, point, allowed=bool(accept))
+        found = found._replace(notes=[*found.notes, note])
+        stand_in = Op(op.name, lambda *xs: [_filled(xs[point.wrt[0]], y) for y in found.outputs])
+        definition = _trace(stand_in, point.inputs, {})
+    if accept:
+        accept(found)
+    return definition
+
+
+def _filled(x: Any, like: Any) -> Any:
+    return x.real.sum() * np.ones(like.shape, like.dtype)
+
+
+def _trace(
+    op: Op, arrays: Arrays, params: dict[str, Any], in_torch: bool = False
+) -> "_oracle.definition.Definition":
     try:
         definition = _oracle.definition.trace(op, arrays, params)
-    except (TypeError, ValueError, IndexError, AttributeError) as error:
-        reason = str(error).strip().partition("\n")[0]
+    except Untraceable:
+        raise
+    except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
+        hint = ". If it is written in PyTorch, wrap it in gradoracle.from_torch." * in_torch
+        reason = str(error).strip().partition("\n")[0] + hint
         if re.search("Tracer|traced array|ShapedArray", f"{type(error).__name__} {reason}"):
             raise TypeError(
                 f"{op.name} must be written in jax.numpy, with jnp.where for branches on values (a "
                 f"framework's function goes in candidate=): {reason}"
             ) from error
-        if isinstance(error, AttributeError):
+        if isinstance(error, AttributeError | RuntimeError):
+            if hint:
+                raise TypeError(f"{op.name} failed as a jax.numpy function: {reason}") from error
             raise
         shapes = ", ".join(str(x.shape) for x in arrays)
         options = f" and params {params}" if params else ""

@@ -59,7 +59,11 @@ def try_candidate(
         return report
 
     report = check(case)
-    if notes := adapter.notes():
+    notes = adapter.notes()
+    if candidate is None and case.op in adapter.compositions:
+        composed = "this checked gradoracle's own composition of its other operators"
+        notes = [*notes, f"{adapter.name} has no {case.op} operator, so {composed}"]
+    if notes:
         report = replace(report, notes=(*report.notes, *notes))
     if not report.findings:
         return report

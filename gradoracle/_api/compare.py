@@ -5,11 +5,13 @@ from functools import partial, update_wrapper
 from typing import Any, ParamSpec
 
 from gradoracle import _oracle
-from gradoracle._api.call import prepare
+from gradoracle._api import opaque
+from gradoracle._api.binding import Binding, bind, is_module
+from gradoracle._api.call import Call, prepare
 from gradoracle._api.candidate import adapter_for, source_name, try_candidate
-from gradoracle._api.inputs import as_list
-from gradoracle._catalogue import is_listed, resolve
-from gradoracle._core.op import Op
+from gradoracle._candidate import frameworks
+from gradoracle._catalogue import is_listed
+from gradoracle._core.op import Op, Specialized
 from gradoracle._core.report import GradientError, Report
 from gradoracle.adapters.base import Adapter
 
@@ -36,11 +38,13 @@ def compare(
     """Check a framework's gradients against the reference, within derived rounding bounds.
 
     Args:
-        op: A catalogue name, an `Op`, or a jax.numpy function.
-        inputs: One array or number for each argument, or one bare array.
+        op: A catalogue name, an `Op`, a jax.numpy function or a `torch.nn.Module`.
+        inputs: One array or number for each argument, or one bare array. An argument may also be
+            None, a string, a dtype, or a dict or other pytree of arrays.
         candidate: The function under test, called as `candidate(*inputs, **params)`.
             Or a NumPy pair `(forward, backward)`, or "module:function" for another
-            interpreter. Default: the framework's own operator.
+            interpreter. A module gets the parameter values of the module `op`, and their
+            gradients are checked too. Default: the framework's own operator.
         framework: A name or an `Adapter`. Default: the inputs' own, and JAX for NumPy arrays.
         order: Every order from 0, the value, up to this one is checked.
         mode: "reverse", "forward" or "both".
@@ -57,34 +61,55 @@ def compare(
         in_place: Whether a kernel may overwrite its inputs, cotangents or saved tensors without
             telling its framework. If so the report notes it, and if not it is `wrong`.
     """
-    operator, given = resolve(op), as_list(inputs)
-    adapter = adapter_for(candidate, framework, given, device)
-    case, definition, devices = prepare(
-        operator,
-        given,
-        order=order,
-        mode=mode,
-        params=params,
-        wrt=wrt,
-        cotangents=cotangents,
-        precision=precision,
-        strict=strict,
-        seed=seed,
-        in_place=in_place,
-        adapter=adapter,
-    )
-    listed = isinstance(op, str) or is_listed(operator)
-    if candidate is None and not listed:
-        if adapter.name != "jax":
+    with bind(op, inputs, wrt, candidate) as bound:
+        if (candidate is None and bound.op._specialize) or is_module(candidate):
+            framework = framework or "torch"
+        adapter = adapter_for(bound.candidate, framework, bound.inputs, device)
+        found = [Specialized(bound.op)]
+        call = prepare(
+            bound.op,
+            bound.inputs,
+            order=order,
+            mode=mode,
+            params=params,
+            wrt=bound.wrt,
+            cotangents=cotangents,
+            precision=precision,
+            strict=strict,
+            seed=seed,
+            in_place=in_place,
+            adapter=adapter,
+            accept=found.append,
+        )
+        bound.notes += found[-1].notes
+        return bound.labelled(_check(call, bound, found[-1], adapter, device))
+
+
+def _check(
+    call: Call, bound: Binding, specialized: Specialized, adapter: Adapter, device: str | None
+) -> Report:
+    case, definition, devices = call
+    op, function, candidate = bound.op, bound.op.function, bound.candidate
+    if candidate is None and not is_listed(op):
+        if adapter.name != specialized.framework:
             raise ValueError(
-                f"{operator.name} is not in the catalogue, so {adapter.name} has no operator for "
+                f"{op.name} is not in the catalogue, so {adapter.name} has no operator for "
                 "it; pass the function to check as candidate="
             )
-        candidate = operator.function
-    oracle = _oracle.answer.oracle(
-        definition, case, _oracle.devices.choose_device(device, (adapter.device, *devices))
-    )
-    source = None if listed else source_name(operator.function, "my_definition")
+        candidate = function
+    if adapter.name == specialized.framework and callable(candidate) and not adapter.python:
+        function, candidate = map(specialized.matching, (function, candidate))
+    elif specialized.random:
+        raise ValueError(f"only PyTorch code can repeat the random numbers of {op.name}")
+    if specialized.problem:
+        own = frameworks.adapter(specialized.framework)
+        sides = (own, function), (adapter, candidate)
+        oracle = opaque.oracle(case, *sides, devices, specialized.weights)
+    else:
+        device = _oracle.devices.choose_device(device, (adapter.device, *devices))
+        oracle = _oracle.answer.oracle(definition, case, device)
+    source = None if is_listed(op) else source_name(op.function, "my_definition")
+    source = f"gradoracle.from_torch({source})" if specialized.framework == "torch" else source
     integers = partial(_oracle.integers.targets, definition, case)
     return try_candidate(case, oracle, adapter, candidate, devices, source, integers)
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from gradoracle import _oracle
 from gradoracle._api.arguments import MAX_ORDER, read_whole
+from gradoracle._api.binding import bind
 from gradoracle._api.call import prepare
-from gradoracle._catalogue import resolve
 from gradoracle._core.case import Part
 from gradoracle._core.op import Op
 
@@ -62,17 +62,18 @@ def reference(
     Elementwise functions, also of several inputs that broadcast, go up to order 16 in Taylor
     mode. All others go up to order 6.
     """
-    case, definition, devices = prepare(
-        resolve(op),
-        inputs,
-        order=order,
-        params=params,
-        wrt=wrt,
-        cotangents=cotangents,
-        strict=True,
-        ones=True,
-        max_order=MAX_TAYLOR_ORDER,
-    )
+    with bind(op, inputs, wrt) as bound:
+        case, definition, devices = prepare(
+            bound.op,
+            bound.inputs,
+            order=order,
+            params=params,
+            wrt=bound.wrt,
+            cotangents=cotangents,
+            strict=True,
+            ones=True,
+            max_order=MAX_TAYLOR_ORDER,
+        )
     device = _oracle.devices.choose_device(device, devices)
     if case.order >= _FIRST_TAYLOR_ORDER:
         try:

@@ -1,19 +1,53 @@
 """`Op` and `define`: an operator is one jax.numpy function and a description of its inputs."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 from gradoracle._core.domains import Domain, Integers, Sample, as_domains
+
+
+class Untraceable(ValueError):
+    """A definition does something that has no counterpart in jax.numpy."""
+
+
+class Point(NamedTuple):
+    """The arguments of one call."""
+
+    inputs: tuple[Any, ...]
+    """NumPy arrays in the caller's dtypes."""
+    params: Mapping[str, Any]
+    wrt: tuple[int, ...]
+    devices: tuple[str | None, ...]
+    seed: int
+
+
+class Specialized(NamedTuple):
+    """What an operator that must see its inputs, such as a PyTorch function, is at one `Point`."""
+
+    op: "Op"
+    """The same in jax.numpy, unless there is a `problem`."""
+    outputs: Sequence[Any] = ()
+    """The shape and dtype of each floating output."""
+    problem: str | None = None
+    weights: Sequence[float] | None = None
+    """If finite differences may stand in, 1 for each output that has a gradient, and else 0."""
+    notes: Sequence[str] = ()
+    captured: Sequence[Any] = ()
+    """The tensors that require a gradient, and that it reads without their being passed to it."""
+    random: bool = False
+    matching: Callable[[Any], Any] = lambda function: function
+    """Makes a function of the same framework run as this one did, with the same random numbers."""
+    framework: str = "jax"
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
     """A jax.numpy function that gradoracle can differentiate and draw inputs for.
 
-    Make one with `define`. Calling it calls the function.
+    Make one with `define` or `from_torch`. Calling it calls the function.
     """
 
     name: str
@@ -25,6 +59,9 @@ class Op:
     elementwise: bool = False
     complex: bool = False
     _pure: bool = True  # False for a bare function, whose closure may change between calls.
+    _specialize: Callable[["Op", Point], Specialized] | None = None
+    _module: Any = None  # The `torch.nn.Module` that `function` runs, if there is one.
+    _forward_only: bool = False  # Whether it is a candidate's own forward, less any custom rules.
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
         return self.function(*inputs, **params)
@@ -97,6 +134,8 @@ def define(
     def decorate(function: Callable[..., Any]) -> Op:
         if not callable(function):
             raise TypeError(f"define needs a jax.numpy function, not {function!r}")
+        inner = function if isinstance(function, Op) and function._specialize else None
+        function = inner.function if inner else function
         return Op(
             name=name or str(getattr(function, "__name__", type(function).__name__)),
             function=function,
@@ -106,6 +145,8 @@ def define(
             formulas=tuple(formulas),
             elementwise=elementwise,
             complex=complex,
+            _specialize=inner._specialize if inner else None,
+            _module=inner._module if inner else None,
         )
 
     return decorate if function is None else decorate(function)

@@ -73,9 +73,12 @@ class _PartResult:
     output: int | None
     """Which output, for values, cotangent gradients and forward mode."""
     verdict: Verdict
+    name: str | None = None
+    """The input's path, if the call had modules or pytrees. `wrt` then counts their arrays."""
 
     def _title(self) -> str:
-        return Part(self.order, self.mode, self.kind, self.wrt, self.output).describe()
+        title = Part(self.order, self.mode, self.kind, self.wrt, self.output).describe()
+        return title.replace(f"input {self.wrt}", self.name) if self.name else title
 
 
 @dataclass(frozen=True, kw_only=True)

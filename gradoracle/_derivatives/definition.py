@@ -103,7 +103,7 @@ class Definition:
         jaxpr = self._trace(op.function)
         self.outputs: list[Type] = [wide_type(t.shape, np.dtype(t.dtype)) for t in jaxpr.out_avals]
         shapes = {t.shape for t in (*types, *self.outputs)}
-        self._program = read(jaxpr)
+        self._program = read(jaxpr, op._forward_only)
         # Some of JAX's elementwise functions hide loops and bit casts, which our rules replace.
         self.elementwise = len(shapes) == 1 and (
             _is_elementwise(flatten(jaxpr)) or _is_elementwise(flatten(self._rewritten()))

@@ -33,9 +33,17 @@ from gradoracle._graph.types import Array, Equation, Jaxpr
 _WITH_OWN_RULE = {*CUSTOM_CALLS, "custom_linear_solve"}
 
 
-def read(jaxpr: Jaxpr) -> Program:
-    """Flatten a definition. A call stays one step if it has a derivative rule, ours or its own."""
-    return flatten(jaxpr, _has_rule, recognise=True)
+def read(jaxpr: Jaxpr, forward_only: bool = False) -> Program:
+    """Flatten a definition. A call stays one step if it has a derivative rule, ours or its own.
+
+    With `forward_only`, the rules that the definition's author wrote are dropped.
+    """
+    return flatten(jaxpr, _has_library_rule if forward_only else _has_rule, recognise=True)
+
+
+def _has_library_rule(eqn: Equation) -> bool:
+    own = eqn.primitive.name in CUSTOM_CALLS and not library_name(eqn.primitive, eqn.params)
+    return not own and _has_rule(eqn)
 
 
 def _has_rule(eqn: Equation) -> bool:

@@ -18,7 +18,7 @@ from gradoracle._core.report import Report, Verdict
 from gradoracle._core.samples import Drawn, draw
 from gradoracle._judge.reproduce import reproducer
 from gradoracle._oracle.devices import choose_device
-from gradoracle._sweep import folders
+from gradoracle._sweep import folders, opinfo
 from gradoracle._sweep.plan import Settings, Task
 from gradoracle._sweep.results import Result, belongs, split
 from gradoracle._sweep.store import Store
@@ -41,6 +41,8 @@ def start(fields: dict[str, Any]) -> dict[str, Any]:
         return {"refused": str(error) if plain else explain(error)}
     # Load what the first task needs now, so that its time limit is not spent on imports.
     catalogue()
+    if settings.opinfo:
+        opinfo.entries()
     import_module("scipy.stats")
     module = None if settings.python else sys.modules.get(adapter.name)
     return {"version": str(getattr(module, "__version__", "")) or None}
@@ -70,9 +72,11 @@ def execute(settings: Settings, adapter: Adapter, store: Store, task: Task) -> l
     """Run one task. After an exception, retry each mode and lower order, so that only the
     derivatives that raise it become `error`.
     """
-    if reason := _why_unsupported(adapter, task):
+    if not settings.opinfo and (reason := _why_unsupported(adapter, task)):
         return task.unjudged(settings, Verdict.UNSUPPORTED, reason)
     try:
+        if settings.opinfo:
+            return opinfo.results(settings, task)
         return _compare(settings, adapter, store, task)
     except Exception as error:
         errors = task.unjudged(settings, Verdict.ERROR, explain(error))

@@ -11,6 +11,7 @@ from typing import Any
 from gradoracle._catalogue import lookup
 from gradoracle._core.formats import parse_dtype
 from gradoracle._core.report import Verdict, worst
+from gradoracle._sweep.plan import OPINFO
 from gradoracle._sweep.results import FAILURES, Result, Sweep
 
 _HEADER = (
@@ -194,7 +195,7 @@ def _entry(number: int, table: Any) -> Entry:
         if not isinstance(values.get("op"), str):
             raise ValueError('it needs one operator, as in op = "sin"')
         return Entry(
-            op=lookup(values["op"]).name,
+            op=values["op"] if values["op"].startswith(OPINFO) else lookup(values["op"]).name,
             dtypes=several("dtypes", lambda dtype: parse_dtype(dtype).name),
             orders=several("orders", _order),
             modes=several("modes", lambda mode: _choice("mode", mode, ("reverse", "forward"))),

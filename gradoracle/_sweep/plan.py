@@ -13,6 +13,9 @@ from gradoracle._core.report import Verdict
 from gradoracle._core.samples import describe, samples_of
 from gradoracle._sweep.results import Result, unjudged
 
+OPINFO = "opinfo:"
+"""Starts the name of an entry in PyTorch's OpInfo database, which is no catalogue name."""
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -26,6 +29,7 @@ class Settings:
     device: str | None = None
     timeout: float = 300.0
     cache: bool = True
+    opinfo: bool = False
 
 
 class Task(NamedTuple):
@@ -43,6 +47,7 @@ class Task(NamedTuple):
     def command(self, settings: Settings, order: int, mode: str) -> str:
         """A command line that runs this task, along with the operator's other samples."""
         words = ["gradoracle", "check", settings.framework, "--ops", self.op]
+        words += ["--opinfo"] * self.op.startswith(OPINFO)
         words += ["--dtypes", self.dtype, "--order", str(order), "--seed", str(self.seed)]
         words += ["--mode", mode] * (mode != "reverse") + ["--strict"] * settings.strict
         words += ["--python", settings.python] if settings.python else []

@@ -267,3 +267,9 @@ OPERATORS: dict[str, Operator] = {
     **named(torch, "real conj angle complex polar"),
     "imag": lambda z: z.imag if z.is_complex() else torch.zeros_like(z),
 }
+
+COMPOSITIONS = frozenset(
+    """cbrt rcbrt quick_gelu squared_relu ptp dropout segment_sum full_like geglu reglu swiglu rope
+    linear_cross_entropy""".split()  # noqa: SIM905
+)
+"""The entries above that stand for no single operator of PyTorch's."""

@@ -64,6 +64,14 @@ def _is_custom(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
 
 
+def _would_crash(node: Any) -> bool:
+    """Whether a backward writes through a null pointer, as this one does in PyTorch 2.13."""
+    if node.name() != "NativeGroupNormBackward0" or node.next_functions[0][0] is not None:
+        return False
+    x = node._saved_input
+    return bool(x.is_cpu and not x.is_contiguous())
+
+
 def _frees_what_it_saved(outputs: Sequence[Any]) -> bool:
     """Whether a second backward pass would read freed memory, which could end the process."""
     for node in nodes(outputs):
@@ -223,6 +231,10 @@ class _Session:
         if not pairs:
             return [None] * len(leaves)
         ys, vs = zip(*pairs)
+        if any(map(_would_crash, nodes(ys))):
+            raise RuntimeError(
+                "PyTorch's group norm crashes on the CPU if a channels-last input needs no gradient"
+            )
         if not (adds or self.others):
             return torch.autograd.grad(ys, leaves, vs, keep, allow_unused=True)
         torch.autograd.backward(ys, vs, keep, inputs=None if self.others else leaves)

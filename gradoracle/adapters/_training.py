@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,8 @@ class Outcome(NamedTuple):
 
 def leaves(result: Any) -> list[Any]:
     """The arrays in what a kernel returns, in JAX's order."""
+    if is_dataclass(result) and not isinstance(result, (Mapping, type)):
+        result = [getattr(result, field.name) for field in fields(result)]
     if isinstance(result, Mapping):
         result = [result[key] for key in sorted(result)]
     if isinstance(result, (list, tuple)):

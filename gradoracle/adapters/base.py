@@ -69,6 +69,8 @@ class Adapter:
     """The other interpreter that the framework runs in, if any."""
     operators: ClassVar[Mapping[str, Callable[..., Any]]] = {}
     """The framework's own operators by catalogue name, called as `operator(*inputs, **params)`."""
+    compositions: ClassVar[frozenset[str]] = frozenset()
+    """Those of `operators` that the framework lacks, and that the adapter composes of others."""
     dtypes: Sequence[str] = ("bfloat16", "float16", "float32", "float64")
     conjugate = False
     """Whether the framework's complex VJPs are the conjugates of JAX's."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from ._torch_operators import OPERATORS
+from ._torch_operators import COMPOSITIONS, OPERATORS
 from ._torch_training import REENTRANT, nodes, train, writable
 from ._training import Outcome, Usage
 from .base import Adapter, Data, Function, Job, Unsupported
@@ -25,6 +25,7 @@ _NO_BACKWARD = ("torch::autograd::Error", "torch::autograd::WarnNotImplemented")
 class Torch(Adapter):
     name = "torch"
     operators = OPERATORS
+    compositions = COMPOSITIONS
     dtypes = (*Adapter.dtypes, "complex64", "complex128")
     conjugate = True
     strided = True

@@ -12,7 +12,6 @@ import click
 from gradoracle.cli import options
 
 if TYPE_CHECKING:
-    from gradoracle._core.op import Op
     from gradoracle._sweep.plan import Settings, Task
     from gradoracle._sweep.results import Sweep
 
@@ -23,6 +22,13 @@ _FILE = options.OutputFile()
 @click.command()
 @click.argument("framework")
 @options.ops
+@click.option(
+    "--opinfo",
+    is_flag=True,
+    is_eager=True,
+    help="For torch: check its OpInfo entries on their own samples, against their own forward.",
+)
+@click.option("--samples", type=_COUNT, metavar="N", help="With --opinfo: at most N for an entry.")
 @options.dtypes
 @options.order
 @click.option(
@@ -52,7 +58,8 @@ _FILE = options.OutputFile()
 )
 @click.option("--no-cache", is_flag=True, help="Neither use nor keep work from other sweeps.")
 def check(
-    ops: "list[Op]",
+    ops: list[Any],
+    samples: int | None,
     dtypes: list[str],
     seed: int,
     seeds: int,
@@ -72,12 +79,18 @@ def check(
     imprecise or an error, 2 if the command could not do its job or checked nothing, and else 0.
     """
     from gradoracle._render import data, page, terminal
-    from gradoracle._sweep import known_failures
+    from gradoracle._sweep import known_failures, opinfo
     from gradoracle._sweep.plan import Settings, plan
 
     settings = Settings(**how, cache=not no_cache)
     if not 0 < settings.timeout < math.inf:
         raise click.BadParameter("give a number of seconds above 0", param_hint="'--timeout'")
+    if settings.opinfo and (
+        settings.framework.lower() not in ("torch", "pytorch") or settings.python
+    ):
+        raise click.UsageError("--opinfo is for the framework torch, in this interpreter")
+    if samples and not settings.opinfo:
+        raise click.UsageError("--samples is for --opinfo")
     if jobs and scheduler:
         raise click.UsageError("--jobs is for local processes; leave it out with --scheduler")
     reports = [(json_file, data.as_json), (junit, data.as_junit), (html, page.as_html)]
@@ -90,7 +103,11 @@ def check(
     listed = known_failures.read(known) if known else known_failures.Known()
     earlier = known_failures.read(write_known) if write_known and write_known.is_file() else listed
 
-    sweep = _run(settings, plan(ops, dtypes, range(seed, seed + seeds)), jobs or 1, scheduler)
+    if settings.opinfo:
+        tasks = opinfo.plan(ops, dtypes, range(seed, seed + seeds), settings.device, samples)
+    else:
+        tasks = plan(ops, dtypes, range(seed, seed + seeds))
+    sweep = _run(settings, tasks, jobs or 1, scheduler)
     sweep = listed.apply(sweep)
     for file, render in reports:
         if file:

@@ -20,9 +20,9 @@ def _names(values: tuple[str, ...]) -> list[str]:
     return names
 
 
-def _read_ops(values: tuple[str, ...]) -> "list[Op]":
-    if not (names := _names(values)):
-        return []
+def _read_ops(values: tuple[str, ...]) -> "list[Op] | list[str]":
+    if not (names := _names(values)) or click.get_current_context().params.get("opinfo"):
+        return names
     from gradoracle._catalogue import lookup
 
     return list(dict.fromkeys(map(lookup, names)))

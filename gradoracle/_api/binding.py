@@ -1,0 +1,125 @@
+"""Reduce a call with modules or pytrees to one on a flat list of arrays, which the rest expects."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gradoracle._api.arguments import read_whole
+from gradoracle._api.inputs import as_list, read_array
+from gradoracle._api.pytrees import Arguments, is_array, stands_for_array
+from gradoracle._catalogue import is_listed, resolve
+from gradoracle._core.formats import is_floating
+from gradoracle._core.op import Op
+from gradoracle._core.report import Report
+from gradoracle._torch import from_torch
+
+
+@dataclass
+class Binding:
+    """An operator and a candidate that both take `inputs`, a list of arrays."""
+
+    op: Op
+    inputs: list[Any]
+    candidate: Any
+    wrt: Any
+    names: list[str] = field(default_factory=list)
+    """What the caller calls each input. Empty if the inputs are as the caller gave them."""
+    notes: list[str] = field(default_factory=list)
+
+    def labelled(self, report: Report) -> Report:
+        """A report in the caller's terms."""
+        if not self.names:
+            return replace(report, notes=(*report.notes, *self.notes)) if self.notes else report
+
+        def named(part: Any) -> Any:
+            return part if part.wrt is None else replace(part, name=self.names[part.wrt])
+
+        def reworded(text: str) -> str:
+            return re.sub(r"\binput (\d+)\b", lambda found: self.names[int(found[1])], text)
+
+        findings = [replace(named(f), detail=reworded(f.detail)) for f in report.findings]
+        return replace(
+            report,
+            findings=tuple(findings),
+            checks=tuple(map(named, report.checks)),
+            notes=(*map(reworded, report.notes), *self.notes),
+            reproducer=report.reproducer and f"# Repeat the same call with seed={report.seed}.",
+        )
+
+
+def is_module(item: Any) -> bool:
+    return "torch" in sys.modules and isinstance(item, sys.modules["torch"].nn.Module)
+
+
+def as_op(op: Any) -> Op:
+    """The operator that a catalogue name, an `Op`, a jax.numpy function or a module stands for."""
+    return from_torch(op) if is_module(op) else resolve(op)
+
+
+@contextmanager
+def bind(op: Any, inputs: Any, wrt: Any, candidate: Any = None) -> Iterator[Binding]:
+    """Flatten a call. Modules hold other tensors until the context ends."""
+    operator = as_op(op)
+    if not isinstance(arguments := inputs, Arguments):
+        # The catalogue's operators take only arrays, and say so if they get anything else.
+        whole = (lambda _: True) if is_listed(operator) else stands_for_array
+        arguments = Arguments(as_list(inputs), whole=is_array if is_module(op) else whole)
+    has_module = operator._module is not None or is_module(candidate)
+    if arguments.is_flat and not has_module:
+        yield Binding(
+            operator, arguments.arrays, candidate, arguments.varied if wrt is None else wrt
+        )
+        return
+    if isinstance(candidate, str | tuple) and not arguments.is_flat:
+        raise TypeError("a NumPy pair or another interpreter takes only arrays; use params=")
+    with ExitStack() as stack:
+        bound = Binding(operator, list(arguments.arrays), candidate, None, list(arguments.names))
+        function, varied = operator.function, _varied(arguments, wrt)
+        if has_module:
+            from gradoracle._torch.modules import pair
+
+            modules = stack.enter_context(pair(operator._module, candidate))
+            bound.wrt = varied + [len(bound.inputs) + k for k in modules.trained]
+            bound.inputs += modules.parameters.values()
+            bound.names += [f"parameter {name}" for name in modules.parameters]
+            bound.notes += modules.notes
+            installers = modules.install_definition, modules.install_candidate
+        else:
+            bound.wrt, installers = varied, (None, None)
+
+        def flat(function: Any, install: Any = None) -> Callable[..., Any]:
+            def call(*arrays: Any, **params: Any) -> Any:
+                target = install(arrays[len(arguments.arrays) :]) if install else function
+                return arguments.call(target, arrays, params)
+
+            return call
+
+        if operator._module is not None or not arguments.is_flat:
+            formulas = tuple(map(flat, operator.formulas))
+            bound.op = replace(operator, function=flat(function, installers[0]), formulas=formulas)
+            bound.op = replace(bound.op, domain=(), elementwise=False, _pure=False)
+        if callable(candidate):
+            bound.candidate = flat(candidate, installers[1])
+        yield bound
+
+
+def _varied(arguments: Arguments, wrt: Any) -> list[int]:
+    """The arrays to differentiate. A position in `wrt` stands for every floating array in it."""
+    if wrt is None and arguments.varied is not None:
+        return arguments.varied
+    floating = [
+        k
+        for k, (x, name) in enumerate(zip(arguments.arrays, arguments.names))
+        if is_floating(read_array(x, name)[0].dtype)
+    ]
+    if wrt is None:
+        return floating
+    listed: Sequence[Any] = list(wrt) if isinstance(wrt, list | tuple | range | set) else [wrt]
+    places = [x if isinstance(x, str) else read_whole("wrt", x, 0, None) for x in listed]
+    for place in places:
+        if not any(arguments.places[k] == place for k in floating):
+            raise ValueError(f"wrt names input {place!r}, which holds no floating-point array")
+    return [k for place in places for k in floating if arguments.places[k] == place]

@@ -1,0 +1,139 @@
+"""`gradcheck` and `gradgradcheck`, which take the arguments of PyTorch's."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gradoracle import _oracle
+from gradoracle._api.arguments import read_params
+from gradoracle._api.binding import is_module
+from gradoracle._api.compare import compare
+from gradoracle._api.inputs import as_list
+from gradoracle._api.pytrees import Arguments, is_array
+from gradoracle._candidate.frameworks import owner
+from gradoracle._catalogue import resolve
+from gradoracle._core.op import Op
+from gradoracle._core.report import GradientError, Report
+from gradoracle._torch import from_torch
+
+_TOLERANCES = ("eps", "atol", "rtol", "nondet_tol", "fast_mode")
+_COVERED = {"check_undefined_grad", "check_grad_dtypes", "check_batched_grad"}
+_COVERED |= {"gen_non_contig_grad_outputs", "check_rev_over_rev"}
+"""Options that switch on a test which is always run here."""
+_UNCOVERED = ("check_batched_forward_grad", "check_sparse_nnz", "masked")
+_TRUSTED = (
+    "the forward was taken on trust, as the definition that the backward must match; pass "
+    "reference= to check the forward too"
+)
+
+
+def gradcheck(
+    func: Callable[..., Any],
+    inputs: Any,
+    *,
+    reference: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    raise_exception: bool = True,
+    **options: Any,
+) -> Report:
+    """Check a function's gradients, in the dtype of its inputs and with no tolerance to choose.
+
+    Args:
+        func: A PyTorch function or module, or a JAX function, called as `func(*inputs, **kwargs)`.
+        inputs: The positional arguments. PyTorch tensors are differentiated if they require
+            grad, and JAX arrays if they are floating. Everything else is passed on as it is.
+        reference: What `func` should compute, in the same framework. Default: the forward of
+            `func` itself, with any custom derivative rules in it ignored.
+        kwargs: The keyword arguments, which may hold tensors too.
+        raise_exception: Whether to raise `GradientError` unless the verdict is `pass`.
+        **options: Those of `compare`, such as `order` and `precision`, and those of
+            `torch.autograd.gradcheck`, whose tolerances are accepted and not used.
+
+    Returns:
+        A `Report`, which is true if the check passed.
+
+    Example:
+        >>> import gradoracle, torch
+        >>> x = torch.linspace(-2, 2, 64).bfloat16().requires_grad_()
+        >>> gradoracle.gradcheck(torch.nn.functional.silu, (x,)).ok
+        True
+    """
+    __tracebackhide__ = True
+    if not callable(func) or isinstance(func, type):
+        raise TypeError(
+            f"func must be a function, not {func!r}; for an autograd.Function, pass its .apply"
+        )
+    notes = _translate(options) + [_TRUSTED] * (reference is None)
+    keywords = read_params(options.pop("params", None)) | read_params(kwargs)
+    arguments = Arguments(as_list(inputs), keywords, lambda x: is_array(x) and owner(x) == "torch")
+    if arguments.arrays or is_module(func):
+        arguments.varied = [k for k, x in enumerate(arguments.arrays) if x.requires_grad]
+        if not (arguments.varied or is_module(func) or options.get("wrt") is not None):
+            raise ValueError("gradcheck needs an input that requires grad, and none does")
+    else:
+        arguments = Arguments(as_list(inputs), keywords)
+    op = _definition(func if reference is None else reference, arguments.varied is not None)
+    if reference is None:
+        op = replace(op, _forward_only=True)
+        if not op._specialize:
+            op = replace(op, _specialize=_oracle.own_forward.specialize)
+    report = compare(op, arguments, candidate=func, **{"in_place": False, **options})
+    repeat = report.reproducer and f"# Repeat the same call with seed={report.seed}."
+    report = replace(report, notes=(*report.notes, *notes), reproducer=repeat)
+    if raise_exception and not report.ok:
+        raise GradientError(report)
+    return report
+
+
+def gradgradcheck(
+    func: Callable[..., Any], inputs: Any, grad_outputs: Any = None, **options: Any
+) -> Report:
+    """Check gradients and their gradients. This is `gradcheck` with `order=2`.
+
+    Args:
+        func: As in `gradcheck`.
+        inputs: As in `gradcheck`.
+        grad_outputs: One cotangent for each floating output. Default: drawn from the seed.
+        **options: Those of `gradcheck`, and those of `torch.autograd.gradgradcheck`.
+
+    Returns:
+        A `Report`, which is true if the check passed.
+
+    Example:
+        >>> import gradoracle, torch
+        >>> gradoracle.gradgradcheck(torch.tanh, torch.linspace(-2, 2, 9).requires_grad_()).ok
+        True
+    """
+    __tracebackhide__ = True
+    if grad_outputs is not None:
+        options["cotangents"] = [grad_outputs]
+    return gradcheck(func, inputs, **{"order": 2, **options})
+
+
+def _definition(given: Any, in_torch: bool) -> Op:
+    return from_torch(given) if in_torch and not isinstance(given, str | Op) else resolve(given)
+
+
+def _translate(options: dict[str, Any]) -> list[str]:
+    """Replace PyTorch's options by those of `compare`, and return notes on any that do nothing."""
+    forward, reverse = (
+        options.pop("check_forward_ad", False),
+        options.pop("check_backward_ad", True),
+    )
+    forward = options.pop("check_fwd_over_rev", False) or forward
+    if not (forward or reverse):
+        raise ValueError("one of check_forward_ad and check_backward_ad must be true")
+    if forward:
+        options.setdefault("mode", "both" if reverse else "forward")
+    unused = [name for name in _TOLERANCES if name in options]
+    skipped = [name for name in _UNCOVERED if options.get(name)]
+    for name in (*_TOLERANCES, *_COVERED, *_UNCOVERED):
+        options.pop(name, None)
+    known = set(inspect.signature(compare).parameters) - {"op", "inputs", "candidate"}
+    if unknown := sorted(set(options) - known):
+        raise TypeError(f"gradcheck has no option {unknown[0]!r}; arguments of func go in kwargs=")
+    notes = [f"{', '.join(unused)}: unused, since each bound is derived from rounding error"]
+    return notes * bool(unused) + [
+        f"{name} has no counterpart, and was not run" for name in skipped
+    ]

@@ -1,0 +1,125 @@
+"""Lowerings: what each ATen operator is in jax.numpy. Each module here holds one family.
+
+A lowering gets the operator's required arguments by position. It gets the others by their ATen
+names, and only if they differ from their defaults, so an argument that it does not declare is never
+ignored: the lowering is passed over. It may also declare these keywords:
+
+- `out`: the shape and dtype of the first result.
+- `recorded`: the results that PyTorch gave, as NumPy arrays, to settle a choice such as a sign.
+- `op`: the ATen operator itself.
+
+Results are cast and reshaped to PyTorch's, so a lowering may leave out axes of length 1.
+"""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property, wraps
+from importlib import import_module
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradoracle._core.op import Op
+from gradoracle._torch.operators import Call
+
+Function = Callable[..., Any]
+
+_SUPPLIED = {"out", "recorded", "op"}
+
+
+class Lowering:
+    """One way to compute an operator.
+
+    Args:
+        function: A jax.numpy function, or an operator of the catalogue.
+        formulas: Other functions with the same value, whose rounding a kernel may also show.
+        outputs: How many of the operator's results it gives, if not all. The others become
+            constants where they need no gradient.
+        concrete: The names of the tensors that it needs as NumPy arrays, or a test for them.
+        exact: Whether it only moves or selects numbers, and so rounds nothing.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        formulas: Sequence[Function] = (),
+        outputs: int | None = None,
+        concrete: str | Callable[[str, Any], bool] = "",
+        exact: bool = False,
+    ) -> None:
+        self.functions = (function.function if isinstance(function, Op) else function, *formulas)
+        self.outputs, self.exact = outputs, exact
+        self.concrete = concrete if callable(concrete) else lambda n, _: n in concrete.split()
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.functions[0])
+
+    @cached_property
+    def keywords(self) -> set[str]:
+        """Which of `out`, `recorded` and `op` it declares."""
+        parameters = self._signature.parameters.values()
+        return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} & _SUPPLIED
+
+    def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        try:
+            self._signature.bind(*args, **kwargs, **dict.fromkeys(self.keywords))
+        except TypeError:
+            return False
+        return True
+
+
+_TABLE: dict[str, list[Lowering]] = {}
+
+
+def lowers(names: str, **options: Any) -> Callable[[Function], Function]:
+    """Register a lowering for some operators. Of several for one name, the first that fits wins."""
+
+    def register(function: Function) -> Function:
+        for name in names.split():
+            _TABLE.setdefault(name, []).append(Lowering(function, **options))
+        return function
+
+    return register
+
+
+def lower_all(functions: Mapping[str, Function], **options: Any) -> None:
+    for names, function in functions.items():
+        lowers(names, **options)(function)
+
+
+@cache
+def lowerings() -> dict[str, list[Lowering]]:
+    for module in pkgutil.iter_modules(__path__):
+        import_module(f"{__name__}.{module.name}")
+    return _TABLE
+
+
+def find(call: Call) -> Lowering | None:
+    """The lowering that takes all of a call's arguments into account."""
+    args, kwargs = call.arguments(lambda _, x: x)
+    return next((x for x in lowerings().get(call.name, ()) if x.accepts(args, kwargs)), None)
+
+
+def along_dim(function: Function) -> Function:
+    """A lowering that works along `dim`, for which PyTorch takes a 0-d tensor as a vector."""
+
+    @wraps(function)
+    def lowering(*args: Any, **kwargs: Any) -> Any:
+        vectors = [x.reshape(1) if getattr(x, "shape", None) == () else x for x in args]
+        return function(*vectors, **kwargs)
+
+    return lowering
+
+
+@jax.custom_jvp
+def straight_through(slope: Any, value: Any) -> Any:
+    """`value`, with the derivative of `slope`."""
+    return value
+
+
+straight_through.defjvp(lambda xs, ts: (straight_through(*xs), ts[0]))
+
+COPY = Lowering(lambda x, *, out: jnp.broadcast_to(x, out.shape), exact=True)
