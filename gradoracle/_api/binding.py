@@ -64,9 +64,7 @@ def bind(op: Any, inputs: Any, wrt: Any, candidate: Any = None) -> Iterator[Bind
     """Flatten a call. Modules hold other tensors until the context ends."""
     operator = as_op(op)
     if not isinstance(arguments := inputs, Arguments):
-        # The catalogue's operators take only arrays, and say so if they get anything else.
-        whole = (lambda _: True) if is_listed(operator) else stands_for_array
-        arguments = Arguments(as_list(inputs), whole=is_array if is_module(op) else whole)
+        arguments = _arguments(operator, as_list(inputs), candidate)
     has_module = operator._module is not None or is_module(candidate)
     if arguments.is_flat and not has_module:
         yield Binding(
@@ -104,6 +102,25 @@ def bind(op: Any, inputs: Any, wrt: Any, candidate: Any = None) -> Iterator[Bind
         if callable(candidate):
             bound.candidate = flat(candidate, installers[1])
         yield bound
+
+
+def _arguments(op: Op, given: list[Any], candidate: Any) -> Arguments:
+    """Decide which entries of `inputs` are arrays, which are pytrees, and which are passed on."""
+    if is_listed(op):  # It takes arrays, of which some may be absent, and refuses anything else.
+        parameters = op._signature.parameters.values() if op._signature else ()
+        optional = [k for k, p in enumerate(parameters) if p.default is None]
+        while not callable(candidate) and len(given) - 1 in optional and given[-1] is None:
+            given = given[:-1]
+        absent = callable(candidate) and all(
+            k in optional for k, x in enumerate(given) if x is None
+        )
+        return Arguments(given, whole=lambda x: x is not None or not absent)
+    if op._module is not None:
+        return Arguments(given)
+    if op._specialize and Arguments(given).arrays:
+        # Beside tensors, a PyTorch function takes whole numbers and lists as sizes and axes.
+        return Arguments(given, whole=lambda x: is_array(x) or isinstance(x, float | complex))
+    return Arguments(given, whole=stands_for_array)
 
 
 def _varied(arguments: Arguments, wrt: Any) -> list[int]:

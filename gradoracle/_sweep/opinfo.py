@@ -87,7 +87,7 @@ def plan(
         for dtype in dtypes or REAL_DTYPES:
             for seed in seeds:
                 numbers = _chosen(_samples(name, dtype, seed, device), limit)
-                tasks += [Task(name, dtype, seed, k, f"sample {k}", False) for k in numbers]
+                tasks += [Task(name, dtype, seed, k, str(k), False) for k in numbers]
     return tasks
 
 

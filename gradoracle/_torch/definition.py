@@ -42,6 +42,11 @@ def _seeded(seed: int) -> Iterator[None]:
                 generator.set_state(state)
 
 
+def _rewind(generators: list[tuple[Any, Any]]) -> None:
+    for generator, state in reversed(generators):
+        generator.set_state(state)
+
+
 def axis_order(x: Any) -> list[int]:
     return sorted(range(x.ndim), key=lambda k: -x.stride(k))
 
@@ -61,7 +66,9 @@ def _matching(found: "_Recording", seed: int, function: Function) -> Function:
         given = [x.clone() if k in found.overwritten else x for k, x in enumerate(inputs)]
         if not found.random:
             return function(*given, **params)
-        with _seeded(seed):  # Dropout fills its mask in memory order, so layouts must match too.
+        with _seeded(seed), ExitStack() as stack:
+            stack.callback(_rewind, found.generators)
+            # Dropout fills its mask in memory order, so the layouts must match too.
             return function(*map(in_order, given, found.orders), **params)
 
     return call if found.random or found.overwritten else function
@@ -80,6 +87,7 @@ class _Recording(NamedTuple):
     specific: bool
     orders: list[Any]
     """The order in memory of each input's axes."""
+    generators: list[tuple[Any, Any]]
     overwritten: list[int]
     parameters: list[Any]
     """The tensors that require a gradient, and are read without being inputs."""
@@ -101,6 +109,7 @@ def _record(function: Function, point: Point, honour_detach: bool) -> _Recording
             torch.backends.cudnn.enabled = False
         recorder, orders = Recorder(inputs, honour_detach), list(map(axis_order, inputs))
         stack.callback(recorder.memory.restore)
+        stack.callback(_rewind, recorder.generators)
         with recorder.recording():
             result = function(*inputs, **point.params)
         if not (tensors := leaves(result)) or not all(map(torch.is_tensor, tensors)):
@@ -124,6 +133,7 @@ def _record(function: Function, point: Point, honour_detach: bool) -> _Recording
             recorder.random,
             memory.specific,
             orders,
+            recorder.generators,
             recorder.overwritten(),
             [x if x._base is None else x._base for x in captured if x.requires_grad],
         )

@@ -13,7 +13,10 @@ _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _ALLOCATORS = {"empty", "empty_like", "empty_permuted", "empty_strided"}
 _ALLOCATORS |= {"new_empty", "new_empty_strided"}
 _IRRELEVANT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_IRRELEVANT |= {"generator"}
 """Arguments that do not change a value, or whose effect shows in the dtype of the result."""
+_SAMPLERS = {"bernoulli", "cauchy", "exponential", "geometric", "log_normal", "normal", "poisson"}
+_SAMPLERS |= {"random", "uniform"}
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -62,6 +65,8 @@ class Call:
         )
         self.allocates = self.name in _ALLOCATORS
         self.draws = torch.Tag.nondeterministic_seeded in op.tags
+        self.samples = self.name in _SAMPLERS
+        """Whether PyTorch gives its result no gradient, whatever the distribution depends on."""
         written = [p.name for p in self.parameters if p.written and not self.is_view]
         self._unread = {p.name for p in self.parameters if p.out}
         if self.aten and "batch_norm" in self.name and "backward" not in self.name:

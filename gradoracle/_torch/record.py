@@ -98,6 +98,8 @@ class Recorder(TorchDispatchMode):
         """The values whose gradient is stopped, with the line that used each."""
         self.scalar_stop = self.escape = ""
         """Where `item` took a value as a constant, and where one left in any other way."""
+        self.generators: list[tuple[Any, Any]] = []
+        """The user's own generators, each with its state before a draw."""
         self.random, self.grad_enabled = False, True
         self.inputs = [(x, self.memory.value()) for x in inputs]
         for x, value in self.inputs:
@@ -238,6 +240,8 @@ class Recorder(TorchDispatchMode):
         args, kwargs = call.arguments(load)
         for x in call.written:
             self.memory.prepare_write(x)
+        if (generator := call.named.get("generator")) is not None:
+            self.generators.append((generator, generator.get_state()))
         result = call.run()
         outputs = _tensors(result)
         changed = list({id(y): y for y in (*outputs, *call.written)}.values())
@@ -271,8 +275,8 @@ class Recorder(TorchDispatchMode):
         """The value of a result. One that has no gradient can do without a lowering."""
         if value is None:
             value = replace(self.memory.value(known), active=known.active and is_floating(y))
-            # PyTorch gives random numbers no gradient, whatever their distribution depends on.
-            value.active &= not call.draws or (self._in_forward() and call.name != "bernoulli")
+            # A custom forward may draw around a mean, with a backward that passes the gradient on.
+            value.active &= not call.samples or (self._in_forward() and call.name == "normal")
             text = f"gradoracle has no derivative for {self._origin(call.op)}"
             value.problem = known.problem or Problem(text, opaque=False)
         if value.problem and not value.problem.opaque and not value.active:

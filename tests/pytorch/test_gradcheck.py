@@ -156,6 +156,15 @@ def test_findings_name_a_leaf_by_its_path(pack, unpack, path):
     assert gradoracle.compare(layer, inputs, candidate=faulty, wrt=1).ok
 
 
+def test_none_stands_for_an_absent_argument_of_the_catalogue():
+    def shifted(x, weight, bias):
+        return F.layer_norm(x, [4], weight, tampered(torch.clone, torch.neg)(bias))
+
+    report = gradoracle.compare("layer_norm", [leaf(3, 4), None, leaf(4)], candidate=shifted)
+    assert [finding.name for finding in report.findings] == ["input 2"]
+    assert gradoracle.compare("linear", [leaf(3, 4), leaf(2, 4), None]).ok
+
+
 def test_a_list_of_rows_is_still_one_array():
     found = gradoracle.reference(lambda x: x.T**2, [[np.ones(3), np.arange(3.0)]])
     np.testing.assert_array_equal(found.grad(), [[2, 2, 2], [0, 2, 4]])

@@ -186,6 +186,24 @@ def test_dropout_draws_one_mask_and_leaves_the_random_state(transposed):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_generator_of_ones_own_is_rewound():
+    generator = torch.Generator().manual_seed(1)
+    op = from_torch(lambda x: x * torch.rand(len(x), generator=generator))
+    assert gradoracle.compare(op, [randn(8).float()]).ok
+    assert torch.equal(generator.get_state(), torch.Generator().manual_seed(1).get_state())
+
+
+def test_a_draw_that_has_a_gradient_is_no_constant():
+    op = from_torch(lambda x: torch.distributions.Gamma(x.exp(), 1.0).rsample())
+    with pytest.raises(ValueError, match="_standard_gamma"):
+        gradoracle.compare(op, [randn(8).float()])
+
+
+def test_axes_and_tuples_of_tensors_arrive_as_they_are():
+    op, x = from_torch(lambda x, state, dim: (x * state[0] + state[1]).softmax(dim)), randn(3, 4)
+    assert gradoracle.compare(op, [x, (x.sin(), x.cos()), 0]).shapes == ((3, 4),) * 3
+
+
 def test_outputs_may_be_a_dataclass_or_a_dict():
     @dataclasses.dataclass
     class Output:
