@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gradoracle._core.op import Op, define
     from gradoracle._core.report import Cause, Finding, GradientError, Report, Verdict
     from gradoracle._torch import from_torch
+    from gradoracle._watching import watch
     from gradoracle.adapters.base import Adapter, Unsupported
 
 del TYPE_CHECKING
@@ -43,6 +44,7 @@ __all__ = [
     "gradgradcheck",
     "numerical_gradient",
     "reference",
+    "watch",
 ]
 
 # Names load on first use, so that importing the package costs nothing and loads no framework.
@@ -55,6 +57,7 @@ _HOMES = {
     "_core.op": ("Op", "define"),
     "_core.report": ("Cause", "Finding", "GradientError", "Report", "Verdict"),
     "_torch": ("from_torch",),
+    "_watching": ("watch",),
     "adapters.base": ("Adapter", "Unsupported"),
 }
 

@@ -14,7 +14,7 @@ from gradoracle.cli import main
 NAMES = {
     gradoracle: "Adapter Cause Finding GradientError Op Reference Report Unsupported Verdict "
     "adapter assert_gradients compare define fixtures from_torch gradcheck gradgradcheck "
-    "numerical_gradient reference",
+    "numerical_gradient reference watch",
     gradoracle.fixtures: "Fixture find load verify write",
     gradoracle.testing: "SweepCase sweep sweep_fixtures",
 }
@@ -34,6 +34,7 @@ SIGNATURES = {
     gradoracle.numerical_gradient: "fn, inputs",
     gradoracle.reference: "op, inputs, order=1, params=None, wrt=None, cotangents=None, "
     "device=None",
+    gradoracle.watch: "model, reference=None, only='*', precision=None, progress=None",
     gradoracle.Reference.grad: "self, order=1, wrt=0",
     gradoracle.Adapter.array: "self, data",
     gradoracle.Adapter.data: "self, array",

@@ -6,6 +6,7 @@ This happens before the oracle runs, so its arrays and the autograd graph are ne
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
+from typing import cast
 
 import numpy as np
 
@@ -26,6 +27,7 @@ class Runs:
 
     def __init__(self, case: Case, shapes: Sequence[Shape], candidate: Observer) -> None:
         self.case, self.shapes, self.candidate = case, shapes, candidate
+        """`candidate` is None for `recorded` results."""
         self.runs: list[Run] = []
         self.main: Observed = {}
         self.declined: list[Part] = []
@@ -34,6 +36,13 @@ class Runs:
         """How many floating outputs the candidate has."""
         self._waiting: list[Probe] = []
         self._early: list[Run] = []
+
+    @classmethod
+    def recorded(cls, case: Case, shapes: Sequence[Shape], observed: Observed) -> "Runs":
+        """The results of one call that has already happened, and that cannot be repeated."""
+        runs = cls(case, shapes, cast(Observer, None))
+        runs._keep(observed)
+        return runs
 
     def _run_all(self) -> None:
         case, candidate = self.case, self.candidate

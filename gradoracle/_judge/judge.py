@@ -25,6 +25,7 @@ _ZERO_COTANGENT = Diagnosis(
 _LAYOUT = Diagnosis(Cause.LAYOUT, "right only if the cotangent is contiguous in memory")
 _INPUT_LAYOUT = Diagnosis(Cause.LAYOUT, "right only if the inputs are contiguous in memory")
 _TOGETHER = Diagnosis(Cause.UNKNOWN, "each of these uses passes alone; is there a race?")
+_UNSURE = Diagnosis(Cause.UNKNOWN, "not looked into, since more runs will decide")
 _TIES = Diagnosis(Cause.INVALID_SUBGRADIENT, "the shares of tied elements do not add up")
 _CERTAIN = (Way.DIFFERENTIATED, Way.REPEATED)
 """Uses that are plain calls, so that there is nothing to run apart."""
@@ -63,7 +64,7 @@ class _Judge:
         self.answers, self.relax = answers, relaxed
         self.checks = {p: Check(**p._asdict(), verdict=Verdict.UNSUPPORTED) for p in runs.declined}
         self.findings: dict[Part, Finding] = {}
-        self.notes = [*runs.notes, *usage.dtype_notes(runs.candidate)]
+        self.notes = [*runs.notes, *(usage.dtype_notes(runs.candidate) if runs.candidate else ())]
         self.passed: dict[tuple[Part, bool, int], np.ndarray | None] = {}
         """The results that need no second look, by part, set of targets and identity."""
         if runs.outputs != self.case.outputs:
@@ -209,6 +210,9 @@ class _Judge:
             # The wider bound must still check most elements, or passing it would mean nothing.
             if wider.passes and (np.all(wider.checked) or 2 * wider.count > measured.count):
                 verdict = Verdict.IMPRECISE
+        if not self.candidate:  # Recorded results allow no experiments.
+            unsure = _UNSURE if self.answers.provisional else None
+            return finding(self.case, part, measured, verdict, known=unsure)
         if probe and probe.uses:  # The use that fails alone will be the cause.
             known: Diagnosis | None = _TOGETHER
         else:

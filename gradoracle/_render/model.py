@@ -1,0 +1,128 @@
+"""The modules of a watched model, as a tree of text and as a web page without scripts."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from html import escape
+from importlib import resources
+from string import Template
+
+from gradoracle import __version__
+from gradoracle._core.report import printable
+from gradoracle._watch.results import Result
+
+_ROOT = "(model)"
+
+
+def _headline(results: list[Result], unchecked: dict[str, str]) -> str:
+    counts = Counter(r.outcome for r in results if r.outcome)
+    total = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items()))
+    return f"Modules: {total}" if counts else f"Nothing was checked: {unchecked['']}"
+
+
+def _rows(results: list[Result]) -> Iterator[tuple[int, str, Result]]:
+    """Each module's depth and name in the tree. A branch that holds a failure comes first."""
+    shown = [r for r in results if r.outcome]
+    paths = {r.path for r in results}
+    below: dict[str | None, list[Result]] = {}
+    for result in results:
+        parent = result.path.rpartition(".")[0]
+        below.setdefault(parent if result.path and parent in paths else None, []).append(result)
+
+    def held(result: Result) -> list[Result]:
+        return [r for r in shown if f"{r.path}.".startswith(f"{result.path}.".lstrip("."))]
+
+    def branch(parent: str | None, depth: int) -> Iterator[tuple[int, str, Result]]:
+        members = filter(held, below.get(parent, []))
+        for result in sorted(members, key=lambda r: not any(x.failed for x in held(r))):
+            yield depth, result.path.removeprefix(f"{parent}.") or _ROOT, result
+            yield from branch(result.path, depth + 1)
+
+    return branch(None, 0)
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else "over 100%" if share >= 0.995 else f"{100 * share:.2g}%"
+
+
+def _power(result: Result) -> str:
+    return _percent(result.report.power) if result.report and not result.reason else ""
+
+
+def as_tree(results: list[Result], unchecked: dict[str, str]) -> str:
+    """The failures' reports, then the tree, and then the reasons for what went unchecked."""
+    lines = [_headline(results, unchecked)]
+    for result in results:
+        if result.failed:
+            lines += ["", f"{result.path or _ROOT} is {result.report}"]
+    rows = [(f"{'  ' * depth}{name} ({r.kind})", r) for depth, name, r in _rows(results)]
+    if rows:
+        width = max(len(name) for name, _ in rows)
+        lines += ["", f"{'module':{width}}  {'verdict':9}  power"]
+        lines += [f"{name:{width}}  {r.outcome:9}  {_power(r)}".rstrip() for name, r in rows]
+    lines += [f"{r.path or _ROOT} is unchecked: {r.reason}" for r in results if r.reason]
+    return printable("\n".join(lines))
+
+
+def _text(words: object) -> str:
+    return escape(printable(str(words)))
+
+
+def _chart(results: list[Result]) -> str:
+    """Each module's relative error on a logarithmic axis, in the order of the forward pass."""
+    points = sorted((r for r in results if r.error), key=lambda r: r.position or 0)
+    if not points:
+        return "<p>No gradient has a measurable error.</p>"
+    logs = [math.log10(r.error or 1) for r in points]
+    low, high = math.floor(min(logs)), math.floor(max(logs)) + 1
+    marks = []
+    for power in range(low, high + 1, (high - low) // 10 + 1):
+        y = 190 - 180 * (power - low) / (high - low)
+        marks.append(f'<path class="rule" d="M44 {y:.0f}H800"/>')
+        marks.append(f'<text x="0" y="{y + 4:.0f}">1e{power}</text>')
+    for k, (result, log) in enumerate(zip(points, logs)):
+        x, y = 50 + 744 * (k + 0.5) / len(points), 190 - 180 * (log - low) / (high - low)
+        kind, title = "beyond" if result.failed else "within", _text(result.path or _ROOT)
+        marks.append(
+            f'<circle class="{kind}" cx="{x:.1f}" cy="{y:.1f}" r="{3 + 2 * result.failed}">'
+            f"<title>{title}: {result.error:.2g}</title></circle>"
+        )
+    return f'<svg id="depth" role="img" viewBox="0 0 800 200">{"".join(marks)}</svg>'
+
+
+def _failure(result: Result) -> str:
+    picture, figure = result.picture, ""
+    if picture:
+        cells = "".join(
+            f'<rect x="{x}" y="{y}" width="1" height="1" class="{"beyond" if r > 1 else "within"}" '
+            f'fill-opacity="{min(1, 0.15 + 0.85 * r):.2f}"/>'
+            for y, row in enumerate(picture)
+            for x, r in enumerate(row)
+        )
+        figure = (
+            f'<figure><svg class="errors" role="img" viewBox="0 0 {len(picture[0])} {len(picture)}"'
+            f' preserveAspectRatio="none">{cells}</svg><figcaption>Where the errors of the first '
+            "finding lie. The last axis runs across, and the others run down. A darker block has "
+            "a larger error, and a red one is beyond its bound.</figcaption></figure>"
+        )
+    title, report = _text(result.path or _ROOT), _text(result.report)
+    return f'<section class="failure"><h2>{title}</h2><pre>{report}</pre>{figure}</section>'
+
+
+def as_html(results: list[Result], unchecked: dict[str, str]) -> str:
+    """The page. Every name and message is escaped."""
+    rows = [
+        f'<tr><td style="padding-left:{depth}em">{_text(name)}</td><td>{_text(r.kind)}</td>'
+        f'<td><span class="badge {r.outcome}">{r.outcome}</span></td><td>{_power(r)}</td>'
+        f"<td>{_text(r.reason)}</td></tr>"
+        for depth, name, r in _rows(results)
+    ]
+    folder = resources.files(__package__)
+    return Template(folder.joinpath("model.html").read_text(encoding="utf-8")).substitute(
+        style=folder.joinpath("page.css").read_text(encoding="utf-8"),
+        headline=_text(_headline(results, unchecked)),
+        version=__version__,
+        failures="".join(_failure(r) for r in results if r.failed),
+        chart=_chart(results),
+        rows="".join(rows),
+    )

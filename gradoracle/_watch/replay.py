@@ -1,0 +1,111 @@
+"""Run a recorded call again as a function of tensors, with its children's results filled in."""
+
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from gradoracle._torch.definition import LOCK
+from gradoracle._torch.modules import _State
+from gradoracle._watch.calls import Call, Place, Saved, attributes, generators, mapped, tensors
+from gradoracle._watch.results import Unchecked
+
+
+def plain_name(path: str) -> str:
+    """A path without what `torch.compile` and the checkpoint wrapper add to it."""
+    return re.sub(r"\b(_orig_mod|_checkpoint_wrapped_module)(\.|$)", "", path).rstrip(".")
+
+
+def places(module: Any) -> Iterator[tuple[str, Any, str]]:
+    """The name of each tensor in a module and below it, with the dict and the key that hold it."""
+    for path, owner in module.named_modules(remove_duplicate=False):
+        for table in (owner._parameters, owner._buffers, vars(owner)):
+            for key, x in table.items():
+                if isinstance(x, torch.Tensor):
+                    yield plain_name(f"{path}.{key}".lstrip(".")), table, key
+
+
+class Reads(TorchFunctionMode):
+    """Notes which tensors are computed with, and the 16-bit dtype that results have, if any."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: dict[int, Any] = {}
+        self.half: str | None = None
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") not in ("__get__", "size", "dim"):
+            self.seen.update((id(x), x) for x in tree_leaves((args, kwargs)))
+        if isinstance(result, torch.Tensor) and result.dtype in (torch.float16, torch.bfloat16):
+            self.half = str(result.dtype).removeprefix("torch.")
+        return result
+
+
+def replay(call: Call, module: Any, values: Mapping[Saved, Any]) -> dict[Place, Any]:
+    """Run `module` as `call` ran, and return its `Call.outputs`. The module is left as it was."""
+    outputs: dict[Place, Any] = {}
+    waiting = dict(enumerate(call.children, 1))
+    prefix = f"{call.own.path}.".lstrip(".")
+
+    def load(nest: Any) -> Any:
+        return mapped(lambda _, saved: values[saved], nest)
+
+    def stand_in(path: str, child: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        number = next((k for k, found in waiting.items() if found.path == path), None)
+        if number is None:  # A fused module may skip a child that its reference calls.
+            return forward(*args, **kwargs)
+        found, given = waiting.pop(number), tensors((args, kwargs, attributes(child)))
+        outputs.update({(number, *place): x for place, x in given.items()})
+        _set_random(found.random)
+
+        def result(place: Place, saved: Saved) -> Any:
+            if (source := found.returned.get(place)) not in given:
+                return values[saved]
+            if tensors(found.given)[source] is not saved:  # The child works in place.
+                outputs[number, *source] = given[source].clone()
+                given[source].copy_(values[saved])
+            return given[source]
+
+        return mapped(result, found.result)
+
+    with LOCK, ExitStack() as stack:
+        stack.callback(_set_random, [generator.get_state() for generator in generators()])
+        stack.callback(_State(module).restore)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))  # The real call gave them.
+        for name, table, key in list(places(module)):
+            if name in call.state:
+                table[key] = values[call.state[name]]
+            elif isinstance(table[key], torch.nn.Parameter):
+                raise Unchecked(f"its reference has the parameter {name}, which it lacks")
+        if module.training != call.training:
+            module.train(call.training)
+        paths = {found.path for found in call.children}
+        for name, child in module.named_modules(remove_duplicate=False):
+            if name and (path := prefix + plain_name(name)) in paths:
+                paths.remove(path)
+                vars(child)["forward"] = partial(stand_in, path, child, child.forward)
+        for kind in {"cpu", *call.autocast}:
+            dtype = call.autocast.get(kind)
+            stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache_enabled=False))
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        _set_random(call.random)
+        args, kwargs, _ = load(call.own.given)
+        result = getattr(module, "_orig_mod", module).forward(*args, **kwargs)
+    if waiting:
+        raise Unchecked(f"it calls {waiting.popitem()[1].path}, and its definition does not")
+    return {(0, *place): y for place, y in tensors(result).items()} | outputs
+
+
+def _set_random(states: list[Any]) -> None:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        for generator, state in zip(generators(), states):
+            generator.set_state(state)

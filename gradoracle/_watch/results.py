@@ -1,0 +1,56 @@
+"""What is known of each module once its calls have been judged."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gradoracle._core.report import Report, Verdict, worst
+
+FAILING = (Verdict.IMPRECISE, Verdict.WRONG, Verdict.ERROR)
+
+
+class Unchecked(Exception):
+    """A call cannot be judged, for the reason that this holds."""
+
+
+@dataclass
+class Result:
+    """The outcome for one module, over all its calls."""
+
+    path: str
+    kind: str
+    """The name of the module's class."""
+    report: Report | None = None
+    reason: str = ""
+    """Why some call went unchecked."""
+    position: int | None = None
+    """How many calls ended before its first one did, which is its depth in the model."""
+    error: float | None = None
+    """The largest relative error of a gradient, in the 2-norm."""
+    picture: list[list[float]] = field(default_factory=list)
+    """For the first finding, the largest error / bound in each block of rows and columns."""
+    stored: Any = None
+    """The case and the definition of the call that failed."""
+
+    @property
+    def failed(self) -> bool:
+        return self.report is not None and self.report.verdict in FAILING
+
+    @property
+    def outcome(self) -> str:
+        """A verdict, "unchecked", or "" for a module that computed no gradient of its own."""
+        if self.reason and not self.failed:
+            return "unchecked"
+        return "" if self.report is None else self.report.verdict.value
+
+    def add(self, new: Report) -> None:
+        """Join a call's report with the earlier ones. The first failure describes them all."""
+        old = self.report
+        if old is not None:
+            new = replace(
+                old if self.failed or new.ok else new,
+                verdict=worst([old.verdict, new.verdict]),
+                findings=old.findings + new.findings,
+                checks=old.checks + new.checks,
+                notes=tuple(dict.fromkeys(old.notes + new.notes)),
+            )
+        self.report = new

@@ -1,0 +1,120 @@
+"""Whole models: a deep one, a pretrained one, one with Triton kernels, and two processes."""
+
+import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import gradoracle
+from tests.watch.models import plant, transformer
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+
+
+def watched(model, batch):
+    with gradoracle.watch(model) as run:
+        model(batch).backward()
+    return run
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_twelve_sound_layers_raise_no_alarm(seed):
+    run = watched(*transformer(seed, torch.bfloat16, layers=12))
+    assert run.ok and len(run.reports) == 12 * 9 + 3, str(run)
+
+
+@pytest.mark.parametrize("layer", range(12))
+def test_five_percent_in_any_of_twelve_layers_names_that_module(layer):
+    model, batch = transformer(layer, torch.bfloat16, layers=12)
+    path = f"blocks.{layer}"
+    paths = [name for name, _ in model.get_submodule(path).named_modules(prefix=path)]
+    path = paths[layer % len(paths)]
+    plant(model.get_submodule(path))
+    run = watched(model, batch)
+    assert (run.failures, run.unchecked) == ([path], {}), str(run)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_distilgpt2_on_real_text(dtype):
+    transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    text = " ".join((ROOT / "LICENSE").read_text().split()[:40])
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    with gradoracle.watch(model) as run:
+        model(tokens, labels=tokens).loss.backward()
+    assert run.ok and len(run.reports) == 6 * 9 + 6, str(run)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_llama_with_ligers_kernels(dtype, monkeypatch):
+    from gradoracle.testing import interpret_triton
+
+    pytest.importorskip("triton")
+    interpret_triton()
+    transformers = pytest.importorskip("transformers")
+    liger = pytest.importorskip("liger_kernel.transformers")
+    llama = transformers.models.llama.modeling_llama
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 256}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=2, **sizes, **heads)
+    plain = llama.LlamaForCausalLM(config).to(dtype)
+    model, tokens = copy.deepcopy(plain), torch.randint(256, (2, 16))
+    # Liger replaces names in Llama's Python module, which the reference would then use too.
+    originals = dict(vars(llama))
+    liger.apply_liger_kernel_to_llama(model=model)
+    patched = {name: x for name, x in vars(llama).items() if x is not originals.get(name)}
+    vars(llama).update(originals)
+    assert "apply_rotary_pos_emb" in patched
+
+    def step(**options):
+        with gradoracle.watch(model, **options) as run:
+            with monkeypatch.context() as patch:
+                patch.setattr(llama, "apply_rotary_pos_emb", patched["apply_rotary_pos_emb"])
+                loss = model(tokens, labels=tokens).loss
+            loss.backward()
+        return run
+
+    run = step(reference=plain)
+    assert run.ok, str(run)
+    assert {"", "model.norm", "model.layers.0.mlp", "model.layers.0.self_attn"} <= set(run.reports)
+    assert list(step(only="model.norm").unchecked) == ["model.norm"]
+    plant(model.model.layers[1].mlp)
+    assert step(reference=plain, only="*.mlp").failures == ["model.layers.1.mlp"]
+
+
+RANK = """
+import json, sys, torch, gradoracle
+from tests.watch.models import plant, transformer
+rank = int(sys.argv[1])
+torch.distributed.init_process_group("gloo", "file://" + sys.argv[2], rank=rank, world_size=2)
+model, batch = transformer(rank)
+if rank:
+    plant(model.blocks[0].norm1)
+parallel = torch.nn.parallel.DistributedDataParallel(model)
+parallel(batch).backward()
+plain = [p.grad.clone() for p in model.parameters()]
+model.zero_grad()
+with gradoracle.watch(parallel) as run:
+    parallel(batch).backward()
+same = all(torch.equal(p.grad, g) for p, g in zip(model.parameters(), plain))
+print(json.dumps([run.failures, run.unchecked, len(run.reports), same]))
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_each_rank_judges_its_own_gradients(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    commands = ([sys.executable, "-c", RANK, rank, str(tmp_path / "store")] for rank in "01")
+    ranks = [subprocess.Popen(line, stdout=subprocess.PIPE, cwd=ROOT) for line in commands]
+    try:
+        found = [json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert found == [[[], {}, 12, True], [["blocks.0.norm1"], {}, 12, True]]

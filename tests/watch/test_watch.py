@@ -1,0 +1,208 @@
+"""`watch` on real training steps. A planted fault must be named, and nothing else."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import gradoracle
+from tests.watch.models import Scaled, plant, transformer
+
+
+def watched(model, *batch, **options):
+    with gradoracle.watch(model, **options) as run:
+        y = model(*batch)
+        (y.float() * torch.linspace(0.5, 1.5, y.numel()).reshape(y.shape)).sum().backward()
+    return run
+
+
+def assert_blames(run, *paths):
+    assert (run.failures, run.unchecked) == (list(paths), {}), str(run)
+
+
+class Apply(nn.Module):
+    """A module that calls a function with itself and its arguments."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(0)
+    return torch.randn(2, 16, 32, requires_grad=True)
+
+
+def test_a_sound_model_passes_in_every_module_that_computes():
+    model, batch = transformer(dtype=torch.bfloat16)
+    run = watched(model, batch)
+    assert run.ok, str(run)
+    containers = {"blocks", "blocks.0.mlp"}
+    assert set(run.reports) == {path for path, _ in model.named_modules()} - containers
+
+
+@pytest.mark.parametrize("path", ["blocks.0", "blocks.0.attention", "blocks.0.norm2", "head"])
+def test_a_fault_names_its_module_alone(path):
+    model, batch = transformer(dtype=torch.bfloat16)
+    plant(model.get_submodule(path))
+    run = watched(model, batch)
+    assert_blames(run, path)
+    (found,) = run.reports[path].findings
+    assert (found.name, found.factor) == ("input 0", pytest.approx(1.05, abs=0.01))
+    assert str(run).splitlines()[2].startswith(f"{path} is wrong")
+
+
+def test_the_step_keeps_its_bits_its_statistics_and_its_random_state(x):
+    def shared(self, x):
+        h = self.norm(self.a(x))
+        return self.b(h) * F.dropout(h) + self.b(self.drop(h)) + h
+
+    parts = {"a": nn.Linear(32, 32), "b": nn.Linear(32, 32), "norm": nn.BatchNorm1d(16)}
+    model = Apply(shared, drop=nn.Dropout(), **parts)
+    plain = copy.deepcopy(model)
+
+    def step(model):
+        torch.manual_seed(1)
+        (y := model(x)).square().sum().backward()
+        return [y, torch.rand(3), *model.buffers(), *(p.grad for p in model.parameters())]
+
+    with gradoracle.watch(model) as run:
+        got = step(model)
+    assert all(map(torch.equal, got, step(plain)))
+    assert_blames(run)
+    assert [check.name for check in run.reports["b"].checks].count("weight") == 2
+
+
+def test_hooks_are_removed_after_an_exception(x):
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(5, 5))
+    with pytest.raises(RuntimeError, match="shapes"), gradoracle.watch(model) as run:
+        y = model[0](x)
+        model(x)
+    y.sum().backward()
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    assert not run.ok and "no backward" in str(run)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing(reentrant):
+    model, batch = transformer(dtype=torch.bfloat16, reentrant=reentrant)
+    plant(model.blocks[0].mlp[0])
+    run = watched(model, batch)
+    assert_blames(run, "blocks.0.mlp.0")
+    assert run.reports["blocks.0"].ok and run.reports[""].ok
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_with_gradient_scaling_and_an_optimizer_step(dtype):
+    model, batch = transformer()
+    plant(model.blocks[0].mlp[2], 1.1)
+    scaler, optimizer = torch.amp.GradScaler("cpu", 1024), torch.optim.SGD(model.parameters())
+    with gradoracle.watch(model) as run:
+        with torch.autocast("cpu", dtype):
+            loss = model(batch) + model(batch.flip(1))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+    assert_blames(run, "blocks.0.mlp.2")
+
+
+def test_in_place_activations_and_frozen_layers(x):
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(inplace=True), nn.Linear(32, 32))
+    model[2].requires_grad_(False)
+    assert_blames(run := watched(model, x))
+    assert list(run.reports) == ["0", "1", "2"]
+    plant(model[2])
+    assert_blames(watched(model, x), "2")
+
+
+def test_a_compiled_submodule_is_checked_whole(x):
+    inner = nn.Sequential(nn.Linear(32, 32), Apply(lambda _, x: Scaled.apply(x, 1.05)))
+    model = nn.Sequential(nn.Linear(32, 32), torch.compile(inner, backend="aot_eager"))
+    assert_blames(watched(model, x), "1")
+
+
+class NumPyTanh(torch.autograd.Function):
+    """An opaque kernel, which overwrites its cotangent."""
+
+    @staticmethod
+    def forward(ctx, x, last):
+        ctx.y, ctx.last = np.tanh(x.detach().numpy()), last
+        return torch.from_numpy(ctx.y.copy())
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad.numpy()[...] *= 1 - ctx.y**2
+        grad[..., -4:] *= ctx.last
+        return grad, None
+
+
+def opaque(last):
+    return nn.Sequential(nn.Linear(32, 32), Apply(lambda _, x: NumPyTanh.apply(x, last)))
+
+
+def test_an_opaque_kernel_is_unchecked_without_a_reference(x):
+    run = watched(opaque(0.0), x)
+    assert not run.ok and list(run.reports) == ["0"]
+    assert "reference=" in run.unchecked["1"]
+
+
+def test_a_reference_covers_it_and_a_failure_replays_from_a_fixture(x, tmp_path):
+    reference = nn.Sequential(nn.Linear(32, 32), nn.Tanh())
+    before = reference[0].weight.clone()
+    assert_blames(watched(opaque(1.0), x, reference=reference))
+    assert_blames(run := watched(opaque(0.0), x, reference=reference), "1")
+    assert torch.equal(reference[0].weight, before) and reference[0].weight.grad is None
+    file = run.save("1", tmp_path / "tanh.safetensors")
+    assert gradoracle.fixtures.verify(file, candidate=torch.tanh, framework="torch").ok
+    faulty = gradoracle.fixtures.verify(
+        file, candidate=lambda x: Scaled.apply(x, 1.01).tanh(), framework="torch"
+    )
+    assert faulty.verdict == "wrong"
+    with pytest.raises(ValueError, match="only a failing module"):
+        run.save("0", file)
+
+
+@pytest.mark.parametrize(
+    ("function", "outcome"),
+    [
+        (lambda self, x: self.a(x) * self.a(x).detach(), "wrong"),
+        (lambda self, x: self.a(x) * self.a(x.detach()), "unchecked"),
+        (lambda self, x: self.a(x).square(), "wrong"),
+    ],
+)
+def test_glue_that_departs_from_its_reference_does_not_pass(x, function, outcome):
+    reference = Apply(lambda self, x: self.a(x) * self.a(x), a=nn.Linear(32, 32))
+    run = watched(Apply(function, a=nn.Linear(32, 32)), x, reference=reference)
+    assert "" in (run.failures if outcome == "wrong" else run.unchecked), str(run)
+
+
+def test_a_tensor_that_leaves_by_a_side_door_is_not_blamed(x):
+    kept = []
+    model = Apply(lambda _, x: kept.append(x.sin()) or kept[-1].exp())
+    with gradoracle.watch(model) as run:
+        (model(x).sum() + kept[0].sum()).backward()
+    assert not run.failures and "from elsewhere" in run.unchecked[""]
+
+
+def test_a_backward_pass_for_some_inputs_alone(x):
+    model = nn.Linear(32, 32)
+    with gradoracle.watch(model) as run:
+        torch.autograd.grad(model(x).square().sum(), x)
+    assert run.ok and [check.name for check in run.reports[""].checks] == [None, "input 0"]
+
+
+def test_choosing_modules_and_showing_progress(capsys):
+    model, batch = transformer(dtype=torch.bfloat16)
+    run = watched(model, batch, only=["*.mlp", nn.Embedding], progress=True)
+    assert list(run.reports) == ["embed", *(f"blocks.0.mlp.{k}" for k in range(3))]
+    assert "blocks.0.mlp.1" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="matches no module"):
+        watched(model, batch, only="mlp")
