@@ -1,13 +1,21 @@
 """Check gradients against autodiff references, with bounds derived from rounding error."""
 
 import os as _os
+import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
 
-# JAX would reserve most of a GPU's memory when it starts, and we share the GPU with a framework.
-_os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+def _share_gpu() -> None:
+    """JAX would reserve most of a GPU's memory when it starts, and a framework needs some too."""
+    _os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+# Every pytest run imports this package for its plugin, so there the setting waits for a first use.
+if "_pytest" not in _sys.modules:
+    _share_gpu()
 
 if TYPE_CHECKING:
     from gradoracle import fixtures
@@ -63,6 +71,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name in __all__:
+        _share_gpu()
     if name == "fixtures":
         return _import_module("gradoracle.fixtures")
     for home, names in _HOMES.items():

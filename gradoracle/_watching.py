@@ -8,7 +8,7 @@ from typing import Any
 
 from gradoracle import _oracle
 from gradoracle._core.files import write_atomically
-from gradoracle._core.formats import parse_precision
+from gradoracle._core.precision import parse_precision
 from gradoracle._core.report import Report
 from gradoracle._render import model as render
 from gradoracle._watch.results import Result

@@ -1,4 +1,4 @@
-"""Decorators that turn one pytest function into a test for each dtype, shape and order."""
+"""Helpers for pytest: a test for each dtype, shape and order, and Triton without a GPU."""
 
 import os
 import zlib
@@ -23,7 +23,7 @@ from gradoracle._core.samples import describe, draw_sample
 from gradoracle.adapters.base import Adapter
 from gradoracle.fixtures._plan import samples
 
-__all__ = ["SweepCase", "sweep", "sweep_fixtures"]
+__all__ = ["SweepCase", "interpret_triton", "sweep", "sweep_fixtures"]
 
 _SKIPPABLE = (Verdict.UNSUPPORTED, Verdict.INCONCLUSIVE)
 
@@ -128,6 +128,22 @@ def sweep_fixtures(
     if absent := [name for name in (*names, *chosen) if name not in found]:
         raise FileNotFoundError(f"{folder} holds no fixture for {absent[0]!r} in this selection")
     return pytest.mark.parametrize("case", cases, ids=ids)
+
+
+def interpret_triton() -> None:
+    """Make Triton kernels run on CPU tensors, bfloat16 included, for the rest of this process.
+
+    Triton's own interpreter does arithmetic on the bits of bfloat16, lacks libdevice and cannot
+    autotune, so most real kernels fail in it or return nonsense. Call this once, in conftest.py,
+    before the kernels are imported. Autotuned kernels take their first configuration, and `tl.dot`
+    never uses TF32.
+
+    Raises:
+        RuntimeError: If the installed Triton is not 3.9, whose private names this relies on.
+    """
+    from gradoracle._triton import interpret
+
+    interpret()
 
 
 def _as_list(given: Any) -> list[Any]:

@@ -16,7 +16,7 @@ NAMES = {
     "adapter assert_gradients compare define fixtures from_torch gradcheck gradgradcheck "
     "numerical_gradient reference watch",
     gradoracle.fixtures: "Fixture find load verify write",
-    gradoracle.testing: "SweepCase sweep sweep_fixtures",
+    gradoracle.testing: "SweepCase interpret_triton sweep sweep_fixtures",
 }
 CHECK = (
     "order=1, mode='reverse', params=None, wrt=None, cotangents=None, precision=None, "
@@ -44,15 +44,17 @@ SIGNATURES = {
     gradoracle.fixtures.load: "path",
     gradoracle.fixtures.verify: "path, candidate=None, framework=None, device=None",
     gradoracle.fixtures.write: f"path, op, inputs, {CHECK}",
+    gradoracle.testing.interpret_triton: "",
     gradoracle.testing.sweep: "op, dtypes='float32', shapes=None, orders=1, params=None",
     gradoracle.testing.sweep_fixtures: "folder, ops=None, dtypes=None",
 }
 COMMANDS = {
     "ops": "--json",
-    "check": "framework --ops --opinfo --samples --dtypes --order --mode --strict --seed --seeds "
+    "check": "framework --ops --opinfo --samples --dtypes --order --mode --strict --precision "
+    "--seed --seeds "
     "--python --device --known --write-known --json --junit --html --jobs --scheduler "
     "--timeout --no-cache",
-    "fixtures write": "folder --ops --dtypes --order --seed --check",
+    "fixtures write": "folder --ops --dtypes --order --precision --seed --check",
     "fixtures verify": "folder framework --python --device",
     "bench": "--ops --order --sizes --frameworks --device --timeout --json --plot",
 }

@@ -22,8 +22,9 @@ from gradoracle._api.inputs import as_list, read_array
 from gradoracle._catalogue import is_listed
 from gradoracle._core.arrays import snapshot
 from gradoracle._core.case import Arrays, Case
-from gradoracle._core.formats import is_floating, parse_precision
+from gradoracle._core.formats import is_floating
 from gradoracle._core.op import Op, Point, Specialized, Untraceable
+from gradoracle._core.precision import parse_precision
 from gradoracle.adapters.base import Adapter
 
 
@@ -65,7 +66,7 @@ def prepare(
         raise ValueError(f"mode must be 'reverse', 'forward' or 'both', not {mode!r}")
     if mode == "forward" and cotangents is not None:
         raise ValueError("cotangents apply to reverse mode; forward mode draws its tangents")
-    precision = None if precision is None else parse_precision(precision).name
+    precision = parse_precision(precision).name
     seed, given, params = 0 if ones else read_seed(seed), as_list(inputs), read_params(params)
     check_signature(op, given, params)
     read = [

@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from gradoracle._api import narrower
 from gradoracle._candidate.frameworks import choose
 from gradoracle._candidate.observe import Observer
-from gradoracle._candidate.runs import run_candidate
+from gradoracle._candidate.runs import Runs, run_candidate
 from gradoracle._core.answers import Oracle
 from gradoracle._core.case import Case
 from gradoracle._core.report import Report
@@ -15,6 +16,7 @@ from gradoracle._judge.integers import Integers, with_integers
 from gradoracle._judge.models import verdict
 from gradoracle._judge.reproduce import reproducer
 from gradoracle.adapters import canonical_forms
+from gradoracle.adapters._load import adapter_source
 from gradoracle.adapters.base import Adapter
 
 
@@ -51,14 +53,14 @@ def try_candidate(
         kernel = canonical_forms.WRAPPERS.get(case.op, lambda kernel: kernel)(candidate)
     observer = partial(Observer, adapter, candidate=kernel, devices=devices)
 
-    def check(case: Case) -> Report:
+    def check(case: Case, oracle: Oracle = oracle) -> tuple[Report, Runs]:
         runs = run_candidate(case, oracle.shapes, observer(case))
         report = verdict(runs, oracle, adapter.name)
         if runs.main and candidate is not None and (case.integers or runs.candidate.integers):
-            return with_integers(report, case, runs.candidate.integers, integers)
-        return report
+            report = with_integers(report, case, runs.candidate.integers, integers)
+        return report, runs
 
-    report = check(case)
+    report = narrower.checked(case, oracle, check)
     notes = adapter.notes()
     if candidate is None and case.op in adapter.compositions:
         composed = "this checked gradoracle's own composition of its other operators"
@@ -67,11 +69,15 @@ def try_candidate(
         report = replace(report, notes=(*report.notes, *notes))
     if not report.findings:
         return report
-    arguments = {"framework": repr(adapter if adapter.python else adapter.name)}
+    device = adapter.device or next((d for d in devices if d not in (None, "cpu", "cpu:0")), None)
+    framework = repr(adapter) if adapter.python else adapter_source(adapter.name, None, device)
+    arguments = {"framework": framework}
     if candidate is not None:
         arguments["candidate"] = source_name(candidate, "my_kernel")
     first = min(report.findings, key=lambda found: found.verdict is not report.verdict)
-    code = reproducer(case, first, source or repr(case.op), arguments, observer, check)
+    code = reproducer(
+        case, first, source or repr(case.op), arguments, observer, lambda c: check(c)[0]
+    )
     return replace(report, reproducer=code)
 
 

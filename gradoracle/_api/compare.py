@@ -52,12 +52,15 @@ def compare(
         wrt: Positions of the inputs to differentiate. Default: every floating one.
         cotangents: PyTorch's `grad_outputs`, one entry per order. The first is shaped like the
             outputs, later ones like the `wrt` inputs. Missing or None entries come from `seed`.
-        precision: The arithmetic inside the kernel, such as "float32" or "tf32".
-            Default: the arrays' dtypes, summing in float32 or better.
+        precision: The arithmetic inside the kernel, such as "float32" or "tf32". Or a mapping with
+            any of "compute", "matmul" and "accumulate", such as {"matmul": "tf32"}.
+            Default: the arrays' dtypes, summing in float32 or better, or what the framework's
+            own settings ask for (TF32 flags, autocast).
         strict: Also demand relative accuracy in saturated tails, and 0 for a zero cotangent at
             a singular point.
         seed: Default: the environment's GRADORACLE_SEED, else 0.
-        device: Where the oracle and the framework run. Default: where the inputs are.
+        device: Where the framework runs, and the oracle too if JAX can. Default: where the
+            inputs are.
         in_place: Whether a kernel may overwrite its inputs, cotangents or saved tensors without
             telling its framework. If so the report notes it, and if not it is `wrong`.
     """
@@ -106,7 +109,7 @@ def _check(
         sides = (own, function), (adapter, candidate)
         oracle = opaque.oracle(case, *sides, devices, specialized.weights)
     else:
-        device = _oracle.devices.choose_device(device, (adapter.device, *devices))
+        device = _oracle.devices.choose_device(device, devices, adapter.device)
         oracle = _oracle.answer.oracle(definition, case, device)
     source = None if is_listed(op) else source_name(op.function, "my_definition")
     source = f"gradoracle.from_torch({source})" if specialized.framework == "torch" else source

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradoracle._candidate.frameworks import adapter, owner
 from gradoracle._core.arrays import from_data
-from gradoracle._core.formats import COMPLEX_DTYPES, REAL_DTYPES, is_floating
+from gradoracle._core.formats import COMPLEX_DTYPES, FLOAT8_DTYPES, REAL_DTYPES, is_floating
 from gradoracle.adapters.base import Adapter
 
 
@@ -41,7 +41,7 @@ def read_array(
                 "dense one, and convert it inside the candidate"
             )
         data = reader.raw(given)
-        if data.floating and data.dtype not in REAL_DTYPES + COMPLEX_DTYPES:
+        if data.floating and data.dtype not in REAL_DTYPES + COMPLEX_DTYPES + FLOAT8_DTYPES:
             raise TypeError(_unusable(what, data.dtype))
         return from_data(data), data.device
     try:
@@ -74,5 +74,6 @@ def _special_layout(array: Any) -> str | None:
 def _unusable(what: str, dtype: object) -> str:
     return (
         f"{what} is {dtype}; inputs must be bfloat16, float16, float32, float64, complex64, "
-        "complex128, integer or boolean arrays or numbers, and other arguments go in params="
+        "complex128, float8_e4m3fn, float8_e5m2, integer or boolean arrays or numbers, and "
+        " other arguments go in params="
     )

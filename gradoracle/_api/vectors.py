@@ -11,7 +11,7 @@ from gradoracle._api.inputs import read_array
 from gradoracle._core.arrays import snapshot
 from gradoracle._core.blocks import BLOCK, places
 from gradoracle._core.case import Arrays
-from gradoracle._core.formats import is_floating
+from gradoracle._core.formats import format_of, is_floating
 
 Slot = tuple[tuple[int, ...], bool]
 """The shape of one vector, and whether it is complex."""
@@ -38,7 +38,7 @@ def _reals(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
 def _rounded(array: np.ndarray, complex: bool, dtypes: Sequence[np.dtype]) -> np.ndarray:
     """Round an array to values that every one of the inputs' dtypes holds exactly."""
     reals = {np.zeros(0, dtype).real.dtype for dtype in dtypes}
-    ordered = sorted(reals, key=lambda dtype: (-dtype.itemsize, dtype.name == "bfloat16"))
+    ordered = sorted(reals, key=lambda dtype: (-dtype.itemsize, format_of(dtype).unit))
 
     def narrow(part: np.ndarray) -> np.ndarray:
         for dtype in ordered:

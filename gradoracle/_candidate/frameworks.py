@@ -5,6 +5,7 @@ import os
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from gradoracle.adapters._load import device_name
 from gradoracle.adapters.base import Adapter, make_adapter
 
 
@@ -47,6 +48,7 @@ def adapter(
     """
     if not isinstance(name, str):
         raise TypeError(f"framework must be a name or an Adapter, not {name!r}")
+    device = device_name(device)
     key = _ALIASES.get(name.lower(), name.lower())
     framework = FRAMEWORKS.get(key)
     target = f"gradoracle.adapters.{key}:{framework.adapter}" if framework else _registered(name)
@@ -101,10 +103,24 @@ def _owner(kind: type) -> str | None:
 def choose(framework: Any, inputs: list[Any], device: str | None) -> Adapter:
     """Return the adapter that was asked for, or else that of the inputs' framework, or JAX's."""
     if isinstance(framework, Adapter):
-        return framework
+        return _moved(framework, device_name(device))
     if framework is None:
         owners = sorted({name for name in map(owner, inputs) if name})
         if len(owners) > 1:
             raise ValueError(f"the inputs mix arrays of {' and '.join(owners)}; pass framework=")
         framework = owners[0] if owners else "jax"
     return adapter(framework, device=device)
+
+
+def _moved(given: Adapter, device: str | None) -> Adapter:
+    """Put an adapter on a device. One that has a device, or runs only on the CPU, stays."""
+    kind = type(given)
+    if device is None or given.device or kind.__init__ is Adapter.__init__:
+        return given
+    if given.python and device != "cpu":
+        return adapter(given.name, python=given.python, device=device)
+    if kind.__module__.startswith("gradoracle.adapters."):
+        return kind(device)
+    if device == "cpu":
+        return given
+    raise ValueError(f"device={device!r} cannot move {given!r}; make the adapter for that device")

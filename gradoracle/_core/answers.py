@@ -13,6 +13,7 @@ import numpy as np
 from gradoracle._core.arrays import Index
 from gradoracle._core.blocks import sample
 from gradoracle._core.case import Part
+from gradoracle._core.precision import Precision
 
 # The limits allow a correct kernel one false alarm in a million checks. They assume normal errors
 # whose standard deviation is at most σ. The calibration suite finds about half of that.
@@ -140,6 +141,9 @@ class Oracle(NamedTuple):
     """The shapes of the operator's floating-point outputs."""
     ask: Callable[[Model, bool], Answers | None]
     """Gives None for a model that does not apply. The flag rules out provisional answers."""
+    under: "Callable[[Precision], Oracle | None] | None" = None
+    """Gives the oracle for another `precision`, or None if that could change no bound. Stored
+    answers lack it."""
 
     @classmethod
     def stored(cls, answers: Mapping[Model, Answers]) -> "Oracle":

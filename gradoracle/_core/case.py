@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradoracle._core.formats import Format, coarsest, format_of, is_floating
+from gradoracle._core.precision import Precision, parse_precision
 
 Arrays = tuple[np.ndarray, ...]
 
@@ -65,6 +66,7 @@ class Case:
     conjugate: bool = False
     """Whether complex gradients follow PyTorch's convention, the conjugate of JAX's."""
     precision: str | None = None
+    """The caller's `precision`, as its `Precision.name`."""
     strict: bool = False
     seed: int = 0
     in_place: bool = True
@@ -75,6 +77,11 @@ class Case:
     """Whether the definition casts to float16 or float8, which limits its gradients' range."""
     aliases: tuple[tuple[int, ...], ...] = ()
     """Groups of positions at which the caller passed one and the same array."""
+
+    @cached_property
+    def claimed(self) -> Precision:
+        """The formats that `precision` names."""
+        return parse_precision(self.precision)
 
     def parts(self) -> list[Part]:
         """List every array that is compared, lowest order first."""
@@ -98,9 +105,9 @@ class Case:
 
     def format_of_array(self, array: np.ndarray) -> Format:
         """Return an input's format in a kernel. Frameworks cast a 0-d one to the arrays' dtype."""
-        scalar = array.ndim == 0 and not self.precision
+        scalar = array.ndim == 0 and not self.claimed.compute
         if scalar and any(x.ndim and is_floating(x.dtype) for x in self.inputs):
-            return self._coarsest
+            return self._coarsest.computed
         return format_of(array.dtype)
 
     @cached_property

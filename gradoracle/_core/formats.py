@@ -24,6 +24,11 @@ class Format:
         """Whether this is bfloat16 or float16."""
         return self.name in ("bfloat16", "float16")
 
+    @property
+    def computed(self) -> "Format":
+        """The format in which kernels compute on such arrays. float8 is only for storage."""
+        return BFLOAT16 if self.unit > BFLOAT16.unit else self
+
 
 BFLOAT16 = Format("bfloat16", 2.0**-8, 2.0**-126, float(ml_dtypes.finfo(ml_dtypes.bfloat16).max))
 FLOAT16 = Format("float16", 2.0**-11, 2.0**-24, 65504.0)
@@ -33,6 +38,7 @@ TF32 = Format("tf32", 2.0**-11, FLOAT32.floor, FLOAT32.largest)
 
 REAL_DTYPES = ("bfloat16", "float16", "float32", "float64")
 COMPLEX_DTYPES = ("complex64", "complex128")
+FLOAT8_DTYPES = ("float8_e4m3fn", "float8_e5m2")
 
 _FORMATS = {
     np.dtype(ml_dtypes.bfloat16): BFLOAT16,
@@ -50,6 +56,7 @@ _NARROW = {
     if name.startswith(("float4_", "float6_", "float8_")) and (info := ml_dtypes.finfo(kind))
 }
 """The formats of 8 bits and fewer, to which a definition may cast."""
+_FORMATS |= {np.dtype(name): _NARROW[np.dtype(name)] for name in FLOAT8_DTYPES}
 _SPELLINGS = {
     "bf16": "bfloat16",
     **dict.fromkeys(("f16", "fp16", "half"), "float16"),
@@ -57,11 +64,14 @@ _SPELLINGS = {
     **dict.fromkeys(("f64", "fp64", "double"), "float64"),
     **dict.fromkeys(("c64", "cfloat"), "complex64"),
     **dict.fromkeys(("c128", "cdouble"), "complex128"),
+    **dict.fromkeys(("e4m3", "e4m3fn"), "float8_e4m3fn"),
+    "e5m2": "float8_e5m2",
     "tensorfloat32": "tf32",
 }
 
 
-def _canonical_name(dtype: Any) -> str:
+def canonical_name(dtype: Any) -> str:
+    """Return the name of a format that is given in any common spelling."""
     if dtype is float:
         return "float64"
     text = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
@@ -71,22 +81,11 @@ def _canonical_name(dtype: Any) -> str:
 
 def parse_dtype(dtype: Any) -> np.dtype:
     """Read a dtype in any common spelling: "fp16", "half", `torch.float16`, `np.float16`."""
-    name = _canonical_name(dtype)
+    name = canonical_name(dtype)
     if name not in REAL_DTYPES + COMPLEX_DTYPES:
         choices = ", ".join(REAL_DTYPES + COMPLEX_DTYPES)
         raise ValueError(f"unknown dtype {dtype!r}; choose from {choices}")
     return np.dtype(name)
-
-
-def parse_precision(precision: Any) -> Format:
-    """Read the `precision` argument: a real dtype or "tf32"."""
-    name = _canonical_name(precision)
-    if name == TF32.name:
-        return TF32
-    if name not in REAL_DTYPES:
-        choices = ", ".join((*REAL_DTYPES, TF32.name))
-        raise ValueError(f"unknown precision {precision!r}; choose from {choices}")
-    return format_of(np.dtype(name))
 
 
 def is_floating(dtype: np.dtype) -> bool:
@@ -95,7 +94,7 @@ def is_floating(dtype: np.dtype) -> bool:
 
 
 def has_format(dtype: np.dtype) -> bool:
-    """Whether this is a floating-point dtype of any width, float8 included."""
+    """Whether this is a floating-point dtype of any width, even one that no input may have."""
     return dtype in _FORMATS or dtype in _NARROW
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from gradoracle._graph import jax_compat
+from gradoracle.adapters.jax import find_device, host
 
 _OFF = """
     check_static_indices check_tracer_leaks debug_infs debug_key_reuse debug_nans disable_jit
@@ -14,7 +15,6 @@ _SETTINGS = {
     **dict.fromkeys(_OFF.split(), False),
     **{f"error_checking_behavior_{kind}": "ignore" for kind in ("divide", "nan", "oob")},
     **dict.fromkeys(("allow_f16_reductions", "use_direct_linearize"), True),
-    "default_device": "cpu",
     "default_matmul_precision": None,
     "legacy_prng_key": "allow",
     "numpy_dtype_promotion": "standard",
@@ -33,7 +33,8 @@ def own_settings(*, x64: bool = True) -> Iterator[None]:
     A new thread does not inherit the settings. Never run a candidate under them.
     """
     with ExitStack() as stack:
-        for name, value in (*_SETTINGS.items(), ("enable_x64", x64)):
+        device = "cpu" if host() == "cpu" else find_device("cpu")
+        for name, value in (*_SETTINGS.items(), ("enable_x64", x64), ("default_device", device)):
             if (setting := jax_compat.setting(name)) is not None and setting.value != value:
                 stack.enter_context(setting(value))
         yield

@@ -11,6 +11,7 @@ from gradoracle._candidate.runs import Runs
 from gradoracle._candidate.uses import Use, Way
 from gradoracle._core.answers import Answers, Expected, Target
 from gradoracle._core.case import Part
+from gradoracle._core.formats import FLOAT16
 from gradoracle._core.report import Cause, Check, Finding, Report, Verdict, worst
 from gradoracle._judge import coverage, usage
 from gradoracle._judge.diagnose import Diagnosis, finding, shape_finding
@@ -54,6 +55,18 @@ def judge(
         checks=tuple(checks),
         notes=tuple(dict.fromkeys([*state.notes, *notes])),
     )
+
+
+def _without_room_for_bfloat16(target: Target, got: np.ndarray) -> Target:
+    """Halve σ where a float16 result with only bfloat16's digits should have few roundings.
+
+    A cast through bfloat16 costs at most 8 roundings of float16, which the usual limit of 8σ would
+    hide. Nine roundings or fewer cannot add up to 4σ, and cancellation cannot explain the digits.
+    """
+    if got.dtype != np.float16 or np.bitwise_or.reduce(got.view(np.uint16), None) & 7:
+        return target
+    few = target.sigma <= 3 * FLOAT16.unit * abs(target.value)
+    return replace(target, sigma=np.where(few, target.sigma / 2, target.sigma))
 
 
 class _Judge:
@@ -176,6 +189,8 @@ class _Judge:
 
     def measure(self, part: Part, got: np.ndarray | None, target: Target) -> Measurement:
         got = np.zeros(target.value.shape) if got is None else got
+        if self.case.format_of(part) is FLOAT16 and not self.case.precision:
+            target = _without_room_for_bfloat16(target, got)
         inputs = self.case.inputs if self.case.elementwise else ()
         return Measurement(target, got, self.case.format_of(part).largest, inputs)
 

@@ -33,3 +33,7 @@ SCALE_POWER_MARGIN = (
 # step has about 0.42, and PyTorch's operators, which fuse a few steps each, have over half of that.
 FUSED_EVIDENCE = 0.12
 STRETCHES = 64  # The RMS test also runs on the best elements of this many stretches of a block.
+
+# A failure is tried again in a narrower format only if its relative error is within this factor of
+# one rounding (or the second, for a running sum), and below the third. They only save time.
+MOST_ROUNDINGS, MOST_SUMMED_ROUNDINGS, MAX_ROUNDING_ERROR = 256, 1024, 0.25

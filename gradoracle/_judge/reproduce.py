@@ -11,7 +11,7 @@ from gradoracle._candidate.observe import Observer
 from gradoracle._candidate.probes import ZERO
 from gradoracle._core.arrays import strides_of, to_data
 from gradoracle._core.case import Arrays, Case, Part
-from gradoracle._core.formats import widen
+from gradoracle._core.formats import FLOAT8_DTYPES, widen
 from gradoracle._core.report import Cause, Finding, Report
 from gradoracle.adapters.base import storage
 
@@ -28,11 +28,12 @@ def _literal(array: np.ndarray) -> str:
         return f"{_literal(array.T)}.T"
     if strides := strides_of(array):
         steps = tuple(stride * array.itemsize for stride in strides)
-        buffer = _literal(storage(to_data(array, bits=True)))
+        buffer = _literal(storage(to_data(array, bits=True)).astype(array.dtype))
         return f"np.lib.stride_tricks.as_strided({buffer}, {array.shape}, {steps})"
     items = re.sub(r"(inf|nan)j", r"\1*1j", repr(widen(array).tolist()))
     items = items.replace("inf", "np.inf").replace("nan", "np.nan")
-    dtype = "ml_dtypes.bfloat16" if array.dtype.name == "bfloat16" else repr(array.dtype.name)
+    name = array.dtype.name
+    dtype = f"ml_dtypes.{name}" if name in ("bfloat16", *FLOAT8_DTYPES) else repr(name)
     return f"np.array({items}, {dtype})"
 
 
@@ -98,7 +99,7 @@ def reproducer(
         "mode": "both" if mixed else finding.mode if finding.mode == "forward" else None,
         "params": dict(case.params) or None,
         "wrt": list(case.wrt) if case.wrt != defaults else None,
-        "precision": case.precision,
+        "precision": case.claimed.argument,
         "strict": case.strict or None,
         "in_place": None if case.in_place else False,
         "seed": case.seed,

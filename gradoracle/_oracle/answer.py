@@ -18,6 +18,7 @@ from gradoracle._core.answers import (
 )
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT32, FLOAT64, TF32, finest, widen
+from gradoracle._core.precision import Precision
 from gradoracle._derivatives.definition import Definition, Derivatives
 from gradoracle._graph.settings import own_settings
 from gradoracle._oracle import effort, passes, targets
@@ -25,6 +26,7 @@ from gradoracle._oracle.blocks import Joined, map_blocks
 from gradoracle._oracle.constants import MAX_ABSOLUTE_ERROR, MAX_RELATIVE_ERROR
 from gradoracle._oracle.problem import Care, Problem
 from gradoracle._oracle.subgradients import sampling
+from gradoracle._rounding.sums import PRODUCTS, SUMS
 
 _NEXT_LOWER = {FLOAT64: replace(FLOAT32, floor=FLOAT64.floor), FLOAT32: TF32}
 """The next lower precision of each format. The range stays the same."""
@@ -84,7 +86,19 @@ def oracle(definition: Definition, case: Case, device: str = "cpu") -> Oracle:
     """Return an `Oracle` that answers on demand. Raise now if the definition has no derivative."""
     problem = Problem.of(definition.derivatives(case), case, device)
     shapes = [(case.inputs[0] if case.elementwise else y).shape for y in definition.outputs]
-    return Oracle(shapes, partial(_ask, problem, shapes))
+    return _oracle_of(problem, shapes)
+
+
+def _oracle_of(problem: Problem, shapes: list[tuple[int, ...]]) -> Oracle:
+    def under(precision: Precision) -> Oracle | None:
+        names, before = problem.derivatives.program.names(), problem.case.claimed
+        matters = (names, names & PRODUCTS, names & SUMS)
+        if not any(steps and new is not old for steps, new, old in zip(matters, precision, before)):
+            return None
+        case = replace(problem.case, precision=precision.name)
+        return _oracle_of(Problem.of(problem.derivatives, case, problem.device), shapes)
+
+    return Oracle(shapes, partial(_ask, problem, shapes), under)
 
 
 def _ask(

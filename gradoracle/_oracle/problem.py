@@ -7,7 +7,7 @@ import numpy as np
 
 from gradoracle._core.arrays import Index
 from gradoracle._core.case import Case, Part
-from gradoracle._core.formats import FLOAT16, Format, format_of, is_floating, parse_precision
+from gradoracle._core.formats import FLOAT16, Format, format_of, is_floating
 from gradoracle._derivatives.definition import Derivatives
 from gradoracle._rounding import Arithmetic
 from gradoracle._rounding.boundary import Source
@@ -26,7 +26,7 @@ class Care(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """A case with the program of its derivatives. `claimed` is the caller's `precision`."""
+    """A case with the program of its derivatives. `claimed` is the format of every step."""
 
     derivatives: Derivatives
     case: Case
@@ -39,8 +39,7 @@ class Problem:
     @classmethod
     def of(cls, derivatives: Derivatives, case: Case, device: str = "cpu") -> "Problem":
         """Make the problem for a case, in the precision that the case names."""
-        claimed = parse_precision(case.precision) if case.precision else None
-        return cls(derivatives, case, claimed, device)
+        return cls(derivatives, case, case.claimed.compute, device)
 
     @property
     def is_sampled(self) -> bool:
@@ -58,8 +57,9 @@ class Problem:
 
     def arithmetic(self, part: Part) -> Arithmetic:
         """Return the arithmetic in which a kernel is assumed to compute a part."""
-        format = self.case.format_of(part)
-        return Arithmetic(format, self.claimed, self.case.strict, self.fused and format.is_half)
+        format, (_, matmul, accumulate) = self.case.format_of(part), self.case.claimed
+        fused = self.fused and format.is_half
+        return Arithmetic(format, self.claimed, self.case.strict, fused, matmul, accumulate)
 
     def arrays(self) -> list[np.ndarray]:
         """The program's arguments, in their own dtypes."""

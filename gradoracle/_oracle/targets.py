@@ -58,10 +58,11 @@ def _negligible(problem: Problem, part: Part) -> float:
     """Return the bound below which an element counts as checked, even if its reference is 0."""
     arithmetic = problem.arithmetic(part)
     format = coarsest([arithmetic.target, arithmetic.claimed or arithmetic.target])
-    relative = constants.NEGLIGIBLE_ROUNDINGS * format.unit
+    unit = coarsest(filter(None, [format, arithmetic.matmul, arithmetic.accumulate])).computed.unit
+    relative = constants.NEGLIGIBLE_ROUNDINGS * unit
     grown = relative * constants.GROWTH_PER_ORDER ** max(part.order, 1)
     relative = max(relative, min(grown, constants.MAX_NEGLIGIBLE))
-    underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.floor
+    underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.computed.floor
     return relative * scale(problem, part) + underflow
 
 

@@ -64,6 +64,9 @@ class Remote(Adapter):
     def notes(self) -> list[str]:
         return self._call("notes")
 
+    def narrowings(self, job: Job) -> list[tuple[str, str]]:
+        return self._call("narrowings", self._fields(job), os.getcwd())
+
     def _start(self) -> None:
         try:
             vars(self).update(self._worker.call(f"{_WORKER}:attributes", *self._which))

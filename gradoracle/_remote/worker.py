@@ -66,6 +66,10 @@ def notes(*which: Any) -> Any:
     return _adapter(*which).notes()
 
 
+def narrowings(fields: Any, directory: str, *which: Any) -> Any:
+    return _adapter(*which).narrowings(_job(fields, directory))
+
+
 def _describe(error: BaseException) -> Any:
     return {
         "types": [f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__],

@@ -14,6 +14,14 @@ LIBRARY: dict[str, tuple[float, float]] = {
 }
 """A function's own σ in roundings, and the size below which that is absolute. Set by judgement."""
 
+# The largest errors of a GPU's fast float32 functions, from the table of single-precision intrinsic
+# functions in NVIDIA's CUDA C++ Programming Guide. One ulp is at most two roundings.
+FAST_EXP_ULPS = 1.173  # __expf errs by 2 + floor(abs(1.173 x)) ulps. LIBRARY covers the 2.
+FAST_LOG2_ULPS, FAST_LOG2_ERROR = 2, 2**-22  # __powf is exp2f(y * __log2f(x)).
+FAST_ABSOLUTE = {"log": 2**-21.41, "sin": 2**-21.41, "cos": 2**-21.19}
+FAST_TANH_ERROR = 2**-11  # Relative. That is a 16-bit result, so only 16-bit kernels may have it.
+VENDOR_SIGMAS = 4  # A vendor's largest error counts as this many σ: half of an element's limit.
+
 BRANCH_SIGMAS = 3.0  # How far rounding can move a branch's operand. Fitted.
 MAX_COUNTED_TIE = 8  # A sort counts ties up to this size, which exceeds any that a survey samples.
 XLA_ROUNDINGS = 32  # The reference's own σ on a device. XLA's log1p measured 120 off near −0.4.

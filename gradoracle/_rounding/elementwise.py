@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradoracle._core.formats import FLOAT64, coarsest, format_of, has_format
+from gradoracle._core.formats import FLOAT32, FLOAT64, coarsest, format_of, has_format
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding import constants
 from gradoracle._rounding.branches import jump
@@ -136,7 +136,34 @@ def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
         inside = math.hypot(inside, constants.XLA_ROUNDINGS * FLOAT64.unit)
     if absolute and ctx.track_error:
         errors.append(inside * absolute)
+    if ctx.track_error and ctx.accumulator is FLOAT32 and y.dtype.kind != "c":
+        errors.append(scaled(1 / constants.VENDOR_SIGMAS, _fast_error(ctx, y, *values)))
     return ctx.rounded(y, *errors, unit=math.hypot(_unit(ctx, y), inside))
+
+
+def _fast_error(ctx: StepContext, y: Array, x: Array, *others: Array) -> Array | None:
+    """Return the largest error that a GPU's fast version of a function adds, if it has one."""
+    xp, name, ulp = ctx.xp, ctx.step.name, 2 * FLOAT32.unit
+    if name == "atom":
+        name = getattr(ctx.step.params["atom"].host, "__name__", "")
+    if name in ("exp", "logistic", "pow"):
+        # The exponent is rounded before exp2 is taken, so the error grows with the exponent.
+        if name == "pow":
+            relative = (constants.FAST_LOG2_ULPS + 0.5) * ulp * abs(xp.log(abs(y)))
+            relative = relative + constants.FAST_LOG2_ERROR * math.log(2) * magnitude(others[0])
+        else:
+            relative = (
+                constants.FAST_EXP_ULPS * ulp * magnitude(x) * (1 if name == "exp" else 1 - y)
+            )
+        error = relative * abs(y)
+        return xp.where(xp.isfinite(error), error, 0.0)
+    if ctx.strict:
+        return None
+    if name == "tanh" and ctx.interpreter.arithmetic.target.is_half:
+        return constants.FAST_TANH_ERROR * magnitude(y)
+    if name in constants.FAST_ABSOLUTE:
+        return xp.where(y == 0, 0.0, constants.FAST_ABSOLUTE[name]).astype(y.dtype)
+    return None
 
 
 @rule("neg", "conj", "real", "imag", elementwise=True)

@@ -55,6 +55,10 @@ class Arithmetic:
     strict: bool = False
     fused: bool = False
     """Whether a 16-bit kernel works in float32, and rounds only its results and what it sums."""
+    matmul: Format | None = None
+    """The format of the operands of matrix products and convolutions, if the caller named one."""
+    accumulate: Format | None = None
+    """The format of running sums, if the caller named one."""
 
     def working(self, formats: Sequence[Format | None]) -> Format:
         """The format of a step whose operands have these formats."""
@@ -64,8 +68,8 @@ class Arithmetic:
             return FLOAT32
         known = [format for format in formats if format and format is not self.target]
         if not known or any(format is self.target for format in formats):
-            return self.target
-        return coarsest([self.target, finest(known)])
+            return self.target.computed
+        return coarsest([self.target, finest(known)]).computed
 
 
 @dataclass
@@ -253,8 +257,13 @@ class StepContext:
 
     @property
     def accumulator(self) -> Format:
-        """The format of running sums and of the arithmetic inside library functions."""
+        """The format of the arithmetic inside library functions, and by default of sums."""
         return finest([self.format, FLOAT32])
+
+    @property
+    def sum_format(self) -> Format:
+        """The format of the running sum of a reduction, a scatter or a product."""
+        return self.interpreter.arithmetic.accumulate or self.accumulator
 
     def apply_all(self, *values: Array) -> list[Array]:
         """Evaluate the step on plain arrays, in float64 whatever dtype it was traced in."""

@@ -27,10 +27,10 @@ from gradoracle._rounding.interpreter import (
     ErrorInterpreter,
     StepContext,
 )
+from gradoracle._rounding.sums import PRODUCTS
 from gradoracle._rounding.tracked import Error, Tracked, is_inexact, magnitude, quadrature
 
 _ADDITIONS = ("add", "add_any", "sub")
-_PRODUCTS = ("conv_general_dilated", "dot_general")
 _REORDERINGS = ("copy", "neg", "reshape", "rev", "squeeze", "stop_gradient", "transpose")
 """Steps that neither copy nor combine elements, so that an error need not be drawn for them."""
 _SEEDS = np.random.default_rng(0).integers(2**32, size=constants.MAX_RUNS, dtype=np.uint32) | 1
@@ -186,7 +186,7 @@ class SampledInterpreter(ErrorInterpreter):
                 y.value if y.value.shape == shape else xp.broadcast_to(y.value, shape)
                 for y in self._plain.step(step, aligned, program, ())
             ]
-        if step.name in _PRODUCTS:
+        if step.name in PRODUCTS:
             dtype = np.result_type(*(v.dtype for v in values))
             values = [v.astype(dtype, copy=False) for v in values]
             if self.track_zeros:  # An infinity that counts has made the exact result infinite.

@@ -5,15 +5,20 @@ The error that the terms already have is not handled here. `sampled.py` measures
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from jax import lax
 
+from gradoracle._core.formats import FLOAT32, Format
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding.constants import LARGE_PRODUCT
 from gradoracle._rounding.interpreter import StepContext, rule
 from gradoracle._rounding.tracked import Tracked, magnitude, quadrature, root_sum_square, total
+
+PRODUCTS = {"conv_general_dilated", "dot_general"}
+SUMS = PRODUCTS | {"cumsum", "reduce_sum", "reduce_window_sum", "scatter-add", "scatter_add"}
 
 
 def _accumulation(ctx: StepContext, y: Array, spread: Array, count: Array | float) -> Array:
@@ -30,7 +35,10 @@ def _accumulation(ctx: StepContext, y: Array, spread: Array, count: Array | floa
     # The tiles' errors add in quadrature, while partial sums of one sign add in full.
     size = size * (1 + likeness * (math.sqrt(tiles) - 1))
     error = quadrature(xp, growth * spread, size * (growth + additions * likeness**2 / 12))
-    return ctx.accumulator.unit * error
+    error = ctx.sum_format.unit * error
+    if ctx.sum_format.floor > ctx.format.floor:  # Small terms underflow in float16.
+        error = error + xp.minimum(spread, ctx.sum_format.floor) * xp.sqrt(additions)
+    return error
 
 
 def _full(xp: Namespace, array: Array | None, x: Tracked, absent: float = 0.0) -> Array:
@@ -75,7 +83,7 @@ def _cumsum(ctx: StepContext, x: Tracked) -> Tracked:
 
         spread = root_sum_square(xp, whole, abs(x.value))
         floor = _accumulation(ctx, whole(x.value), spread, x.value.shape[params["axis"]])
-        floor = floor + 2 * ctx.accumulator.unit * spread
+        floor = floor + 2 * ctx.sum_format.unit * spread
         floor = xp.where(xp.isfinite(floor), floor, 0.0)
     return _summed(ctx, ctx.apply, x, floor=floor)
 
@@ -89,7 +97,7 @@ def _scatter_add(ctx: StepContext, base: Tracked, indices: Tracked, updates: Tra
     return _summed(ctx, add, base, updates)
 
 
-@rule("dot_general", "conv_general_dilated")
+@rule(*PRODUCTS)
 def _bilinear(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     xp, dtype = ctx.xp, np.result_type(a.value.dtype, b.value.dtype)
 
@@ -110,11 +118,32 @@ def _bilinear(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
         return ctx.rounded(y, zero=zero)
     count = _terms(ctx, left.shape, right.shape)
     large = ctx.step.name == "dot_general" and count * y.size > LARGE_PRODUCT
-    spread = root_sum_square(xp, _rank_one(ctx) if large else product, abs(left), abs(right))
+    sized = partial(root_sum_square, xp, _rank_one(ctx) if large else product)
+    spread = sized(abs(left), abs(right))
     # Each product may be rounded, or flushed, before it is added.
     format = ctx.term_format
     terms = total(format.unit * spread, xp.minimum(spread, format.floor) * math.sqrt(count))
+    narrow = ctx.interpreter.arithmetic.matmul
+    if narrow and narrow.unit > format.unit:
+        sizes = spread
+        if narrow.floor > FLOAT32.floor:
+            sizes = sized(*(_with_underflow(xp, abs(x), narrow) for x in (left, right)))
+        # Both operands are rounded. The error in proportion to the result stands for rounding it
+        # too, as autocast does, or for the bias of operands that are cut to TF32 and not rounded.
+        bias = narrow.computed.unit * magnitude(y)
+        terms = quadrature(xp, terms, math.sqrt(2) * narrow.unit * sizes, bias)
     return ctx.rounded(y, terms, _accumulation(ctx, y, spread, count), zero=zero)
+
+
+def _with_underflow(xp: Namespace, size: Array, format: Format) -> Array:
+    """Raise tiny operands to the size whose rounding error is that of their underflow.
+
+    A float8 operand is taken to be scaled first, so that its largest element fills the range.
+    """
+    floor = format.floor
+    if format.computed is not format:
+        floor = floor / format.largest * xp.max(xp.where(xp.isfinite(size), size, 0.0), initial=0.0)
+    return xp.where(size > 0, xp.maximum(size, floor / (2 * format.unit)), size)
 
 
 def _terms(ctx: StepContext, left: tuple[int, ...], right: tuple[int, ...]) -> int:

@@ -17,7 +17,6 @@ from gradoracle._core.formats import COMPLEX_DTYPES, parse_dtype
 from gradoracle._core.report import Report, Verdict
 from gradoracle._core.samples import Drawn, draw
 from gradoracle._judge.reproduce import reproducer
-from gradoracle._oracle.devices import choose_device
 from gradoracle._sweep import folders, opinfo
 from gradoracle._sweep.plan import Settings, Task
 from gradoracle._sweep.results import Result, belongs, split
@@ -57,7 +56,6 @@ def run(fields: dict[str, Any], task: tuple[Any, ...]) -> list[dict[str, Any]]:
 @lru_cache(maxsize=1)
 def _load(settings: Settings) -> tuple[Adapter, Store]:
     adapter = frameworks.adapter(settings.framework, python=settings.python, device=settings.device)
-    choose_device(settings.device)
     if not adapter.operators:
         raise ValueError(f"{adapter.name} has no operators of its own to check")
     return adapter, Store(folders.folder("answers") if settings.cache else None)

@@ -108,6 +108,7 @@ def results(settings: Settings, task: Task) -> list[Result]:
 
     op = replace(from_torch(function), name=task.op)
     options = {"order": settings.order, "mode": settings.mode, "strict": settings.strict}
+    options["precision"] = settings.precision  # type: ignore[assignment]
     try:
         with warnings.catch_warnings(action="ignore"):
             report = compare(op, _arguments(sample), seed=task.seed, **options)  # type: ignore

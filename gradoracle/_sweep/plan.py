@@ -25,6 +25,7 @@ class Settings:
     order: int = 1
     mode: str = "reverse"
     strict: bool = False
+    precision: str | None = None
     python: str | None = None
     device: str | None = None
     timeout: float = 300.0
@@ -50,6 +51,7 @@ class Task(NamedTuple):
         words += ["--opinfo"] * self.op.startswith(OPINFO)
         words += ["--dtypes", self.dtype, "--order", str(order), "--seed", str(self.seed)]
         words += ["--mode", mode] * (mode != "reverse") + ["--strict"] * settings.strict
+        words += ["--precision", settings.precision] if settings.precision else []
         words += ["--python", settings.python] if settings.python else []
         words += ["--device", settings.device] if settings.device else []
         return shlex.join(words)

@@ -19,6 +19,7 @@ from gradoracle._core.answers import Answers, Model, Oracle
 from gradoracle._core.case import Case
 from gradoracle._core.files import write_atomically
 from gradoracle._core.op import Op
+from gradoracle._core.precision import Precision
 from gradoracle._core.samples import Drawn
 from gradoracle._oracle import answer
 from gradoracle._oracle.devices import choose_device
@@ -41,8 +42,12 @@ class Store:
     ) -> tuple[Case, Oracle]:
         """The case that `compare` would make of a sample, and the source of its answers."""
         options: dict[str, Any] = {"order": settings.order, "mode": settings.mode, "seed": seed}
-        options |= {"params": drawn.params, "strict": settings.strict}
-        device = choose_device(settings.device, [adapter.device])
+        options |= {
+            "params": drawn.params,
+            "strict": settings.strict,
+            "precision": settings.precision,
+        }
+        device = choose_device(None, shared=adapter.device)
 
         @cache
         def call() -> Call:
@@ -71,8 +76,11 @@ class Store:
                 self._write(path, encode(case, True, answers), asked)
             return answers.get(model)
 
+        def under(precision: Precision) -> Oracle | None:
+            return (other := live().under) and other(precision)
+
         ask(Model.USUAL)
-        return case, Oracle.stored(answers)._replace(ask=ask)
+        return case, Oracle.stored(answers)._replace(ask=ask, under=under)
 
     def _write(self, path: Path, contents: Contents, asked: set[Model]) -> None:
         # With its own name inside, a file cannot be mistaken for another entry.

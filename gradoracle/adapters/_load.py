@@ -18,6 +18,16 @@ def adapter_source(name: str, python: str | None, device: str | None) -> str:
     return f"gradoracle.adapter({name!r}{options})" if options else repr(name)
 
 
+def device_name(device: Any) -> str | None:
+    """Name a device such as "cuda:1", which may be given as an object of JAX's or PyTorch's."""
+    if not hasattr(device, "platform"):
+        return None if device is None else str(device)
+    platform = device.platform
+    if platform == "gpu":
+        platform = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    return f"{platform}:{device.client.devices().index(device)}"
+
+
 def load_candidate(function: Any) -> Any:
     """A job's function, with each "module:function" or "file.py:function" in it loaded."""
     if isinstance(function, tuple):

@@ -19,6 +19,7 @@ from ._training import MIXED, Outcome, Usage, leaves, train_by_evaluating
 
 Function = Callable[[list[Any]], list[Any]]
 
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _FLOATING = re.compile("float|complex|half|double")
 
 
@@ -142,6 +143,14 @@ class Adapter:
 
     def notes(self) -> list[str]:
         """Settings of the framework that a report should name."""
+        return []
+
+    def narrowings(self, job: Job) -> list[tuple[str, str]]:
+        """The narrower arithmetic that the framework's settings allow a job, mildest first.
+
+        Each entry is a `precision` as text, such as "matmul=tf32", and a clause that says why.
+        This is asked only after a failure.
+        """
         return []
 
     def evaluate(self, job: Job) -> list[Data | None]:

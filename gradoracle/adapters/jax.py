@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import jax
@@ -11,17 +12,32 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._jax_operators import OPERATORS
+from ._jax_settings import narrowings
+from ._load import device_name
 from ._training import Outcome, Step, Usage, decoy, scaled, with_aliases
-from .base import Adapter, Data, Function, Job, as_data, dtype_name
+from .base import FLOAT8, Adapter, Data, Function, Job, as_data, dtype_name
+
+
+@cache
+def host() -> str:
+    """Name the CPU, or the default device if JAX has already been started without the CPU."""
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    if platforms and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # The first remains the default.
+    try:
+        return jax.devices("cpu")[0].platform
+    except RuntimeError:
+        return (platforms or jax.default_backend()).split(",")[0]
 
 
 def find_device(name: str, user: str = "JAX") -> Any:
     """JAX's device for a name such as "cuda:1" or "cpu". An error names `user` as its subject."""
     platform, _, number = name.lower().partition(":")
+    cpu = host()
     try:
-        return jax.devices(platform)[int(number or 0)]
+        return jax.devices(cpu if platform == "cpu" else platform)[int(number or 0)]
     except (IndexError, RuntimeError, ValueError) as error:
-        cure = "; a GPU needs a driver and `pip install 'jax[cuda13]'`" * (platform != "cpu")
+        cure = "; a GPU needs a driver, and jax[cuda12] or jax[cuda13]" * (platform != "cpu")
         raise ValueError(f"{user} cannot use the device {name!r}{cure} ({error})") from None
 
 
@@ -37,7 +53,7 @@ def _as_numbers(data: Data) -> Data:
 class Jax(Adapter):
     name = "jax"
     operators = OPERATORS
-    dtypes = (*Adapter.dtypes, "complex64", "complex128")
+    dtypes = (*Adapter.dtypes, "complex64", "complex128", *FLOAT8)
     declines = (
         r"Differentiation rule for .* not implemented|Unsupported dtype|does not accept dtype"
         r"|can't apply forward-mode autodiff|Reverse-mode differentiation does not work"
@@ -69,9 +85,7 @@ class Jax(Adapter):
     def _read(self, array: Any) -> Data:
         values, device = np.asarray(array), None
         if isinstance(array, jax.Array):
-            found = min(array.devices(), key=lambda device: device.id)
-            platform = "cuda" if found.platform == "gpu" else found.platform
-            device = f"{platform}:{jax.devices(found.platform).index(found)}"
+            device = device_name(min(array.devices(), key=lambda device: device.id))
         return Data(values, dtype_name(values.dtype), None, device)
 
     def train(self, job: Job, usage: Usage) -> list[Outcome]:
@@ -113,6 +127,16 @@ class Jax(Adapter):
             return [Outcome((), [read(g[k], 1 - 2 * k) for g in rows]) for k in range(2)]
         values = [self.raw(y) for y in outputs if step.values]
         return [Outcome(values, [read(g, 1 / step.scale) for g in pull(arrays)[0]])]
+
+    def narrowings(self, job: Job) -> list[tuple[str, str]]:
+        def derivative() -> Any:
+            outputs = self._derive(job._replace(vectors=()))
+            ones = [Data(np.ones(y.shape, np.float32), "float32") for y in outputs]
+            return self._derive(job._replace(vectors=[ones]))
+
+        platform = find_device(job.inputs[0].device or self.device or "cpu").platform
+        with self._running(job) as job:
+            return narrowings(derivative, platform)
 
     @contextmanager
     def context(self, job: Job) -> Iterator[None]:

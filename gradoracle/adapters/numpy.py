@@ -14,14 +14,14 @@ import numpy as np
 
 from ._load import load_candidate
 from ._training import Outcome, Usage, same_bits, scaled
-from .base import Adapter, Data, Job, Unsupported, as_data, as_numpy
+from .base import FLOAT8, Adapter, Data, Job, Unsupported, as_data, as_numpy
 
 _PAIR = "candidate=(forward, backward)"
 
 
 class Numpy(Adapter):
     name = "numpy"
-    dtypes = (*Adapter.dtypes, "complex64", "complex128")
+    dtypes = (*Adapter.dtypes, "complex64", "complex128", *FLOAT8)
     conjugate = True
     strided = True
     usages = frozenset()

@@ -434,6 +434,11 @@ def _dense(gradient: Any) -> Any:
     return None if gradient is None else tf.convert_to_tensor(gradient)
 
 
+def _place(device: str) -> str:
+    kind, _, number = device.upper().replace("CUDA", "GPU").partition(":")
+    return f"/device:{kind}:{number or 0}"
+
+
 class Tensorflow(Adapter):
     name = "tensorflow"
     operators = OPERATORS
@@ -451,8 +456,7 @@ class Tensorflow(Adapter):
     def __init__(self, device: str | None = None) -> None:
         self.device, self._place = device, None
         if device is not None:
-            kind, _, number = device.upper().replace("CUDA", "GPU").partition(":")
-            self._place = f"/device:{kind}:{number or 0}"
+            self._place = _place(device)
             if self._place not in [found.name for found in tf.config.list_logical_devices()]:
                 raise ValueError(f"TensorFlow has no device {device!r}")
 
@@ -460,13 +464,30 @@ class Tensorflow(Adapter):
         return tf.constant(np.array(data.values, tf.as_dtype(data.dtype).as_numpy_dtype, order="C"))
 
     def data(self, array: Any) -> Data:
-        return as_data(np.asarray(_dense(array).numpy()))
+        tensor = _dense(array)
+        place = tf.DeviceSpec.from_string(getattr(tensor, "device", ""))
+        kind = (place.device_type or "CPU").lower().replace("gpu", "cuda")
+        return as_data(np.asarray(tensor.numpy()), f"{kind}:{place.device_index or 0}")
 
     def conj(self, array: Any) -> Any:
         return math.conj(array)
 
     def context(self, job: Job) -> AbstractContextManager[Any]:
-        return tf.device(self._place) if self._place else nullcontext()
+        place = self._place_of(job)
+        return tf.device(place) if place else nullcontext()
+
+    def narrowings(self, job: Job) -> list[tuple[str, str]]:
+        place = self._place_of(job)
+        on_gpu = "GPU" in place if place else tf.config.list_logical_devices("GPU")
+        allowed = on_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
+        if allowed and any(x.dtype in ("float32", "complex64") for x in job.inputs):
+            return [("matmul=tf32", "TensorFlow's tensor_float_32_execution is enabled")]
+        return []
+
+    def _place_of(self, job: Job) -> str | None:
+        """The device that was asked for, or else the one that the floating inputs came from."""
+        devices = [x.device for x in job.inputs if x.device and x.floating]
+        return self._place or (_place(max(devices)) if devices else None)
 
     def vjp(
         self, function: Function, primals: list[Any], cotangents: list[Any], nested: bool

@@ -12,9 +12,10 @@ import torch
 from torch.autograd import forward_ad
 
 from ._torch_operators import COMPOSITIONS, OPERATORS
+from ._torch_settings import narrowings
 from ._torch_training import REENTRANT, nodes, train, writable
 from ._training import Outcome, Usage
-from .base import Adapter, Data, Function, Job, Unsupported
+from .base import FLOAT8, Adapter, Data, Function, Job, Unsupported
 
 _DUAL_LEVEL = threading.RLock()  # Forward-mode AD has one level for the whole process.
 _OWN_DTYPES = {torch.float16: "float16", torch.float32: "float32", torch.float64: "float64"}
@@ -26,7 +27,7 @@ class Torch(Adapter):
     name = "torch"
     operators = OPERATORS
     compositions = COMPOSITIONS
-    dtypes = (*Adapter.dtypes, "complex64", "complex128")
+    dtypes = (*Adapter.dtypes, "complex64", "complex128", *FLOAT8)
     conjugate = True
     strided = True
     declines = (
@@ -36,6 +37,7 @@ class Torch(Adapter):
         r"|not (yet )?(implemented|supported) for complex|does not support complex"
         r"|is not differentiable with respect to argument|tensor must be either float or double"
         r"|Expected both inputs to be Half, Float or Double|of float, double, cfloat or cdouble"
+        r"|cuFFT (only supports|doesn't support)|not currently (implemented|supported) .* MPS"
     )
     lacks_derivative = (
         rf"no autograd formula was registered|Can't call numpy\(\) on Tensor that|{REENTRANT}"
@@ -45,6 +47,8 @@ class Torch(Adapter):
 
     def __init__(self, device: str | None = None) -> None:
         self.device = device
+        if device is not None and str(device).startswith("mps"):
+            self.dtypes = tuple(set(self.dtypes) - {"float64", "complex128", *FLOAT8})
         try:
             if device is not None:
                 torch.empty(0, device=device)
@@ -139,11 +143,6 @@ class Torch(Adapter):
             outputs = on_copies(*map(forward_ad.make_dual, primals, tangents))
             return [forward_ad.unpack_dual(y).tangent for y in outputs]
 
-    def notes(self) -> list[str]:
-        if not torch.cuda.is_initialized():
-            return []
-        matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
-        return [
-            f"PyTorch's float32 precision on CUDA is {matmul.fp32_precision!r} for matmul and "
-            f"{conv.fp32_precision!r} for convolution; where it is 'tf32', pass precision='tf32'."
-        ]
+    def narrowings(self, job: Job) -> list[tuple[str, str]]:
+        with self._running(job) as job:
+            return narrowings(lambda: self._derive(job._replace(vectors=())))

@@ -38,6 +38,7 @@ _FILE = options.OutputFile()
     help="Nested VJPs, nested JVPs, or both.  [default: reverse]",
 )
 @click.option("--strict", is_flag=True, help="Also demand accuracy in saturated tails.")
+@options.precision
 @options.seed
 @click.option("--seeds", type=_COUNT, default=1, metavar="N", help="Run N seeds, from --seed up.")
 @options.python

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -28,10 +28,11 @@ def fixtures() -> None:
 @options.ops
 @options.dtypes
 @options.order
+@options.precision
 @options.seed
 @click.option("--check", is_flag=True, help="Write nothing; tell whether DIR is up to date.")
 def write(
-    folder: Path, ops: "list[Op]", dtypes: list[str], order: int, seed: int, check: bool
+    folder: Path, ops: "list[Op]", dtypes: list[str], seed: int, check: bool, **how: Any
 ) -> None:
     """Write one file into DIR for each operator, dtype and sample.
 
@@ -58,8 +59,8 @@ def write(
         for each in planned:
             path, (_, inputs, params) = folder / each.name, each.drawn
             if not check:
-                files.write(path, each.op, inputs, params=params, order=order, seed=seed)
-            elif problem := _check_file(path, each, order, seed):
+                files.write(path, each.op, inputs, params=params, seed=seed, **how)
+            elif problem := _check_file(path, each, seed=seed, **how):
                 problems.append(problem)
             advance(each.op.name, ())
     agreeing = len(planned) - len(problems)
@@ -76,7 +77,7 @@ def write(
     raise SystemExit(1 if problems else 0)
 
 
-def _check_file(path: Path, planned: "Planned", order: int, seed: int) -> str | None:
+def _check_file(path: Path, planned: "Planned", **options: Any) -> str | None:
     """Why a file is not up to date, or None if it is."""
     from gradoracle.fixtures._decode import read
     from gradoracle.fixtures._outdated import difference, predates
@@ -87,7 +88,7 @@ def _check_file(path: Path, planned: "Planned", order: int, seed: int) -> str | 
         return None if predates(path.parent, planned) else f"{path}: missing"
     except ValueError as error:
         return str(error)
-    found = difference(stored, planned, order, seed)
+    found = difference(stored, planned, **options)
     return found and f"{path}: {found}"
 
 

@@ -46,6 +46,12 @@ def _read_seed(value: int | None) -> int:
     return read_seed(value)
 
 
+def _read_precision(value: str | None) -> str | None:
+    from gradoracle._core.precision import parse_precision
+
+    return parse_precision(value).name
+
+
 def _option(name: str, read: Any, **settings: Any) -> Any:
     def callback(ctx: click.Context, parameter: click.Parameter, value: Any) -> Any:
         try:
@@ -71,6 +77,12 @@ seed = _option(
     type=int,
     metavar="N",
     help="Seed of the inputs and cotangents.  [default: GRADORACLE_SEED, else 0]",
+)
+precision = _option(
+    "--precision",
+    _read_precision,
+    metavar="P",
+    help="The kernels' arithmetic, such as tf32 or matmul=tf32,accumulate=float16.",
 )
 python = click.option(
     "--python", metavar="PATH", help="Run the framework in this interpreter, which needs NumPy."

@@ -167,4 +167,3 @@ def test_cuda_tensors_are_taken_as_they_are():
     x = torch.from_numpy(X).cuda()
     report = compare("matmul", [x, x.T], candidate=candidate, order=2)
     assert report.ok and report.device == "cuda:0" and set(seen) == {"cuda"}
-    assert "tf32" in str(report)
