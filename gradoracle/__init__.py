@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from gradoracle._candidate.frameworks import adapter
     from gradoracle._core.op import Op, define
     from gradoracle._core.report import Cause, Finding, GradientError, Report, Verdict
+    from gradoracle._search.search import search
     from gradoracle._torch import from_torch
     from gradoracle._watching import watch
     from gradoracle.adapters.base import Adapter, Unsupported
@@ -52,6 +53,7 @@ __all__ = [
     "gradgradcheck",
     "numerical_gradient",
     "reference",
+    "search",
     "watch",
 ]
 
@@ -66,6 +68,7 @@ _HOMES = {
     "_core.report": ("Cause", "Finding", "GradientError", "Report", "Verdict"),
     "_torch": ("from_torch",),
     "_watching": ("watch",),
+    "_search.search": ("search",),
     "adapters.base": ("Adapter", "Unsupported"),
 }
 

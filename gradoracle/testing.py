@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import gradoracle
 from gradoracle import fixtures
 from gradoracle._api.arguments import MAX_ORDER, read_seed, read_whole
 from gradoracle._api.binding import as_op
-from gradoracle._core.domains import Sample
+from gradoracle._core.domains import Integers, Sample
 from gradoracle._core.formats import parse_dtype
 from gradoracle._core.op import Op, define
 from gradoracle._core.report import GradientError, Report, Verdict
@@ -23,14 +23,14 @@ from gradoracle._core.samples import describe, draw_sample
 from gradoracle.adapters.base import Adapter
 from gradoracle.fixtures._plan import samples
 
-__all__ = ["SweepCase", "interpret_triton", "sweep", "sweep_fixtures"]
+__all__ = ["SweepCase", "interpret_triton", "sweep", "sweep_fixtures", "sweep_search"]
 
 _SKIPPABLE = (Verdict.UNSUPPORTED, Verdict.INCONCLUSIVE)
 
 
 @dataclass(frozen=True, eq=False)
 class SweepCase:
-    """The `case` argument of a test under `sweep` or `sweep_fixtures`."""
+    """The `case` argument of a test under `sweep`, `sweep_search` or `sweep_fixtures`."""
 
     op: str
     dtype: str
@@ -93,12 +93,42 @@ def sweep(
     depths = [read_whole("orders", order, 1, MAX_ORDER) for order in _one_or_more("orders", orders)]
     cases, ids = [], []
     for dtype in chosen:
-        for label, (own, draw) in _input_sources(source, dtype, shapes).items():
+        for label, (own, draw) in _input_sources(source, dtype, shapes, params or {}).items():
             merged = {**own, **(params or {})}
             for order in depths:
                 run = partial(_compare_drawn, operator, draw, merged, order)
                 cases.append(SweepCase(operator.name, dtype.name, order, merged, run))
                 ids.append(f"{operator.name}-{dtype.name}-{label}-order{order}")
+    return pytest.mark.parametrize("case", cases, ids=ids)
+
+
+def sweep_search(
+    op: str | Op | Callable[..., Any],
+    *,
+    shapes: Sequence[str],
+    dtypes: Any = "float32",
+    orders: int | Iterable[int] = 1,
+    params: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> pytest.MarkDecorator:
+    """Run a test once for each dtype and order, with a `SweepCase` whose `check` is a search.
+
+    Args:
+        op: The definition, as in `compare`.
+        shapes: One string per argument, such as `["n d", "d"]`.
+        dtypes: One dtype or several, in any common spelling.
+        orders: One order or several. Each test checks every order up to its own.
+        params: Keyword arguments for the operator and the candidate.
+        **options: Further arguments of `gradoracle.search`, such as `sizes` and `examples`.
+    """
+    name, cases = as_op(op).name, []
+    for dtype in map(parse_dtype, _one_or_more("dtypes", dtypes)):
+        for order in _one_or_more("orders", orders):
+            order = read_whole("orders", order, 1, MAX_ORDER)
+            own = {"shapes": shapes, "dtypes": dtype, "order": order, "params": params, **options}
+            run = partial(gradoracle.search, op, **own)
+            cases.append(SweepCase(name, dtype.name, order, params or {}, run))
+    ids = [f"{name}-{case.dtype}-search-order{case.order}" for case in cases]
     return pytest.mark.parametrize("case", cases, ids=ids)
 
 
@@ -163,7 +193,7 @@ _DrawInputs = Callable[[int], list[np.ndarray]]
 
 
 def _input_sources(
-    op: Op, dtype: np.dtype, shapes: Sequence[Any] | None
+    op: Op, dtype: np.dtype, shapes: Sequence[Any] | None, params: Mapping[str, Any]
 ) -> dict[str, tuple[Mapping[str, Any], _DrawInputs]]:
     """For each sample's label, its parameters and a function that draws its inputs."""
 
@@ -171,7 +201,12 @@ def _input_sources(
         return samples(op, dtype, seed)[label].inputs
 
     def shaped(sample: Sample, seed: int) -> list[np.ndarray]:
-        return draw_sample(op, sample, dtype, [seed, zlib.crc32(describe(sample).encode())])
+        known = {**op._defaults, **params}
+        domain = [
+            d.whole(sample.shapes, known) if isinstance(d, Integers) else d for d in op.domain
+        ]
+        whole = replace(op, domain=tuple(domain))
+        return draw_sample(whole, sample, dtype, [seed, zlib.crc32(describe(sample).encode())])
 
     if shapes is None:
         drawn = samples(op, dtype, 0)

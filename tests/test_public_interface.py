@@ -14,9 +14,9 @@ from gradoracle.cli import main
 NAMES = {
     gradoracle: "Adapter Cause Finding GradientError Op Reference Report Unsupported Verdict "
     "adapter assert_gradients compare define fixtures from_torch gradcheck gradgradcheck "
-    "numerical_gradient reference watch",
+    "numerical_gradient reference search watch",
     gradoracle.fixtures: "Fixture find load verify write",
-    gradoracle.testing: "SweepCase interpret_triton sweep sweep_fixtures",
+    gradoracle.testing: "SweepCase interpret_triton sweep sweep_fixtures sweep_search",
 }
 CHECK = (
     "order=1, mode='reverse', params=None, wrt=None, cotangents=None, precision=None, "
@@ -35,6 +35,10 @@ SIGNATURES = {
     gradoracle.reference: "op, inputs, order=1, params=None, wrt=None, cotangents=None, "
     "device=None",
     gradoracle.watch: "model, reference=None, only='*', precision=None, progress=None",
+    gradoracle.search: "op, candidate=None, shapes, framework, dtypes='float32', seed=None, "
+    "sizes=None, domain=None, prepare=None, examples=200, max_elements=262144, remember=True, "
+    "options",
+    gradoracle.testing.sweep_search: "op, shapes, dtypes='float32', orders=1, params=None, options",
     gradoracle.Reference.grad: "self, order=1, wrt=0",
     gradoracle.Adapter.array: "self, data",
     gradoracle.Adapter.data: "self, array",
@@ -52,7 +56,7 @@ COMMANDS = {
     "ops": "--json",
     "check": "framework --ops --opinfo --samples --dtypes --order --mode --strict --precision "
     "--seed --seeds "
-    "--python --device --known --write-known --json --junit --html --jobs --scheduler "
+    "--search --python --device --known --write-known --json --junit --html --jobs --scheduler "
     "--timeout --no-cache",
     "fixtures write": "folder --ops --dtypes --order --precision --seed --check",
     "fixtures verify": "folder framework --python --device",

@@ -154,7 +154,7 @@ def reglu(gate: Array, up: Array | None = None) -> Array:
 
 
 @define(
-    domain=[Reals(-1.0, 1.0), Reals(-1.0, 1.0), Integers(0, 4)],
+    domain=[Reals(-1.0, 1.0), Reals(-1.0, 1.0), Integers(0, 4, lambda shapes, _: shapes[1][0])],
     samples=[
         Sample((4, 3), (5, 3), (4,)),
         Sample((6, 2), (4, 2), (6,), ignore_index=0, label_smoothing=0.1),

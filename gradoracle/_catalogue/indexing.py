@@ -1,5 +1,9 @@
 """Selecting, gathering and scattering. An index out of range makes the reference NaN."""
 
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -8,9 +12,17 @@ from gradoracle._catalogue._tensors import along, one_of, undetermined_where
 from gradoracle._core.domains import Booleans, Integers, Reals, Sample
 from gradoracle._core.op import define
 
-_GATHER = [Reals(), Integers(0, 4)]
-_SCATTER = [Reals(), Integers(0, 4), Reals()]
-_TABLE = [Integers(0, 4), Reals()]
+
+def _length(shapes: Sequence[tuple[int, ...]], params: Mapping[str, Any]) -> int:
+    """How many places an index can point to."""
+    if "num_segments" in params:
+        return params["num_segments"]
+    return math.prod(shapes[0]) if params["axis"] is None else shapes[0][params["axis"]]
+
+
+_GATHER = [Reals(), Integers(0, 4, _length)]
+_SCATTER = [*_GATHER, Reals()]
+_TABLE = [Integers(0, 4, lambda shapes, _: shapes[1][0]), Reals()]
 
 
 def _as_int64(indices: Array) -> Array:

@@ -15,7 +15,7 @@ from gradoracle._core.op import define
 _PROBABILITY = Reals(0.02, 0.98, special=())
 _POSITIVE = Reals(0.1, 3.0, special=())
 _SIGN = Integers(0, 2)  # Mapped to ±1 by `_signs`.
-_CLASSES = [Reals(), Integers(0, 3), _POSITIVE]
+_CLASSES = [Reals(), Integers(0, 3, lambda shapes, _: shapes[0][:2][-1]), _POSITIVE]
 
 
 def _reduce(losses: Array, reduction: str) -> Array:

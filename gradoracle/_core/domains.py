@@ -1,6 +1,6 @@
 """Describe an operator's valid inputs: a range of values for each argument, and sample shapes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,13 @@ class Integers:
 
     low: int
     high: int
+    limit: Callable[[Sequence[tuple[int, ...]], Mapping[str, Any]], int] | None = None
+    """For indices, the `high` that goes with some shapes and parameters. The plain one is then
+    small enough for all of the operator's own samples."""
+
+    def whole(self, shapes: Sequence[tuple[int, ...]], params: Mapping[str, Any]) -> "Integers":
+        """Every integer that is valid with these shapes and parameters."""
+        return Integers(self.low, self.limit(shapes, params)) if self.limit else self
 
     def place(self, unit: np.ndarray) -> np.ndarray:
         """Map points of [0, 1) into the domain."""

@@ -89,6 +89,8 @@ class Check(_PartResult):
     checked: int = 0
     power: float | None = None
     """The smallest relative error, common to all elements, that would surely have been seen."""
+    _peak: float = field(default=0.0, compare=False, repr=False)
+    """The largest error / σ, toward which a search steers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,7 +236,7 @@ def _round_up(number: float) -> float:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Report | _PartResult):
-        return {f.name: _plain(getattr(value, f.name)) for f in fields(value)}
+        return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if f.name[0] != "_"}
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

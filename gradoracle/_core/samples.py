@@ -77,8 +77,13 @@ def draw_sample(op: Op, sample: Sample, dtype: np.dtype, seed: Sequence[int]) ->
         arrays = [np.asarray(x) for x in sample.prepare(*arrays)]
     else:
         _add_special_points(op, domains, arrays, random)
+    return rounded(arrays, dtype)
 
-    def rounded(x: np.ndarray) -> np.ndarray:
+
+def rounded(arrays: Sequence[np.ndarray], dtype: np.dtype) -> list[np.ndarray]:
+    """Round the floating ones among some arrays to the precision of `dtype`."""
+
+    def one(x: np.ndarray) -> np.ndarray:
         if x.dtype.kind not in "fc":
             return x
         # A real array stays real and a complex one complex. Only the precision comes from `dtype`.
@@ -86,7 +91,7 @@ def draw_sample(op: Op, sample: Sample, dtype: np.dtype, seed: Sequence[int]) ->
         return x.astype(np.result_type(real, np.complex64) if x.dtype.kind == "c" else real)
 
     with np.errstate(over="ignore"):
-        return [rounded(x) for x in arrays]
+        return [one(np.asarray(x)) for x in arrays]
 
 
 def _spread(

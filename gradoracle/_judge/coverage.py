@@ -19,6 +19,7 @@ def check(part: Part, measured: Measurement) -> Check:
         size=measured.result.size,
         checked=measured.count,
         power=measured.power(),
+        _peak=measured.peak,
     )
 
 

@@ -3,23 +3,28 @@
 import faulthandler
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any
+
+import numpy as np
 
 from gradoracle._api.candidate import try_candidate
 from gradoracle._candidate import frameworks
 from gradoracle._candidate.observe import Observer
 from gradoracle._catalogue import catalogue, lookup
 from gradoracle._core.case import Case
-from gradoracle._core.formats import COMPLEX_DTYPES, parse_dtype
+from gradoracle._core.domains import Reals
+from gradoracle._core.formats import COMPLEX_DTYPES, parse_dtype, widen
 from gradoracle._core.report import Report, Verdict
-from gradoracle._core.samples import Drawn, draw
+from gradoracle._core.samples import Drawn, draw, rounded
 from gradoracle._judge.reproduce import reproducer
+from gradoracle._search.search import search
 from gradoracle._sweep import folders, opinfo
-from gradoracle._sweep.plan import Settings, Task
-from gradoracle._sweep.results import Result, belongs, split
+from gradoracle._sweep.plan import Settings, Task, sample_of, shapes_like
+from gradoracle._sweep.results import Result, belongs, derivatives, split
 from gradoracle._sweep.store import Store
 from gradoracle.adapters._load import adapter_source
 from gradoracle.adapters.base import Adapter
@@ -75,6 +80,8 @@ def execute(settings: Settings, adapter: Adapter, store: Store, task: Task) -> l
     try:
         if settings.opinfo:
             return opinfo.results(settings, task)
+        if settings.search:
+            return _search(settings, adapter, task)
         return _compare(settings, adapter, store, task)
     except Exception as error:
         errors = task.unjudged(settings, Verdict.ERROR, explain(error))
@@ -111,6 +118,56 @@ def _compare(settings: Settings, adapter: Adapter, store: Store, task: Task) -> 
         elif not task.empty:
             results.append(result)
     return results
+
+
+def _search(settings: Settings, adapter: Adapter, task: Task) -> list[Result]:
+    """Search each order and mode apart, so that a failure in one hides none in another."""
+    assert settings.search
+    sample, results = sample_of(task), []
+    op, ordinary = lookup(task.op), None
+    if sample.prepare:  # It makes valid inputs only from ordinary values.
+        ordinary = [(d.low, d.high) if isinstance(d, Reals) else None for d in op.domain]
+        ordinary = ordinary[: len(sample.shapes)]
+    for order, mode in derivatives(settings.order, settings.mode):
+        found = search(
+            op,
+            shapes=shapes_like(sample),
+            framework=adapter,
+            dtypes=task.dtype,
+            seed=task.seed,
+            domain=ordinary,
+            prepare=sample.prepare and partial(_prepared, sample.prepare, parse_dtype(task.dtype)),
+            examples=settings.search,
+            remember=settings.cache,
+            order=order,
+            mode=mode,
+            params=sample.params,
+            precision=settings.precision,
+            strict=settings.strict,
+            device=settings.device,
+        )
+        result = split(found, dtype=task.dtype, sample=task.sample, mode=mode)[-1]
+        if not found.findings:
+            result = replace(result, verdict=found.verdict, notes=list(found.notes))
+        elif not result.failed:  # The search ended early, so it has not covered this order.
+            note = "not reached: the search ended at a failure of a lower order"
+            result = replace(result, verdict=Verdict.INCONCLUSIVE, notes=[note])
+        if result.failed:
+            shapes = ", ".join(str(list(shape)) for shape in found.shapes)
+            result = replace(
+                result,
+                notes=[f"the smallest failing shapes are {shapes}", *result.notes],
+                reproducer=found.reproducer if "found.inputs" not in found.reproducer else "",
+                command=task.command(settings, order, mode),
+            )
+        results.append(result)
+    return results
+
+
+def _prepared(
+    prepare: Callable[..., Any], dtype: np.dtype, *arrays: np.ndarray
+) -> list[np.ndarray]:
+    return rounded(prepare(*map(widen, arrays)), dtype)
 
 
 def _why_unsupported(adapter: Adapter, task: Task) -> str | None:

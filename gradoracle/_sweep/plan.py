@@ -2,11 +2,13 @@
 
 import itertools
 import shlex
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradoracle._catalogue import catalogue
+from gradoracle._core.domains import Sample
 from gradoracle._core.formats import COMPLEX_DTYPES, REAL_DTYPES
 from gradoracle._core.op import Op
 from gradoracle._core.report import Verdict
@@ -30,6 +32,8 @@ class Settings:
     device: str | None = None
     timeout: float = 300.0
     cache: bool = True
+    search: int | None = None
+    """If set, each task searches this many inputs that are shaped like its sample."""
     opinfo: bool = False
 
 
@@ -54,6 +58,7 @@ class Task(NamedTuple):
         words += ["--precision", settings.precision] if settings.precision else []
         words += ["--python", settings.python] if settings.python else []
         words += ["--device", settings.device] if settings.device else []
+        words += ["--search", str(settings.search)] if settings.search else []
         return shlex.join(words)
 
     def unjudged(self, settings: Settings, verdict: Verdict, note: str) -> list[Result]:
@@ -88,6 +93,28 @@ def plan(ops: Sequence[Op], dtypes: Sequence[str], seeds: Sequence[int]) -> list
             for number, (label, empty) in enumerate(_labels(op, dtype).items())
         ]
     return tasks
+
+
+def searches(tasks: Sequence[Task]) -> list[Task]:
+    """Keep one task for each form of call: a search varies sizes, values and strides by itself."""
+    kept: dict[Any, Task] = {}
+    for task in tasks:
+        sample = sample_of(task)
+        form = (task.op, task.dtype, task.seed, *shapes_like(sample), repr(sample.params))
+        if not task.empty:
+            kept.setdefault(form, task._replace(sample=f"search like {task.sample}"))
+    return list(kept.values())
+
+
+def sample_of(task: Task) -> Sample:
+    return samples_of(catalogue()[task.op], task.dtype in COMPLEX_DTYPES)[task.number]
+
+
+def shapes_like(sample: Sample) -> list[str]:
+    """A sample's shapes for a search: equal sizes share a name, and a size of 1 stays."""
+    sizes = dict.fromkeys(size for shape in sample.shapes for size in shape if size != 1)
+    names = {1: "1", **dict(zip(sizes, string.ascii_lowercase))}
+    return [" ".join(names[size] for size in shape) for shape in sample.shapes]
 
 
 def _labels(op: Op, dtype: str) -> dict[str, bool]:

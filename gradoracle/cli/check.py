@@ -41,6 +41,12 @@ _FILE = options.OutputFile()
 @options.precision
 @options.seed
 @click.option("--seeds", type=_COUNT, default=1, metavar="N", help="Run N seeds, from --seed up.")
+@click.option(
+    "--search",
+    type=_COUNT,
+    metavar="N",
+    help="In place of each sample, search N inputs of many sizes and values.",
+)
 @options.python
 @options.device
 @click.option("--known", type=Path, metavar="FILE", help="Failures that do not fail the run.")
@@ -81,7 +87,7 @@ def check(
     """
     from gradoracle._render import data, page, terminal
     from gradoracle._sweep import known_failures, opinfo
-    from gradoracle._sweep.plan import Settings, plan
+    from gradoracle._sweep.plan import Settings, plan, searches
 
     settings = Settings(**how, cache=not no_cache)
     if not 0 < settings.timeout < math.inf:
@@ -92,6 +98,8 @@ def check(
         raise click.UsageError("--opinfo is for the framework torch, in this interpreter")
     if samples and not settings.opinfo:
         raise click.UsageError("--samples is for --opinfo")
+    if settings.search and settings.opinfo:
+        raise click.UsageError("--search draws the catalogue's inputs; leave it out with --opinfo")
     if jobs and scheduler:
         raise click.UsageError("--jobs is for local processes; leave it out with --scheduler")
     reports = [(json_file, data.as_json), (junit, data.as_junit), (html, page.as_html)]
@@ -108,7 +116,7 @@ def check(
         tasks = opinfo.plan(ops, dtypes, range(seed, seed + seeds), settings.device, samples)
     else:
         tasks = plan(ops, dtypes, range(seed, seed + seeds))
-    sweep = _run(settings, tasks, jobs or 1, scheduler)
+    sweep = _run(settings, searches(tasks) if settings.search else tasks, jobs or 1, scheduler)
     sweep = listed.apply(sweep)
     for file, render in reports:
         if file:
