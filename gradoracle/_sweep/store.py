@@ -47,7 +47,7 @@ class Store:
             "strict": settings.strict,
             "precision": settings.precision,
         }
-        device = choose_device(None, shared=adapter.device)
+        device = choose_device(settings.device, shared=adapter.device)
 
         @cache
         def call() -> Call:
@@ -76,8 +76,9 @@ class Store:
                 self._write(path, encode(case, True, answers), asked)
             return answers.get(model)
 
-        def under(precision: Precision) -> Oracle | None:
-            return (other := live().under) and other(precision)
+        def under(precision: Precision) -> Oracle:
+            declared = replace(settings, precision=precision.name)
+            return self.ask(op, drawn, seed, declared, adapter)[1]
 
         ask(Model.USUAL)
         return case, Oracle.stored(answers)._replace(ask=ask, under=under)

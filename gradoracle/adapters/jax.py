@@ -53,7 +53,7 @@ def _as_numbers(data: Data) -> Data:
 class Jax(Adapter):
     name = "jax"
     operators = OPERATORS
-    dtypes = (*Adapter.dtypes, "complex64", "complex128", *FLOAT8)
+    dtypes = (*Adapter.dtypes, *FLOAT8, "complex64", "complex128")
     declines = (
         r"Differentiation rule for .* not implemented|Unsupported dtype|does not accept dtype"
         r"|can't apply forward-mode autodiff|Reverse-mode differentiation does not work"

@@ -21,7 +21,7 @@ _PAIR = "candidate=(forward, backward)"
 
 class Numpy(Adapter):
     name = "numpy"
-    dtypes = (*Adapter.dtypes, "complex64", "complex128", *FLOAT8)
+    dtypes = (*Adapter.dtypes, *FLOAT8, "complex64", "complex128")
     conjugate = True
     strided = True
     usages = frozenset()

@@ -27,7 +27,7 @@ class Torch(Adapter):
     name = "torch"
     operators = OPERATORS
     compositions = COMPOSITIONS
-    dtypes = (*Adapter.dtypes, "complex64", "complex128", *FLOAT8)
+    dtypes = (*Adapter.dtypes, *FLOAT8, "complex64", "complex128")
     conjugate = True
     strided = True
     declines = (

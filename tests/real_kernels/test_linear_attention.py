@@ -37,7 +37,12 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("name", KERNELS)
+# The plain delta rule refuses float32.
+CASES = [(name, dtype) for name in KERNELS for dtype in ("float32", "float16", "bfloat16")]
+CASES.remove(("chunk_delta_rule", "float32"))
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_a_correct_kernel_passes(name, draw):
     def kernel(q, k, v, **gates):
         return getattr(ops, name)(q, k, v, *gates.values())[0]

@@ -61,8 +61,10 @@ def test_the_framework_is_judged_afresh(tmp_path, monkeypatch):
     assert verdicts(sweep(tmp_path)) == {"pass"}
     flipped, narrow = with_sin(tampered(torch.sin, torch.neg)), with_sin(lambda x: x.float().sin())
     assert verdicts(sweep(tmp_path, adapter=flipped)) == {"wrong"}
-    forbid_tracing(monkeypatch)  # The failures have stored the next lower precision too.
-    assert verdicts(sweep(tmp_path, adapter=narrow)) == {"imprecise"}
+    first = sweep(tmp_path, adapter=narrow)
+    assert verdicts(first) == {"imprecise"} and "passes with precision='float32'" in repr(first)
+    forbid_tracing(monkeypatch)  # The failures have stored the lower precisions too.
+    assert repr(sweep(tmp_path, adapter=narrow)) == repr(first)
     assert verdicts(sweep(tmp_path)) == {"pass"}
 
 
@@ -76,7 +78,7 @@ def test_every_difference_is_another_entry(tmp_path, monkeypatch):
 
     assert ask() == ask() == 1
     changes = [{"op": "log_softmax"}, {"axis": 1}, {"seed": 1}, {"adapter": "jax"}, {"order": 2}]
-    changes += [{"mode": "forward"}, {"strict": True}, {"device": "cpu:1"}]
+    changes += [{"mode": "forward"}, {"strict": True}, {"precision": "tf32"}, {"device": "cpu:1"}]
     arrays = [np.nextafter(x, 9), x.astype("float32"), x.reshape(1, 4), np.asfortranarray(x)]
     changes += [{"x": array} for array in arrays]
     assert [ask(**change) for change in changes] == list(range(2, 2 + len(changes)))
