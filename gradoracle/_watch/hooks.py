@@ -192,12 +192,10 @@ class Watcher:
                 return
             segment.release()
             path, self.thread.judging = segment.call.own.path, True
-            result, references = self.results[path], self.references
+            result = self.results[path]
             self.bar.set_postfix_str(path)
             try:
-                if references is not None and path not in references:
-                    raise Unchecked("the reference has no module at this path")
-                check(segment, references[path] if references else None, self.precision, result)
+                check(segment, self.references or self.modules, self.precision, result)
             except Unchecked as error:
                 result.reason = str(error)
             except Exception as error:  # The training step must go on whatever happens here.

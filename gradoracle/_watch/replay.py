@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -49,20 +50,20 @@ class Reads(TorchFunctionMode):
         return result
 
 
-def replay(call: Call, module: Any, values: Mapping[Saved, Any]) -> dict[Place, Any]:
-    """Run `module` as `call` ran, and return its `Call.outputs`. The module is left as it was."""
+def replay(call: Call, modules: Mapping[str, Any], values: Mapping[Saved, Any]) -> dict[Place, Any]:
+    """Run the module at a call's path, leave it as it was, and return its `Call.outputs`."""
     outputs: dict[Place, Any] = {}
     waiting = dict(enumerate(call.children, 1))
-    prefix = f"{call.own.path}.".lstrip(".")
+    module = modules[call.own.path]
 
     def load(nest: Any) -> Any:
         return mapped(lambda _, saved: values[saved], nest)
 
-    def stand_in(path: str, child: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def stand_in(path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         number = next((k for k, found in waiting.items() if found.path == path), None)
         if number is None:  # A fused module may skip a child that its reference calls.
             return forward(*args, **kwargs)
-        found, given = waiting.pop(number), tensors((args, kwargs, attributes(child)))
+        found, given = waiting.pop(number), tensors((args, kwargs, attributes(modules[path])))
         outputs.update({(number, *place): x for place, x in given.items()})
         _set_random(found.random)
 
@@ -87,11 +88,12 @@ def replay(call: Call, module: Any, values: Mapping[Saved, Any]) -> dict[Place, 
                 raise Unchecked(f"its reference has the parameter {name}, which it lacks")
         if module.training != call.training:
             module.train(call.training)
-        paths = {found.path for found in call.children}
-        for name, child in module.named_modules(remove_duplicate=False):
-            if name and (path := prefix + plain_name(name)) in paths:
-                paths.remove(path)
-                vars(child)["forward"] = partial(stand_in, path, child, child.forward)
+        forward = getattr(module, "_orig_mod", module).forward
+        for path in {found.path for found in call.children} & modules.keys():
+            child = modules[path]
+            stack.enter_context(
+                patch.dict(vars(child), forward=partial(stand_in, path, child.forward))
+            )
         for kind in {"cpu", *call.autocast}:
             dtype = call.autocast.get(kind)
             stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache_enabled=False))
@@ -99,7 +101,7 @@ def replay(call: Call, module: Any, values: Mapping[Saved, Any]) -> dict[Place, 
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         _set_random(call.random)
         args, kwargs, _ = load(call.own.given)
-        result = getattr(module, "_orig_mod", module).forward(*args, **kwargs)
+        result = forward(*args, **kwargs)
     if waiting:
         raise Unchecked(f"it calls {waiting.popitem()[1].path}, and its definition does not")
     return {(0, *place): y for place, y in tensors(result).items()} | outputs

@@ -58,6 +58,7 @@ def test_a_fault_names_its_module_alone(path):
     assert_blames(run, path)
     (found,) = run.reports[path].findings
     assert (found.name, found.factor) == ("input 0", pytest.approx(1.05, abs=0.01))
+    assert "ScaledBackward" in run.reports[path].notes[-1]
     assert str(run).splitlines()[2].startswith(f"{path} is wrong")
 
 
@@ -190,6 +191,33 @@ def test_a_tensor_that_leaves_by_a_side_door_is_not_blamed(x):
     with gradoracle.watch(model) as run:
         (model(x).sum() + kept[0].sum()).backward()
     assert not run.failures and "from elsewhere" in run.unchecked[""]
+
+
+def test_a_module_that_two_parents_share(x):
+    shared = nn.Tanh()
+    model = nn.Sequential(*(Apply(lambda self, x: x * self.f(x), f=shared) for _ in range(2)))
+    assert_blames(run := watched(model, x))
+    assert list(run.reports) == ["0", "0.f", "1"]
+
+
+@pytest.mark.parametrize("row", [None, 3, 7, 99])
+def test_a_large_embedding_is_checked_in_used_padded_and_unused_rows(row):
+    model = nn.Embedding(2**14, 64, padding_idx=7)
+    reference, tokens = copy.deepcopy(model), torch.tensor([5, 3, 7, 3, 2000])
+    if row:
+        stray = lambda x: model.weight[row] - model.weight[row].detach()  # noqa: E731
+        model.forward = lambda x: F.embedding(x, model.weight, 7) + stray(x)
+    assert_blames(run := watched(model, tokens, reference=reference), *[""] * bool(row))
+    assert [found.index[0] for found in run.reports[""].findings] == [row] * bool(row)
+
+
+def test_pytorchs_own_layers(x):
+    encoder = nn.TransformerEncoderLayer(32, 2, 32, dropout=0.1, batch_first=True)
+    recurrent = Apply(lambda self, x: self.gru(x[:, :3])[0], gru=nn.GRU(32, 8, batch_first=True))
+    normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 3))
+    model = nn.Sequential(encoder, recurrent, normed, nn.MaxPool1d(2), nn.Flatten())
+    assert_blames(run := watched(model, x))
+    assert {"0.self_attn", "1.gru", "2", "2.parametrizations.weight.0"} <= set(run.reports)
 
 
 def test_a_backward_pass_for_some_inputs_alone(x):
