@@ -108,8 +108,7 @@ def watch(
     """
     from gradoracle._watch.hooks import Watcher
 
-    if precision is not None:
-        parse_precision(precision)
+    parse_precision(precision)
     chosen = [only] if isinstance(only, str | type) else list(only)
     watcher = Watcher(model, reference, chosen, precision, progress)
     try:

@@ -7,6 +7,7 @@ consulted last: a kernel that does not use the permission is checked as tightly 
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from gradoracle._judge.measure import Measurement
 
 Check = Callable[[Case, Oracle], tuple[Report, Runs]]
 
+PASSES = "it passes with precision="
+"""The start of the note on a failure that narrower arithmetic explains."""
 _LADDER = """
     matmul=float32 accumulate=float32 float32 matmul=tf32 matmul=bfloat16 accumulate=float16 tf32
     accumulate=bfloat16 float16 bfloat16 matmul=float8_e4m3fn matmul=float8_e5m2
@@ -29,14 +32,23 @@ _LADDER = """
 _LIKE_ROUNDING = {Cause.PRECISION, Cause.FORWARD, Cause.INPUT_RANGE, Cause.UNKNOWN}
 
 
-def checked(case: Case, oracle: Oracle, check: Check) -> Report:
-    """Call `check`, and after a failure call it again in narrower arithmetic."""
+def checked(
+    case: Case,
+    oracle: Oracle,
+    check: Check,
+    narrowings: Callable[[], list[tuple[str, str]]] | None = None,
+) -> Report:
+    """Call `check`, and after a failure call it again in narrower arithmetic.
+
+    `narrowings` stands in for the adapter's, for recorded results.
+    """
     report, runs = check(case, oracle)
     if not report.findings:
         return report
     declared, notes = case.claimed, []
     candidate = runs.candidate
-    for text, reason in [] if declared.compute else candidate.adapter.narrowings(candidate.job):
+    narrowings = narrowings or partial(candidate.adapter.narrowings, candidate.job)
+    for text, reason in [] if declared.compute else narrowings():
         asked = declared.over(parse_precision(text))
         if not oracle.under:
             notes = [f"{reason}, but these bounds were made without precision={asked.argument!r}"]
@@ -50,8 +62,7 @@ def checked(case: Case, oracle: Oracle, check: Check) -> Report:
     noisy = causes & _LIKE_ROUNDING and not causes & {Cause.SCALE, Cause.SIGN}
     if noisy and (passing := _mildest(runs, oracle, check)):
         notes.append(
-            f"it passes with precision={passing.argument!r}; declare that only if the kernel is "
-            "meant to compute so"
+            f"{PASSES}{passing.argument!r}; declare that only if the kernel is meant to compute so"
         )
     return replace(report, notes=(*report.notes, *notes))
 

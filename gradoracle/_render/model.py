@@ -20,6 +20,14 @@ def _headline(results: list[Result], unchecked: dict[str, str]) -> str:
     return f"Modules: {total}" if counts else f"Nothing was checked: {unchecked['']}"
 
 
+def _rank(result: Result) -> int:
+    return 0 if result.outcome == "wrong" else 1 if result.failed else 2
+
+
+def _failures(results: list[Result]) -> list[Result]:
+    return sorted((r for r in results if r.failed), key=_rank)
+
+
 def _rows(results: list[Result]) -> Iterator[tuple[int, str, Result]]:
     """Each module's depth and name in the tree. A branch that holds a failure comes first."""
     shown = [r for r in results if r.outcome]
@@ -34,7 +42,7 @@ def _rows(results: list[Result]) -> Iterator[tuple[int, str, Result]]:
 
     def branch(parent: str | None, depth: int) -> Iterator[tuple[int, str, Result]]:
         members = filter(held, below.get(parent, []))
-        for result in sorted(members, key=lambda r: not any(x.failed for x in held(r))):
+        for result in sorted(members, key=lambda r: min(map(_rank, held(r)))):
             yield depth, result.path.removeprefix(f"{parent}.") or _ROOT, result
             yield from branch(result.path, depth + 1)
 
@@ -52,9 +60,8 @@ def _power(result: Result) -> str:
 def as_tree(results: list[Result], unchecked: dict[str, str]) -> str:
     """The failures' reports, then the tree, and then the reasons for what went unchecked."""
     lines = [_headline(results, unchecked)]
-    for result in results:
-        if result.failed:
-            lines += ["", f"{result.path or _ROOT} is {result.report}"]
+    for result in _failures(results):
+        lines += ["", f"{result.path or _ROOT} is {result.report}"]
     rows = [(f"{'  ' * depth}{name} ({r.kind})", r) for depth, name, r in _rows(results)]
     if rows:
         width = max(len(name) for name, _ in rows)
@@ -122,7 +129,7 @@ def as_html(results: list[Result], unchecked: dict[str, str]) -> str:
         style=folder.joinpath("page.css").read_text(encoding="utf-8"),
         headline=_text(_headline(results, unchecked)),
         version=__version__,
-        failures="".join(_failure(r) for r in results if r.failed),
+        failures="".join(map(_failure, _failures(results))),
         chart=_chart(results),
         rows="".join(rows),
     )

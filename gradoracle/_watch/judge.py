@@ -2,25 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from gradoracle import _oracle
+from gradoracle._api import narrower
 from gradoracle._api.call import prepare
 from gradoracle._api.inputs import read_array
 from gradoracle._candidate.probes import Observed
 from gradoracle._candidate.runs import Runs
-from gradoracle._core.answers import ELEMENT_SIGMAS, Answers, Model, Target
+from gradoracle._core.answers import ELEMENT_SIGMAS, Answers, Model, Oracle, Target
 from gradoracle._core.blocks import sample
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import widen
 from gradoracle._core.op import Specialized, Untraceable
-from gradoracle._core.report import Report
+from gradoracle._core.report import Report, Verdict
 from gradoracle._judge.models import verdict
 from gradoracle._torch import from_torch
 from gradoracle._watch.results import FAILING, Result
+from gradoracle.adapters._torch_settings import narrowings
 
 _PICTURE = 48
 """The most rows and columns in the picture of a tensor's errors."""
@@ -119,9 +122,26 @@ def judge(recorded: Recorded, name: str, precision: Any) -> Judged:
     def named(parts: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(p if p.wrt is None else replace(p, name=names[p.wrt]) for p in parts)
 
-    report = verdict(Runs.recorded(case, oracle.shapes, got), oracle._replace(ask=ask), "torch")
+    def check(case: Case, oracle: Oracle) -> tuple[Report, Runs]:
+        runs = Runs.recorded(case, oracle.shapes, got)
+        return verdict(runs, oracle, "torch"), runs
+
+    settings = partial(narrowings, lambda: function(*(x.clone() for x in inputs)))
+    report = narrower.checked(case, oracle._replace(ask=ask), check, settings)
+    if any(note.startswith(narrower.PASSES) for note in report.notes):
+        report = _imprecise(report)
     report = replace(report, findings=named(report.findings), checks=named(report.checks))
     return Judged(report, got, targets, (whole, definition), found[0].random)
+
+
+def _imprecise(report: Report) -> Report:
+    """Set a failure apart from the wrong ones, since narrower arithmetic explains all of it."""
+
+    def milder(part: Any) -> Any:
+        return replace(part, verdict=Verdict.IMPRECISE) if part.verdict in FAILING else part
+
+    findings, checks = (tuple(map(milder, parts)) for parts in (report.findings, report.checks))
+    return milder(replace(report, findings=findings, checks=checks))
 
 
 def _picture(got: np.ndarray, target: Target) -> list[list[float]]:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import gradoracle
+from gradoracle.testing import interpret_triton
 from tests.watch.models import plant, transformer
 
 pytestmark = pytest.mark.slow
@@ -43,17 +44,35 @@ def test_five_percent_in_any_of_twelve_layers_names_that_module(layer):
 def test_distilgpt2_on_real_text(dtype):
     transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    text = " ".join((ROOT / "LICENSE").read_text().split()[:40])
+    text = " ".join((ROOT / "LICENSE").read_text().split()[:128])
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    norms, exact = [m for m in model.modules() if isinstance(m, torch.nn.LayerNorm)], {}
+
+    def keep(norm, args, y):
+        x = torch.nn.functional.layer_norm(args[0].detach().double(), y.shape[-1:], eps=norm.eps)
+        y.register_hook(
+            lambda v: exact.update({norm: {"weight": (v * x).sum(1), "bias": v.double().sum(1)}})
+        )
+
+    hooks = [norm.register_forward_hook(keep) for norm in norms]
+    tokens = tokens[:, :128]
     with gradoracle.watch(model) as run:
-        model(tokens, labels=tokens).loss.backward()
-    assert run.ok and len(run.reports) == 6 * 9 + 6, str(run)
+        loss = model(tokens, labels=tokens).loss
+        for hook in hooks:
+            hook.remove()
+        loss.backward()
+    assert not run.unchecked and len(run.reports) == 6 * 9 + 6, str(run)
+    assert run.ok or dtype is torch.bfloat16, str(run)
+    for path in run.failures:  # float64 must confirm that PyTorch's layer norm loses digits.
+        norm = model.get_submodule(path)
+        assert norm in norms and run.reports[path].verdict == "imprecise", str(run)
+        for found in run.reports[path].findings:
+            truth, got = exact[norm][found.name], norm.get_parameter(found.name).grad
+            assert (got - truth).norm() > 3 * (truth.to(dtype) - truth).norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_llama_with_ligers_kernels(dtype, monkeypatch):
-    from gradoracle.testing import interpret_triton
-
     pytest.importorskip("triton")
     interpret_triton()
     transformers = pytest.importorskip("transformers")

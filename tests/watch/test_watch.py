@@ -220,6 +220,26 @@ def test_pytorchs_own_layers(x):
     assert {"0.self_attn", "1.gru", "2", "2.parametrizations.weight.0"} <= set(run.reports)
 
 
+def test_pytorchs_16_bit_layer_norm_is_imprecise_and_listed_after_a_wrong_module():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(256), nn.Tanh()).bfloat16()
+    x, cotangent = torch.randn(2, 256, 256).bfloat16()
+    model[0](x).backward(cotangent)
+    exact = cotangent.double().sum(0)
+    assert (model[0].bias.grad - exact).norm() > 5 * (exact.bfloat16() - exact).norm()
+    plant(model[1], 1.1)
+
+    def step(**options):
+        with gradoracle.watch(model, **options) as run:
+            model(x).backward(cotangent)
+        return run
+
+    run = step()
+    assert [report.verdict for report in run.reports.values()] == ["imprecise", "wrong"]
+    assert str(run).index("1 is wrong") < str(run).index("0 is imprecise")
+    assert_blames(step(precision={"accumulate": "bfloat16"}), "1")
+
+
 def test_a_backward_pass_for_some_inputs_alone(x):
     model = nn.Linear(32, 32)
     with gradoracle.watch(model) as run:
