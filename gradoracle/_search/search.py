@@ -9,14 +9,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from gradoracle._api.arguments import MAX_ELEMENTS, read_params, read_seed, read_whole
 from gradoracle._api.binding import as_op, bind
 from gradoracle._api.call import prepare as trace
 from gradoracle._api.candidate import adapter_for
 from gradoracle._api.compare import compare
-from gradoracle._core.formats import is_floating, parse_dtype, widen
+from gradoracle._core.formats import parse_dtype
 from gradoracle._core.op import Op, define
 from gradoracle._core.report import Check, Report, Verdict, worst
 from gradoracle._search import describe
@@ -24,7 +22,7 @@ from gradoracle._search.explore import find_failure, shrink
 from gradoracle._search.memory import Memory
 from gradoracle._search.sizes import Sizes
 from gradoracle._search.space import Recipe, Space, read_domain
-from gradoracle._search.trials import UNDEFINED, Trials
+from gradoracle._search.trials import UNDEFINED, Trials, asks_too_much
 from gradoracle._search.values import Span
 from gradoracle.adapters.base import Adapter
 
@@ -130,13 +128,8 @@ def search(
 
 
 def _check(op: Any, inputs: list[Any], **options: Any) -> Report | None:
-    """`compare`, or None for a failure on infinities that the definition does not take as masks."""
     report = compare(op, inputs, **options)
-    arrays = [widen(x) for x in inputs if isinstance(x, np.ndarray) and is_floating(x.dtype)]
-    if not report.findings or all(np.isfinite(x).all() for x in arrays):
-        return report
-    defined = all(c.checked == c.size if c.order else c.checked for c in report.checks)
-    return report if defined else None
+    return None if report.findings and asks_too_much(report, inputs) else report
 
 
 def _trace(op: Any, params: Any, inputs: list[Any]) -> Any:

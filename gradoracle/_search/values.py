@@ -24,6 +24,7 @@ REAL_KINDS = (
     "outliers",
     "masked elements",
     "masked starts of rows",
+    "values near the ends of the range",
     "the ends of the range",
 )
 WHOLE_KINDS = ("ordinary values", "one repeated value", "few distinct values", "the ignored index")
@@ -31,6 +32,8 @@ MASK_KINDS = ("ordinary values", "all true", "all false", "false rows")
 GRADED = REAL_KINDS[6:11]
 """The kinds that have a strength: at level k, a factor of 2**EXPONENTS[k]."""
 EXPONENTS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 17, 20, 24)
+HEADROOM = 16
+"""Within this factor of the largest number a sound kernel may overflow, as x · 6 / 6 does."""
 _KINKS = (0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 6, -6, 20, -20)
 
 
@@ -73,11 +76,13 @@ def reals(
         x = x + factor if kind == "a large mean" else x - factor
     elif kind == "outliers":
         x = np.where(unit == unit.max(1, keepdims=True, initial=0), x * factor, x)
-    elif kind == "the ends of the range":
+    elif kind.endswith("the ends of the range"):
         # A sound kernel may sum products of up to four inputs, as the backward of a norm does.
         # In float16 it sums them in float32, so the true ends are fair.
         root = 1 if span.elementwise or dtype == np.float16 else 1 / 5
-        ends = np.outer([top**root, tiny**root, top**root / 4, tiny**root / 4], [1, -1])
+        large, small = top**root, tiny**root
+        near = [large / (2 * HEADROOM), small * HEADROOM, 4 * large**0.5, small**0.5 / 4]
+        ends = np.outer(near if "near" in kind else [large, small, small / 4], [1, -1])
         ends = np.roll(ends, -seed[1])
         x = np.where(some, np.resize(ends, x.shape), x)
     special = np.isin(x, span.usual.special)
