@@ -66,6 +66,8 @@ def _without_room_for_bfloat16(target: Target, got: np.ndarray) -> Target:
     if got.dtype != np.float16 or np.bitwise_or.reduce(got.view(np.uint16), None) & 7:
         return target
     few = target.sigma <= 3 * FLOAT16.unit * abs(target.value)
+    if target.low is not None and target.high is not None:
+        few = few & ~(target.low < target.high)  # Ties are linked in units of the original σ.
     return replace(target, sigma=np.where(few, target.sigma / 2, target.sigma))
 
 

@@ -25,9 +25,10 @@ def _margin(ctx: StepContext, *sigmas: Error, extra: Array | float = 0.0) -> Arr
     return ctx.interpreter.margins[key]
 
 
-def _within(x: Tracked, gap: Array, margin: Array) -> Array:
-    """Whether a gap is open. An exact tie counts only if `x` is differentiated, unlike a mask."""
-    return gap <= margin if x.active else (gap <= margin) & (margin > 0)
+def _within(x: Tracked, a: Array, b: Array, margin: Array) -> Array:
+    """Whether a is near b. An exact tie counts only if `x` is differentiated, unlike a mask."""
+    near = abs(a - b) <= margin  # type: ignore[operator]
+    return near | (a == b) if x.active else near & (margin > 0)
 
 
 @rule("eq", "ge", "gt", "le", "lt", "ne", "side", "sign", elementwise=True)
@@ -43,7 +44,9 @@ def _compare(ctx: StepContext, a: Tracked, b: Tracked | None = None) -> Tracked:
         return ctx.rounded(y, scaled(1 / abs(a.value), a.sigma))
     y = compute_side(xp, a.value, b.value) if signed else ctx.apply(a.value, b.value)
     margin = _margin(ctx, a.sigma, b.sigma)
-    near = _within(a if a.active else b, abs(a.value - b.value), margin)
+    near = _within(a if a.active else b, a.value, b.value, margin)
+    if not (a.active and b.active):  # Comparing with a constant infinity is a test, not a tie.
+        near = near & xp.isfinite(a.value)
     if interpreter.track_zeros and step.name not in ("eq", "ne") and (a.active or b.active):
         near = near | xp.isnan(a.value) | xp.isnan(b.value)  # Kernels differ on a NaN.
     if step.name in ("eq", "ne") and a.active and b.active and not ctx.reads_only_inputs:
@@ -124,6 +127,8 @@ def _near_maximum(
     xp, margin = ctx.xp, _margin(ctx, x.sigma)
     lowest_top = xp.max(scores - margin, axes, keepdims=True, initial=-np.inf)
     tied = (scores + margin >= lowest_top) & xp.isfinite(scores)
+    if x.active:  # Equal infinities tie too, as those of a row that is wholly masked do.
+        tied = tied | (scores == xp.max(scores, axes, keepdims=True, initial=-np.inf))
     count = xp.sum(tied, axes, keepdims=True)
     count = count if x.active or x.sigma is not None else xp.minimum(count, 1)
     ctx.interpreter.mark((ctx.path, ctx.step.outputs[0]), count > 1, margin)
@@ -172,7 +177,7 @@ def _ranking(ctx: StepContext, keys: list[Tracked], sign: float, axis: int, kept
     size = 1
     neighbours: Array = np.zeros(0, bool)
     for apart in range(1, min(len(ranked), MAX_COUNTED_TIE)):
-        near = _within(x, ranked[apart:] - ranked[:-apart], slack[apart:] + slack[:-apart])[:kept]
+        near = _within(x, ranked[apart:], ranked[:-apart], slack[apart:] + slack[:-apart])[:kept]
         size, neighbours = size + xp.any(near), near if apart == 1 else neighbours
     ctx.interpreter.mark((ctx.path, ctx.step.outputs[0]), neighbours, margin)
     ctx.interpreter.tie_sizes.append(size)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradoracle._core.formats import FLOAT32, FLOAT64, coarsest, format_of, has_format
+from gradoracle._core.formats import FLOAT16, FLOAT32, FLOAT64, coarsest, format_of, has_format
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding import constants
 from gradoracle._rounding.branches import jump
@@ -136,6 +136,9 @@ def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
         inside = math.hypot(inside, constants.XLA_ROUNDINGS * FLOAT64.unit)
     if absolute and ctx.track_error:
         errors.append(inside * absolute)
+    if name == "logistic" and ctx.format is FLOAT16 and ctx.track_error and not ctx.strict:
+        # 1 / (1 + exp(-x)) is 0 once the exponential overflows. In other formats so is the result.
+        errors.append(xp.where(abs(y) * FLOAT16.largest < 1, abs(y), 0.0))
     if ctx.track_error and ctx.accumulator is FLOAT32 and y.dtype.kind != "c":
         errors.append(scaled(1 / constants.VENDOR_SIGMAS, _fast_error(ctx, y, *values)))
     return ctx.rounded(y, *errors, unit=math.hypot(_unit(ctx, y), inside))

@@ -26,6 +26,7 @@ from gradoracle._search.trials import UNDEFINED, Trials, asks_too_much
 from gradoracle._search.values import Span
 from gradoracle.adapters.base import Adapter
 
+_HIDE_MASKED = ("exp", "reduce_max", "cummax", "cumlogsumexp", "top_k")
 _LEAST_PASSING = 0.25
 """A search passes only if this share of the inputs that were judged passed."""
 
@@ -147,10 +148,11 @@ def _fitted(make: Callable[..., Space], arguments: list[Any], traced: Callable[.
     space = make(arguments)
     # If those do not fit the definition, only the inputs count toward the budget.
     with contextlib.suppress(Exception):
-        if traced(space.inputs(space.recipe([4] * len(space.names)))).elementwise:
-            return make(
-                [a._replace(elementwise=True) if isinstance(a, Span) else a for a in arguments]
-            )
+        definition = traced(space.inputs(space.recipe([4] * len(space.names))))
+        hides = any(step.name in _HIDE_MASKED for step in definition._program.steps)
+        traits = {"elementwise": definition.elementwise}
+        traits["maskable"] = hides and not definition.elementwise
+        space = make([a._replace(**traits) if isinstance(a, Span) else a for a in arguments])
         space.measure_growth(arrays_in)
     return space
 

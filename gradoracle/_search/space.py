@@ -79,7 +79,7 @@ class Space:
 
     def _kinds(self, argument: Argument) -> tuple[str, ...]:
         if isinstance(argument, Span):
-            masks = not argument.elementwise and argument.low == -np.inf
+            masks = argument.maskable and argument.low == -np.inf
             return tuple(kind for kind in values.REAL_KINDS if masks or "masked" not in kind)
         if isinstance(argument, Booleans):
             return values.MASK_KINDS

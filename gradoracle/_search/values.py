@@ -44,7 +44,9 @@ class Span(NamedTuple):
     low: float = -np.inf
     high: float = np.inf
     elementwise: bool = False
-    """Whether the operator is. It then has no masks, and no sum whose order decides an overflow."""
+    """Whether the operator is. It then has no sum whose order decides an overflow."""
+    maskable: bool = False
+    """Whether the operator is of the kind in which −inf hides an element, as softmax is."""
 
 
 def reals(
