@@ -128,6 +128,8 @@ def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
         up = evaluate(*values[:k], x.value + step, *values[k + 1 :]) - y
         down = y - evaluate(*values[:k], x.value - step, *values[k + 1 :])
         error = xp.fmax(abs(up), abs(down)) * (x.sigma / step)
+        if name in _PERIODIC:  # Beyond 2⁵³ a step of 1 is lost, and the differences are 0.
+            error = xp.where(x.sigma > 1, xp.fmax(error, 1.0), error)
         if name in _POLES:
             error = error * _near_pole(xp, x.sigma / _POLES[name](x.value, y))
         errors.append(xp.where(x.sigma == 0, 0.0, error))

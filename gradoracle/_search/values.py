@@ -84,7 +84,8 @@ def reals(
         root = 1 if span.elementwise or dtype == np.float16 else 1 / 5
         large, small = top**root, tiny**root
         near = [large / (2 * HEADROOM), small * HEADROOM, 4 * large**0.5, small**0.5 / 4]
-        ends = np.outer(near if "near" in kind else [large, small, small / 4], [1, -1])
+        least = small / 4 if dtype == np.float16 else small  # Other subnormals may be read as 0.
+        ends = np.outer(near if "near" in kind else [large, small, least], [1, -1])
         ends = np.roll(ends, -seed[1])
         x = np.where(some, np.resize(ends, x.shape), x)
     special = np.isin(x, span.usual.special)

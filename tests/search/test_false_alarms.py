@@ -61,3 +61,9 @@ def test_a_float16_sigmoid_may_vanish_only_where_its_exponential_overflows():
 def test_overflow_at_the_very_top_is_not_blamed(op):
     options = {"shapes": ["200"], "framework": "torch", "remember": False}
     assert gradoracle.search(op, examples=40, **options).ok
+
+
+def test_a_sine_of_a_huge_rounded_argument_may_be_anything():
+    x = torch.tensor([2.0**66])
+    assert not gradoracle.compare("sinc", [x.numpy()], framework="jax").findings
+    assert gradoracle.compare("sin", [x], candidate=lambda x: (x * 1.001).sin()).findings
