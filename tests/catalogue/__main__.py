@@ -16,7 +16,7 @@ INTRODUCTION = """\
 
 The catalogue has {count} operators. Names and aliases work in any letter case. Parameters go in
 `params`, and are shown with their defaults. To add one, see
-[Adding an operator](adding-an-operator.md).
+[Adding an operator](contributing.md#adding-an-operator).
 
 *Error* is the reference's worst relative error against mpmath, rounded up. Elementwise operators
 are compared in every partial derivative of orders 0 to 4: at tiny and huge arguments, beside

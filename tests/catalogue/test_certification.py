@@ -8,7 +8,7 @@ from tests.catalogue import certifiers
 
 @pytest.mark.parametrize("name", catalogue())
 def test_reference_agrees_with_mpmath(name):
-    assert name in certifiers(), f"{name} has no certification; see docs/adding-an-operator.md"
+    assert name in certifiers(), f"{name} has no certification; see docs/contributing.md"
     certifiers()[name](name, False)
 
 

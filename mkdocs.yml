@@ -1,0 +1,34 @@
+site_name: gradoracle
+theme:
+  name: material
+nav:
+  - index.md
+  - Guides:
+      - triton.md
+      - migrating.md
+      - watch.md
+      - search.md
+      - pytest.md
+      - fixtures.md
+      - sweeps.md
+  - Understanding:
+      - verdicts.md
+      - bound.md
+  - Reference:
+      - api.md
+      - cli.md
+      - definitions.md
+      - gpu.md
+      - frameworks.md
+      - operators.md
+      - fixture-format.md
+  - Results:
+      - benchmarks.md
+      - faults-found.md
+      - faults-torch-jax.md
+      - faults-mxnet-tvm.md
+      - faults-other-frameworks.md
+  - Development:
+      - contributing.md
+      - architecture.md
+      - writing-an-adapter.md
