@@ -6,13 +6,8 @@ The true causes are model-labelled, from each kernel's source. A trial counts if
 has one of them. `formula` counts only where a constant or a factor is wrong, never for a lost term.
 """
 
-from typing import Any
-
-import numpy as np
-import torch
-
-import gradoracle
-from benchmarks.kernels import CASES
+from benchmarks.accuracy import CORPORA, verdict_of
+from benchmarks.kernels.toolkit import Case
 
 _VARIANTS = {
     "precision": "half_accumulator float32_cast float32_statistics quotient_in_bfloat16 "
@@ -40,26 +35,23 @@ _VARIANTS = {
 TRUE_CAUSES = {name: key.split() for key, names in _VARIANTS.items() for name in names.split()}
 
 
-def cause_of(case: Any, dtype: str) -> tuple[str, bool]:
+def cause_of(case: Case, dtype: str) -> tuple[str, bool]:
     """The cause that a faulty kernel gets, and whether it is a true one."""
-    tensors = map(torch.tensor, case.make_inputs(np.random.default_rng(0)))
-    inputs = [x.to(getattr(torch, dtype)) if x.is_floating_point() else x for x in tensors]
-    report = gradoracle.compare(
-        case.reference, inputs, candidate=case.candidate, order=case.order, seed=0
-    )
+    report = verdict_of(case, dtype, seed=0)
     cause = report.findings[0].cause if report.findings else report.verdict
     return cause, cause in (TRUE_CAUSES.get(case.name) or TRUE_CAUSES[case.name.split("/")[1]])
 
 
-def main(cases: list[Any] = CASES) -> None:
-    trials = [(case, dtype) for case in cases if case.faulty for dtype in case.dtypes]
+def score(corpus: str) -> None:
+    trials = [(case, dtype) for case in CORPORA[corpus] if case.faulty for dtype in case.dtypes]
     results = [cause_of(*trial) for trial in trials]
     for (case, dtype), (cause, true) in zip(trials, results):
         if not true:
             print(f"{case.name} in {dtype}: {cause}")
     count = sum(true for _, true in results)
-    print(f"{count} of {len(trials)} trials get a true cause ({count / len(trials):.0%})")
+    print(f"{corpus}: {count} of {len(trials)} trials get a true cause ({count / len(trials):.0%})")
 
 
 if __name__ == "__main__":
-    main()
+    for name in CORPORA:
+        score(name)

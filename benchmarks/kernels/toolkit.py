@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -21,6 +22,14 @@ class Case:
     order: int
     dtypes: tuple[str, ...]
     faulty: bool
+    torch_reference: Callable | None = None
+    precision: dict[str, str] | None = None
+    """What the kernel's author would declare: only TF32 products need it."""
+
+    def inputs(self, dtype: str, seed: int) -> list[torch.Tensor]:
+        """The inputs of one trial, with the floating ones rounded to a dtype."""
+        tensors = map(torch.tensor, self.make_inputs(np.random.default_rng(seed)))
+        return [x.to(getattr(torch, dtype)) if x.is_floating_point() else x for x in tensors]
 
 
 @dataclass(frozen=True)
@@ -31,14 +40,16 @@ class Family:
     reference: Callable
     build: Callable
     make_inputs: Callable
+    torch_reference: Callable | None = None
+    dtypes: tuple[str, ...] = ALL
 
-    def sound(self, style, *, order=1, inputs=None):
-        return self._case(style, ALL, order, inputs, faulty=False)
+    def sound(self, style, *, dtypes=None, **options):
+        return self._case(style, dtypes or self.dtypes, faulty=False, **options)
 
-    def faulty(self, bug, dtypes, *, order=1, inputs=None):
-        return self._case(bug, dtypes, order, inputs, faulty=True)
+    def faulty(self, bug, dtypes, **options):
+        return self._case(bug, dtypes, faulty=True, **options)
 
-    def _case(self, variant, dtypes, order, inputs, faulty):
+    def _case(self, variant, dtypes, faulty, order=1, inputs=None, precision=None):
         return Case(
             name=f"{self.name}/{variant}",
             reference=self.reference,
@@ -47,13 +58,15 @@ class Family:
             order=order,
             dtypes=dtypes,
             faulty=faulty,
+            torch_reference=self.torch_reference,
+            precision=precision,
         )
 
 
 def fuse(forward, backward):
-    """Join `forward(*inputs) -> (output, saved)` and `backward(grad, *saved)`.
+    """Join `forward(*inputs) -> (output, saved)` and `backward(*grads, *saved)`.
 
-    Gradients are rounded to the working dtype as they are stored.
+    Gradients are rounded to their input's dtype. Integer inputs come last and get none.
     """
 
     class Kernel(torch.autograd.Function):
@@ -61,11 +74,13 @@ def fuse(forward, backward):
         def forward(ctx, *inputs):
             output, saved = forward(*inputs)
             ctx.save_for_backward(*saved)
+            ctx.dtypes = [tensor.dtype for tensor in inputs]
             return output
 
         @staticmethod
-        def backward(ctx, grad):
-            return tuple(g.to(grad.dtype) for g in backward(grad, *ctx.saved_tensors))
+        def backward(ctx, *grads):
+            pairs = zip_longest(backward(*grads, *ctx.saved_tensors), ctx.dtypes)
+            return tuple(None if g is None else g.to(dtype) for g, dtype in pairs)
 
     return Kernel.apply
 

@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 from gradoracle.adapters.base import Data, as_numpy, dtype_name
 
 Shape = tuple[int, ...]
-Index = np.ndarray | slice | EllipsisType
+Index = np.ndarray | slice | EllipsisType | tuple[np.ndarray | slice, ...]
 Mask = np.ndarray | np.bool_  # A scalar stands for every element.
 
 

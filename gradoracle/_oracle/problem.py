@@ -81,7 +81,7 @@ class Problem:
 
         return tuple(source(k, array) for k, array in enumerate(self.arrays()))
 
-    def subset(self, index: Index | tuple[np.ndarray, ...] | None) -> "Problem":
+    def subset(self, index: Index | None) -> "Problem":
         """Return the problem for some elements of an elementwise problem."""
         return replace(self, case=self.case.map_arrays(lambda array: array[index]))
 
