@@ -34,5 +34,14 @@ def tampered(function, change, position=0):
     return candidate
 
 
+def scaled(function, factor, position=0):
+    """`function`, with the gradient of one input multiplied by `factor` and rounded once."""
+    return tampered(function, lambda g: (g.double() * factor).to(g.dtype), position)
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
 def causes(report):
     return {finding.cause for finding in report.findings}

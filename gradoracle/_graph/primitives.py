@@ -59,10 +59,10 @@ _share = _primitive("share", lambda x, axes: compute_share(jnp, x, axes).astype(
 _division = _primitive("division", partial(compute_division, jnp), many=True)
 _switch = _primitive("switch", lambda a, b, equal: a == b if equal else a > b)
 _exact = _primitive("exact", lambda x: x)
-_accumulated = _primitive("accumulated", lambda x: x)
+_accumulated = _primitive("accumulated", lambda x, extra: x)
 _stored = _primitive("stored", lambda x, offset: x)
 _atom = _primitive("atom", lambda *operands, atom: atom.on_device(*operands))
-ad.deflinear2(_accumulated, lambda cotangent, _: [cotangent])
+ad.defjvp(_accumulated, lambda tangent, x, extra: tangent, None)
 ad.defjvp(_stored, lambda tangent, x, offset: tangent, None)
 
 
@@ -99,9 +99,9 @@ def exact(x: Array) -> jax.Array:
     return _exact.bind(*_detached(x))
 
 
-def accumulated(x: Array) -> jax.Array:
-    """x, rounded once more in the format in which a kernel accumulates, such as float32."""
-    return _accumulated.bind(x)
+def accumulated(x: Array, extra: ArrayLike = 0.0) -> jax.Array:
+    """x, with 1 + |extra| more roundings of the format in which a kernel sums, such as float32."""
+    return _accumulated.bind(x, *_detached(jnp.asarray(extra, x.dtype)))
 
 
 def stored(x: Array, offset: ArrayLike) -> jax.Array:

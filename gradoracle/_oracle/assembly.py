@@ -115,6 +115,7 @@ def _assemble(
     values = [
         slot for part in derivatives.parts if not part.order for slot in derivatives.formulas(part)
     ]
+    forward = {step.outputs for step in original.only(values).steps}
     axes, depth = _room_for_algebra(problems[0])
     outputs: list[int] = []
     results: list[dict[Part, slice]] = []
@@ -125,14 +126,11 @@ def _assemble(
         }
         slots |= constants
         for step in original.only([slot for own in chosen.values() for slot in own]).steps:
-            if step.name == "reduce_sum" and size(step.inputs[0]) == size(
-                step.outputs[0]
-            ):  # It adds nothing.
-                step = step._replace(
-                    name="squeeze",
-                    primitive=lax.squeeze_p,
-                    params={"dimensions": step.params["axes"]},
-                )
+            # Autodiff sums over axes of length 1 where a kernel does nothing.
+            idle = step.name == "reduce_sum" and size(*step.inputs) == size(*step.outputs)
+            if idle and step.outputs not in forward:
+                params = {"dimensions": step.params["axes"]}
+                step = step._replace(name="squeeze", primitive=lax.squeeze_p, params=params)
             slots.update(zip(step.outputs, builder.write(step, *(slots[s] for s in step.inputs))))
             for slot in step.outputs if recipe.arithmetic.fused else ():
                 if slot in values:

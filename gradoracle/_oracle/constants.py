@@ -35,6 +35,7 @@ SCALE_SHARES = 1.5, 2.0, 0.5
 MAX_DEPTH = 256  # A kernel restarts a long recurrence from float32 at least every so many steps.
 MIN_SCALE_ELEMENTS = 64
 VANISHING_SIGMAS = 1 / 32  # A reference below this is 0 as far as the kernel's arithmetic can tell.
+CANCELLED_SIGMAS = 3  # A gradient within this many σ of float64 arithmetic throughout is exactly 0.
 
 # Effort. These trade time for memory or for a steadier σ, and were set with benchmarks/speed.py.
 QUICK_BUDGET = 2**26  # Elements written in all runs together, up to which a problem is small.

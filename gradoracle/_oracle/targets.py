@@ -16,7 +16,7 @@ from gradoracle._core.answers import (
 from gradoracle._core.arrays import Mask, Shape
 from gradoracle._core.blocks import BLOCK, in_blocks, sample
 from gradoracle._core.case import Case, Part
-from gradoracle._core.formats import FLOAT64, coarsest, largest_magnitude, widen
+from gradoracle._core.formats import FLOAT32, FLOAT64, coarsest, finest, largest_magnitude, widen
 from gradoracle._oracle import constants, passes, second_look
 from gradoracle._oracle.passes import Pass
 from gradoracle._oracle.problem import Problem
@@ -32,16 +32,26 @@ def expect(problems: Sequence[Problem]) -> list[Expected]:
 
 
 def _expected(problem: Problem, found: Pass) -> Expected:
-    targets = {
-        part: Target(
-            r.value, r.sigma, estimated=found.estimated, scale_bound=found.scale_bounds.get(part)
-        )
-        for part, r in found.readings.items()
-    }
+    targets = {}
+    for part, (value, _, sigma) in found.readings.items():
+        if _cancels(problem, part, value, sigma):
+            value, sigma = np.zeros_like(value), sigma + abs(value)
+        scale_bound = found.scale_bounds.get(part)
+        targets[part] = Target(value, sigma, estimated=found.estimated, scale_bound=scale_bound)
     shared = None
     if surveyed := sampling.survey(problem, found):
         targets, shared = open_kinks(problem, targets, *surveyed)
     return Expected(_classify(problem, targets, found), shared)
+
+
+def _cancels(problem: Problem, part: Part, *arrays: np.ndarray) -> bool:
+    """Whether all of a gradient is float64's own noise, as that of a bias before a norm is."""
+    if not part.order or problem.derivatives.elementwise:
+        return False
+    ratio = FLOAT64.unit / finest([problem.case.format_of(part), FLOAT32]).unit
+    noise = constants.CANCELLED_SIGMAS * ratio
+    # A sample settles the usual case.
+    return all(np.all(abs(v) < noise * sigma) for v, sigma in (map(sample, arrays), arrays))
 
 
 def _mask_or_none(mask: Mask, shape: Shape) -> np.ndarray | None:
@@ -64,6 +74,15 @@ def _negligible(problem: Problem, part: Part) -> float:
     relative = max(relative, min(grown, constants.MAX_NEGLIGIBLE))
     underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.computed.floor
     return relative * scale(problem, part) + underflow
+
+
+def _uncancelled(problem: Problem, part: Part, elements: int) -> float:
+    """The size that a gradient of exactly 0 would have if its terms did not cancel.
+
+    Each element stands for its share of the cotangent's elements, whose signs are random.
+    """
+    terms = sum(v.size for v in problem.case.vectors_of(part)[0]) / max(elements, 1)
+    return scale(problem, part) * max(terms, 1) ** 0.5
 
 
 def _collective(target: Target) -> float:
@@ -102,6 +121,8 @@ def _enough(
         format = problem.case.format_of(part)
         zero = stable * (ELEMENT_SIGMAS if format is FLOAT64 else constants.VANISHING_SIGMAS)
         underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.floor
+        if not (problem.derivatives.elementwise or size.any()):
+            negligible = max(negligible, _uncancelled(problem, part, size.size))
         vanishes = (size <= zero + underflow) | (RMS_SIGMAS * stable <= np.minimum(size, sigma))
         return np.where(vanishes, np.maximum(size, negligible), size)
     if target.estimated:  # A normwise bound is as wide at a zero as at the largest element.

@@ -27,6 +27,7 @@ MAX_COUNTED_TIE = 8  # A sort counts ties up to this size, which exceeds any tha
 XLA_ROUNDINGS = 32  # The reference's own σ on a device. XLA's log1p measured 120 off near −0.4.
 KNOWN_ROUNDING_SIGMAS = 1.9  # A whole row shares this error, so it is kept under the RMS limit, 2.
 UNDERFLOW_MARGIN = 16  # Underflow is ignored under 1/16 of a rounding: it would add about 6%.
+MAX_RELATIVE_SIGMA = 0.25  # Nothing is checked beyond this, and a run could change a total's sign.
 
 # Sampled runs.
 MAX_RUNS = 16

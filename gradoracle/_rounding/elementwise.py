@@ -211,8 +211,10 @@ def _exact(ctx: StepContext, x: Tracked) -> Tracked:
 
 
 @rule("accumulated", elementwise=True)
-def _accumulated(ctx: StepContext, x: Tracked) -> Tracked:
-    return ctx.rounded(x.value, x.sigma, unit=ctx.accumulator.unit, zero=x.zero)
+def _accumulated(ctx: StepContext, x: Tracked, extra: Tracked) -> Tracked:
+    relative = ctx.xp.minimum(abs(extra.value) * ctx.accumulator.unit, constants.MAX_RELATIVE_SIGMA)
+    unit = ctx.accumulator.unit
+    return ctx.rounded(x.value, x.sigma, relative * abs(x.value), unit=unit, zero=x.zero)
 
 
 @rule("stored", elementwise=True)

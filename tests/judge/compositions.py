@@ -54,6 +54,18 @@ BINARY = {
 }
 
 
+def build(steps, side):
+    """The function of two inputs that takes these steps: in jax.numpy for side 0, else PyTorch."""
+
+    def function(*inputs):
+        values = list(inputs)
+        for name, operands in steps:
+            values.append((UNARY | BINARY)[name][side](*(values[k] for k in operands)))
+        return values[-1]
+
+    return function
+
+
 def compose(seed):
     """A definition, the same in PyTorch, two inputs, and the steps by name."""
     random = np.random.default_rng(seed)
@@ -64,14 +76,5 @@ def compose(seed):
         else:
             steps.append((random.choice(list(UNARY)), (count - 1,)))
 
-    def build(side):
-        def function(*inputs):
-            values = list(inputs)
-            for name, operands in steps:
-                values.append((UNARY | BINARY)[name][side](*(values[k] for k in operands)))
-            return values[-1]
-
-        return function
-
     inputs = random.normal(size=(2, SIDE, SIDE))
-    return build(0), build(1), inputs, [(str(name), operands) for name, operands in steps]
+    return build(steps, 0), build(steps, 1), inputs, [(str(n), operands) for n, operands in steps]

@@ -5,7 +5,7 @@ import torch
 
 from gradoracle import compare
 from tests.judge.compositions import compose
-from tests.kernels import DTYPES, tampered
+from tests.kernels import DTYPES, scaled
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -19,9 +19,8 @@ def test_random_compositions(seed):
 
         check = next(c for c in report.checks if (c.order, c.wrt) == (1, seed // 2 % 2))
         if check.power is not None and check.power < 1:
-            # Applied in float64, the fault is rounded once, like any gradient.
             factor = 1 + (-1) ** (seed // 4) * check.power
-            faulty = tampered(sound, lambda g, f=factor: (g.double() * f).to(g.dtype), check.wrt)
+            faulty = scaled(sound, factor, check.wrt)
             assert compare(definition, inputs, candidate=faulty, seed=seed).findings, (
                 steps,
                 report,

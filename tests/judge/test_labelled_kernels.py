@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks import fused
 from benchmarks.accuracy import others, verdict_of
 from benchmarks.kernels import CASES
 
@@ -10,6 +11,14 @@ from benchmarks.kernels import CASES
 def test_the_verdict_matches_the_label(case):
     for dtype in case.dtypes:
         report = verdict_of(case, dtype, seed=0)
+        assert report.findings if case.faulty else report.ok, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", fused.CASES, ids=lambda case: case.name)
+def test_the_verdict_on_a_fused_kernel_matches_the_label(case):
+    for dtype, in_torch in [(case.dtypes[0], False), (case.dtypes[-1], True)]:
+        report = verdict_of(case, dtype, seed=0, in_torch=in_torch)
         assert report.findings if case.faulty else report.ok, report
 
 

@@ -70,9 +70,9 @@ def _peak(x: Array, axes: Axes) -> Array:
     return exact(jnp.where(jnp.isfinite(peak), peak, 0.0))
 
 
-def _shifted(x: Array, axes: Axes, textbook: bool) -> Array:
-    # Kernels that recompute probabilities keep the log-sum-exp in the accumulator's format.
-    return x - (accumulated(_peak(x, axes)) if textbook else _peak(x, axes))
+def _total(terms: Array, peak: ArrayLike, axes: Axes, textbook: bool) -> Array:
+    """Σ terms. FlashAttention keeps it as peak + log Σ, whose rounding grows with the peak."""
+    return accumulated(_sum(terms, axes), peak) if textbook else _sum(terms, axes)
 
 
 def _anchored(t: Array, probabilities: Array, axes: Axes, textbook: bool) -> Array:
@@ -83,23 +83,24 @@ def _anchored(t: Array, probabilities: Array, axes: Axes, textbook: bool) -> Arr
     return jnp.where(dominant, 0.0, t - _sum(jnp.where(dominant, t, 0.0), axes))
 
 
-def _log_total(shifted: Array, axes: Axes, textbook: bool) -> Array:
+def _log_total(shifted: Array, peak: ArrayLike, axes: Axes, textbook: bool) -> Array:
     terms = lax.exp(shifted)
-    total = _sum(terms, axes)
+    total = _total(terms, peak, axes, textbook)
     if textbook:
         return lax.log(total)
     dominant = above(terms, 0.75 * total)
     rest = lax.log1p(_sum(jnp.where(dominant, 0.0, terms), axes))
-    peak = _sum(jnp.where(dominant, shifted, 0.0), axes)  # 0, but it carries the peak's error.
-    return jnp.where(jnp.any(dominant, axes, keepdims=True), peak + rest, lax.log(total))
+    top = _sum(jnp.where(dominant, shifted, 0.0), axes)  # 0, but it carries the peak's error.
+    return jnp.where(jnp.any(dominant, axes, keepdims=True), top + rest, lax.log(total))
 
 
 def softmax(x: Array, axes: Axes, textbook: bool) -> Array:
     """exp(x) / Σ exp(x)."""
 
     def value(x: Array) -> Array:
-        terms = lax.exp(_shifted(x, axes, textbook))
-        return terms / _sum(terms, axes)
+        peak = _peak(x, axes)
+        terms = lax.exp(x - peak)
+        return terms / _total(terms, peak, axes, textbook)
 
     def tangent(y: Array, _: Sequence[Array], tangents: Sequence[Array]) -> Array:
         # This form transposes to y · (g − Σ y g), in which the error of y does not count twice.
@@ -113,8 +114,8 @@ def log_softmax(x: Array, axes: Axes, textbook: bool) -> Array:
     """x − log Σ exp(x)."""
 
     def value(x: Array) -> Array:
-        shifted = _shifted(x, axes, textbook)
-        return shifted - _log_total(shifted, axes, textbook)
+        peak = _peak(x, axes)
+        return x - peak - _log_total(x - peak, peak, axes, textbook)
 
     def tangent(y: Array, operands: Sequence[Array], tangents: Sequence[Array]) -> Array:
         probabilities = lax.exp(y) if textbook else softmax(operands[0], axes, False)
@@ -127,7 +128,7 @@ def log_softmax(x: Array, axes: Axes, textbook: bool) -> Array:
 def _logsumexp(z: Array, shift: ArrayLike, axes: Axes, textbook: bool) -> Array:
     def value(z: Array, _: Array) -> Array:
         peak = _peak(z, axes)
-        return peak + _log_total(z - peak, axes, textbook)
+        return peak + _log_total(z - peak, 0.0, axes, textbook)
 
     def tangent(y: Array, operands: Sequence[Array], tangents: Sequence[Array]) -> Array:
         z, shift = operands

@@ -1,0 +1,155 @@
+"""Programs whose errors are shared, cancel, or flip branches: sound ones pass and faults show."""
+
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from gradoracle import compare, define, from_torch
+from tests.kernels import DTYPES, kernel, randn, scaled
+
+
+def assert_tells_apart(definition, inputs, sound, position, factor):
+    op = define(definition)
+    report = compare(op, inputs, candidate=sound)
+    assert report.ok, report
+    assert compare(op, inputs, candidate=scaled(sound, factor, position)).findings
+    return report
+
+
+def test_an_exact_zero_may_be_a_total_less_a_prefix():
+    def definition(v, g):
+        return jax.lax.scan(lambda y, x: (y * jnp.exp(x[1]) + x[0],) * 2, 0 * v[0], (v, g))[1]
+
+    def forward(v, g):
+        return g.cumsum(0).exp() * (v / g.cumsum(0).exp()).cumsum(0)
+
+    def backward(dy, y, v, g):
+        decay = g.cumsum(0).exp()
+        dv = (dy * decay).flip(0).cumsum(0).flip(0) / decay
+        return dv, (dy * y - dv * v).flip(0).cumsum(0).flip(0)
+
+    inputs = [randn(16, 8), -randn(16, 8, seed=1).abs() / 4]
+    assert_tells_apart(definition, inputs, kernel(forward, backward), 1, 1.001)
+
+
+@pytest.mark.parametrize(
+    ("step", "count"), [(lambda y: y + 0.125 * y, 400), (lambda y: 2 * y - y, 16)]
+)
+def test_errors_that_two_terms_share_add_up_or_cancel(step, count):
+    def repeated(y):
+        return reduce(lambda y, _: step(y), range(count), y)
+
+    assert_tells_apart(repeated, [randn(256)], repeated, 0, 1.001)
+
+
+def transformer(softmax, rsqrt, silu, where, past):
+    def norm(x):
+        return x * rsqrt((x * x).mean(-1)[:, None] + 1e-6)
+
+    def model(x, *weights):
+        for k in range(0, len(weights), 6):
+            wq, wk, wv, wo, up, down = weights[k : k + 6]
+            h = norm(x)
+            x = x + softmax(where(past, (h @ wq) @ (h @ wk).T / 8, -np.inf), -1) @ (h @ wv) @ wo
+            x = x + silu(norm(x) @ up) @ down
+        return x
+
+    return model
+
+
+@pytest.mark.slow
+def test_eight_transformer_layers_in_bfloat16():
+    past = np.tri(48, dtype=bool)
+    definition = transformer(jax.nn.softmax, jax.lax.rsqrt, jax.nn.silu, jnp.where, past)
+    sound = transformer(torch.softmax, torch.rsqrt, F.silu, torch.where, torch.tensor(past))
+    inputs = [randn(48, 64), *(randn(64, 64, seed=k + 1) / 8 for k in range(48))]
+    assert_tells_apart(definition, [x.bfloat16() for x in inputs], sound, 1, 1.15)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_relu_network_passes_though_rounding_flips_some_units(dtype):
+    def network(relu):
+        return lambda x, *weights: reduce(lambda h, w: relu(h @ w), weights, x)
+
+    inputs = [randn(64, 64), *(randn(64, 64, seed=k + 1) / 6 for k in range(4))]
+    inputs, sound = [x.to(dtype) for x in inputs], network(torch.relu)
+    report = assert_tells_apart(network(jax.nn.relu), inputs, sound, 1, 1.5)
+    for position in (0, 4):
+        faulty = scaled(sound, 1 + 1.5 * report.power, position)
+        assert compare(network(jax.nn.relu), inputs, candidate=faulty).findings
+
+
+def test_an_index_from_floor_is_no_kink_away_from_the_integers():
+    def definition(table, x):
+        return table[jnp.floor(x * 10).astype(int)] * x
+
+    inputs = [randn(12), (torch.arange(64) % 10 + torch.linspace(0.1, 0.9, 64)) / 10]
+    assert_tells_apart(definition, inputs, lambda t, x: t[(x * 10).long()] * x, 1, 1.001)
+
+
+def rms_norm(x, weight):
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight
+
+
+def norm_kernel(forward_dtype, backward_dtype):
+    def forward(x, weight):
+        return F.rms_norm(x.to(forward_dtype), (64,), weight.to(forward_dtype), 1e-6).to(x.dtype)
+
+    def backward(grad, _, x, weight):
+        grad, x, weight = (t.to(backward_dtype) for t in (grad, x, weight))
+        scale = torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6)
+        unit, inner = x * scale, grad * weight
+        return scale * (inner - unit * (inner * unit).mean(-1, True)), (grad * unit).sum(0)
+
+    return kernel(forward, backward)
+
+
+def test_a_kernel_that_works_in_float32_is_held_to_a_tighter_bound():
+    def eager(x, weight):
+        return x * torch.rsqrt((x * x).mean(-1, True) + 1e-6) * weight
+
+    inputs = [randn(32, 64).bfloat16(), randn(64, seed=1).bfloat16()]
+    loose = compare(rms_norm, inputs, candidate=eager)
+    assert loose.ok and not any("float32 arithmetic" in note for note in loose.notes)
+    fused = compare(rms_norm, inputs, candidate=norm_kernel(torch.float32, torch.float32))
+    assert fused.ok and fused.power <= loose.power
+
+
+def test_the_same_call_gives_the_same_report():
+    inputs = [randn(32, 64).bfloat16(), randn(64, seed=1).bfloat16()]
+    faulty = scaled(norm_kernel(torch.float32, torch.float32), 1.2)
+    first, second = (compare(rms_norm, inputs, candidate=faulty).to_dict() for _ in range(2))
+    assert first == second and first["verdict"] == "wrong"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "norm", [F.instance_norm, lambda x: F.batch_norm(x, None, None, None, None, True)]
+)
+def test_a_bias_before_a_norm_has_a_gradient_of_exactly_zero(norm, dtype):
+    def model(x, bias):
+        return norm(x + bias[:, None])
+
+    def uncancelled(x, bias):
+        return model(x, bias) + (bias - bias.detach())[:, None]
+
+    op, inputs = from_torch(model), [randn(4, 4, 200).to(dtype), randn(4, seed=1).to(dtype)]
+    report = compare(op, inputs, candidate=model)
+    assert report.ok and report.power < 0.2 and "it is 0" in report.notes[0], report
+    assert [found.wrt for found in compare(op, inputs, candidate=uncancelled).findings] == [1]
+
+
+def test_a_layer_norm_over_one_element():
+    assert not compare("layer_norm", [randn(5, 1), randn(1, seed=1), randn(1, seed=2)]).findings
+
+
+def test_probabilities_may_be_recomputed_from_a_large_log_sum_exp():
+    def sound(x):
+        return (x - x.logsumexp(-1, keepdim=True)).exp()
+
+    assert_tells_apart(jax.nn.softmax, [randn(8, 32) + 300], sound, 0, 1.001)
