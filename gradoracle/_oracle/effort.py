@@ -56,7 +56,9 @@ def choose(problem: Problem, arithmetic: Arithmetic, track_zeros: bool) -> Effor
     formulas = int(quick and len(program.outputs) > len(derivatives.parts)), None
     if plain and not derivatives.elementwise and _compiling_pays(program, count):
         device = problem.device
-    interpreter = SampledInterpreter(arithmetic, track_zeros=track_zeros, dtype=dtype, count=count)
+    interpreter = SampledInterpreter(
+        arithmetic, track_zeros=track_zeros, dtype=dtype, provisional=quick, count=count
+    )
     return Effort(interpreter, device, formulas, count < MAX_RUNS)
 
 

@@ -95,6 +95,8 @@ class ErrorInterpreter:
     estimated: bool = False
     dtype: type = np.float64
     """What real values are held in. float32 is exact enough for a 16-bit kernel, and faster."""
+    provisional: bool = False
+    """Whether a failure would be checked again with more care, so that σ may be estimated."""
 
     def run(
         self, program: Program, inputs: Sequence[Tracked], path: Hashable = ()

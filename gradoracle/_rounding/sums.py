@@ -13,7 +13,7 @@ from jax import lax
 
 from gradoracle._core.formats import FLOAT32, Format
 from gradoracle._graph.types import Array, Namespace
-from gradoracle._rounding.constants import LARGE_PRODUCT
+from gradoracle._rounding.constants import LONG_PRODUCT
 from gradoracle._rounding.interpreter import StepContext, rule
 from gradoracle._rounding.tracked import Tracked, magnitude, quadrature, root_sum_square, total
 
@@ -117,8 +117,8 @@ def _bilinear(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     if not ctx.track_error:
         return ctx.rounded(y, zero=zero)
     count = _terms(ctx, left.shape, right.shape)
-    large = ctx.step.name == "dot_general" and count * y.size > LARGE_PRODUCT
-    sized = partial(root_sum_square, xp, _rank_one(ctx) if large else product)
+    cheap = ctx.interpreter.provisional and ctx.step.name == "dot_general" and count > LONG_PRODUCT
+    sized = partial(root_sum_square, xp, _rank_one(ctx) if cheap else product)
     spread = sized(abs(left), abs(right))
     # Each product may be rounded, or flushed, before it is added.
     format = ctx.term_format
@@ -157,7 +157,8 @@ def _terms(ctx: StepContext, left: tuple[int, ...], right: tuple[int, ...]) -> i
 def _rank_one(ctx: StepContext) -> Callable[[Array, Array], Array]:
     """A cheap stand-in for a product of arrays without negative elements.
 
-    It is the matrix of rank one that has the true sum in every row and in every column.
+    It is the matrix of rank one that has the true sum in every row and in every column. It is too
+    small where a few terms dominate an element, so it must never be the ground for a failure.
     """
     xp, (summed, batch) = ctx.xp, ctx.step.params["dimension_numbers"]
 

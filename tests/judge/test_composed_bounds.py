@@ -153,3 +153,9 @@ def test_probabilities_may_be_recomputed_from_a_large_log_sum_exp():
         return (x - x.logsumexp(-1, keepdim=True)).exp()
 
     assert_tells_apart(jax.nn.softmax, [randn(8, 32) + 300], sound, 0, 1.001)
+
+
+def test_a_long_product_in_which_a_few_terms_dominate_each_element():
+    a, b = (randn(384, 384, seed=k) * (4 * randn(384, 384, seed=k + 2)).exp() for k in (0, 1))
+    report = compare("matmul", [a, b])
+    assert report.ok, report
