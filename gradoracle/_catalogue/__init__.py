@@ -36,8 +36,8 @@ def lookup(name: str) -> Op:
 
 
 def is_listed(op: Op) -> bool:
-    """Whether this is the catalogue's own operator, and not a user's."""
-    return catalogue().get(op.name) is op
+    """Whether this is the catalogue's own operator, with any formulas, and not a user's."""
+    return op.name in catalogue() and catalogue()[op.name].function is op.function
 
 
 def resolve(op: Any) -> Op:

@@ -14,6 +14,7 @@ from gradoracle._core.case import Arrays, Case, Part
 from gradoracle._core.formats import has_format
 from gradoracle._core.op import Op
 from gradoracle._derivatives.draws import draws_of, with_draws_of
+from gradoracle._derivatives.interpolation import with_rounded_positions
 from gradoracle._derivatives.nesting import Vector, all_parts, wide_type
 from gradoracle._derivatives.rewrite import Rewriter, read
 from gradoracle._graph.caches import limit_caches
@@ -145,19 +146,27 @@ class Definition:
     def derivatives(self, case: Case) -> Derivatives:
         """The program for a case's order, modes and `wrt`."""
         key = (case.wrt, len(case.cotangents), len(case.tangents), case.conjugate, case.strict)
-        if key not in self._derivatives:
+        # A 16-bit kernel computes positions in float32, so their error is lost in its own.
+        half = any(has_format(x.dtype) and x.dtype.itemsize < 4 for x in case.inputs)
+        positions = [] if half else self._with_rounded_positions
+        if (key, bool(positions)) not in self._derivatives:
             with own_settings():
-                self._derivatives[key] = self._differentiate(case)
-        return self._derivatives[key]
+                self._derivatives[key, bool(positions)] = self._differentiate(case, positions)
+        return self._derivatives[key, bool(positions)]
 
-    def _differentiate(self, case: Case) -> Derivatives:
+    @cached_property
+    def _with_rounded_positions(self) -> list[Callable[..., Any]]:
+        return with_rounded_positions(self._program, [t.shape for t in self.types])
+
+    def _differentiate(self, case: Case, others: list[Callable[..., Any]]) -> Derivatives:
         rewriter, parts = partial(Rewriter, unroll=case.order > 1), tuple(case.parts())
-        formulas = [rewriter(self._program)]
+        formulas: list[Callable[..., Any]] = [rewriter(self._program)]
         if not case.strict:
             textbook = rewriter(self._program, textbook=True)
             jax.eval_shape(textbook, *self.types)
             formulas += [textbook] * textbook.differs
             formulas += [rewriter(read(self._trace(f)), textbook=True) for f in self.op.formulas]
+            formulas += others
 
         def everything(inputs: Vector, cotangents: list[Vector], tangents: list[Vector]) -> Vector:
             found = [all_parts(f, case, inputs, cotangents, tangents) for f in formulas]

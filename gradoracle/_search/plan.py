@@ -10,7 +10,8 @@ from gradoracle._search.values import EXPONENTS, GRADED
 
 _SMALL = (3, 5, 2, 6, 7)
 """The sizes of the axes that are not under test. They differ, so that a mix-up of two shows."""
-_LEVELS = (5, 2, 8, 12)
+_LEVELS = (5, 7, 12, 2, 9)
+"""Factors of 128 and 1024 come first: exp overflows there, and float16 still has digits left."""
 
 
 def plan(space: Space, seed: int) -> Iterator[Recipe]:

@@ -19,10 +19,11 @@ from gradoracle._core.op import Op, define
 from gradoracle._core.report import Check, Report, Verdict, worst
 from gradoracle._search import describe
 from gradoracle._search.explore import find_failure, shrink
+from gradoracle._search.fairness import fair, with_rounded_inputs
 from gradoracle._search.memory import Memory
 from gradoracle._search.sizes import Sizes
 from gradoracle._search.space import Recipe, Space, read_domain
-from gradoracle._search.trials import UNDEFINED, Trials, asks_too_much
+from gradoracle._search.trials import UNDEFINED, Trials
 from gradoracle._search.values import Span
 from gradoracle.adapters.base import Adapter
 
@@ -105,7 +106,7 @@ def search(
     chosen = list(map(parse_dtype, dtypes if isinstance(dtypes, list | tuple) else [dtypes]))
     if not chosen:
         raise ValueError("dtypes is empty, so nothing would be checked")
-    check = partial(_check, op, candidate=candidate, framework=adapter, **options)
+    check = partial(compare, candidate=candidate, framework=adapter, **options)
     blank = Found(verdict=Verdict.ERROR, op=operator.name, framework=adapter.name, seed=seed)
     blank = replace(blank, order=options.get("order", 1), params=options.get("params") or {})
     searched = []
@@ -115,9 +116,10 @@ def search(
         )
         space = _fitted(make, arguments, partial(_trace, op, options.get("params")))
         memory = Memory(space, op, candidate, adapter.name, blank.order) if remember else None
+        stable = with_rounded_inputs(operator, space)
         earlier = memory.recall() if memory else None
         for recipe, own in [earlier, (None, seed)] if earlier else [(None, seed)]:
-            trials = Trials(space, partial(check, seed=own))
+            trials = Trials(space, partial(fair, partial(check, seed=own), op, stable))
             recipe = recipe or find_failure(trials, examples, seed)
             if recipe and trials(recipe).fails:
                 recipe = shrink(trials, recipe)
@@ -126,11 +128,6 @@ def search(
                 return _failure(trials, recipe, blank)
         searched.append(trials)
     return _summary(searched, blank)
-
-
-def _check(op: Any, inputs: list[Any], **options: Any) -> Report | None:
-    report = compare(op, inputs, **options)
-    return None if report.findings and asks_too_much(report, inputs) else report
 
 
 def _trace(op: Any, params: Any, inputs: list[Any]) -> Any:

@@ -5,12 +5,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from gradoracle._core.formats import format_of, is_floating, widen
 from gradoracle._core.report import Report, Verdict
 from gradoracle._search.space import Recipe, Space
-from gradoracle._search.values import HEADROOM
 
 FAILURES = (Verdict.IMPRECISE, Verdict.WRONG, Verdict.ERROR)
 REFUSED, UNDEFINED = "refused by the kernel", "beyond the definition or the dtype"
@@ -61,25 +57,6 @@ class Trials:
             traceback.clear_frames(error.__traceback__)  # They hold every array of the call.
             return Trial(outcome, error=error)
         return Trial(UNDEFINED) if report is None else Trial(report.verdict, report)
-
-
-def asks_too_much(report: Report, inputs: list[Any]) -> bool:
-    """Whether a sound kernel may fail so too: by overflow at the very top of the range, or under
-    infinities that the definition does not take as masks.
-    """
-    arrays = [x for x in inputs if isinstance(x, np.ndarray) and is_floating(x.dtype)]
-    sizes = [abs(widen(x)) for x in arrays]
-    masks = all(c.checked == c.size if c.order else c.checked for c in report.checks)
-    if not masks and not all(np.isfinite(x).all() for x in sizes):
-        return True
-    top = min((format_of(x.dtype).largest for x in arrays), default=np.inf) / HEADROOM
-    crowded = any(np.any((x > top) & (x < np.inf)) for x in sizes)
-    return all(
-        found.index is not None
-        and not np.isfinite(found.got)
-        and (crowded or abs(found.expected) > top)
-        for found in report.findings
-    )
 
 
 def _blame(error: Exception) -> str:

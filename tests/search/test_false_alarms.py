@@ -2,8 +2,11 @@
 
 import math
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import gradoracle
 
@@ -67,3 +70,89 @@ def test_a_sine_of_a_huge_rounded_argument_may_be_anything():
     x = torch.tensor([2.0**66])
     assert not gradoracle.compare("sinc", [x.numpy()], framework="jax").findings
     assert gradoracle.compare("sin", [x], candidate=lambda x: (x * 1.001).sin()).findings
+
+
+@pytest.mark.parametrize("op", ["softmax", gradoracle.from_torch(lambda x: x.softmax(-1))])
+def test_a_backward_stable_kernel_is_not_blamed_at_a_large_mean(op):
+    options = {"shapes": ["2 9"], "framework": "torch", "remember": False, "examples": 30}
+    assert gradoracle.search(op, lambda x: (x - x.logsumexp(-1, True)).exp(), **options).ok
+    assert gradoracle.search(op, lambda x: x.exp() / x.exp().sum(-1, True), **options).findings
+
+
+def test_a_one_pass_variance_is_blamed_at_a_large_mean():
+    def norm(x):
+        mean = x.mean(-1, True)
+        return (x - mean) / ((x * x).mean(-1, True) - mean * mean + 1e-5).abs().sqrt()
+
+    options = {"shapes": ["2 64"], "framework": "torch", "remember": False, "examples": 1}
+    assert gradoracle.search("layer_norm", norm, domain=(299, 301), **options).findings
+    assert gradoracle.search("layer_norm", domain=(299, 301), **options).ok
+
+
+def test_an_overflow_far_below_the_top_is_blamed():
+    def gelu(x):  # The square overflows float16 from 256 on, and the gradient is then NaN.
+        inner = math.sqrt(2 / math.pi) * x.float() * (1 + 0.044715 * x.half().square().float())
+        return (x.float() * (1 + inner.tanh()) / 2).to(x.dtype)
+
+    options = {"shapes": ["8"], "framework": "torch", "remember": False, "dtypes": "bfloat16"}
+    definition = gradoracle.from_torch(lambda x: F.gelu(x, approximate="tanh"))
+    assert gradoracle.search(definition, gelu, domain=(300, 400), examples=1, **options).findings
+
+
+def doubled(function):
+    """The same value, with twice the gradient."""
+    return lambda x: 2 * function(x) - function(x).detach()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_pseudo_inverse_may_drop_a_singular_value(dtype):
+    a = torch.outer(torch.tensor([1, 2, 3, 4.0]), torch.tensor([1, 0.5, -1])).to(dtype)
+    for op in ("pinv", lambda a: jnp.linalg.pinv(a)):
+        assert not gradoracle.compare(op, [a], candidate=torch.linalg.pinv).findings
+    definition = gradoracle.from_torch(torch.linalg.pinv)  # It knows the rank that PyTorch chose.
+    assert gradoracle.compare(definition, [a]).ok
+    assert gradoracle.compare(definition, [a], candidate=doubled(torch.linalg.pinv)).findings
+
+
+def test_complex_singular_values():
+    options = {"shapes": ["n m"], "framework": "torch", "remember": False, "examples": 30}
+    options |= {"dtypes": ["complex64", "complex128"], "sizes": dict.fromkeys("nm", (1, 7, 64))}
+    assert gradoracle.search("svdvals", **options).ok
+    assert gradoracle.search("svdvals", doubled(torch.linalg.svdvals), **options).findings
+
+
+@pytest.mark.parametrize("op", ["inv", "slogdet", "cholesky", "qr", "eigh", "svd", "pinv"])
+def test_linear_algebra_at_size_64(op):
+    a = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    if op in ("cholesky", "eigh", "pinv"):
+        a = a @ a.T / 64 + torch.eye(64)
+    for x in (a, a.double()):
+        assert gradoracle.compare(op, [x], mode="both").ok
+
+
+@pytest.mark.parametrize(("old", "new"), [(100, 333), (300, 77), (1000, 3000)])
+def test_interpolation_weights_may_be_constants(old, new):
+    position = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
+    matrix = np.maximum(1 - abs(position - np.arange(old)[:, None]), 0)
+    low, weight = position.astype(int), position % 1
+    x = torch.randn(1, 2, old, generator=torch.Generator().manual_seed(0))
+
+    def kernel(x):
+        return F.interpolate(x.float(), new, mode="linear").to(x.dtype)
+
+    def gathered(x):
+        return x[..., low] * (1 - weight) + x[..., np.minimum(low + 1, old - 1)] * weight
+
+    for op in (lambda x: x @ matrix, gathered):
+        for y, factor in ((x, 1.001), (x.bfloat16(), 1.1)):
+            assert gradoracle.compare(op, [y], candidate=kernel).ok
+            assert gradoracle.compare(op, [y], candidate=lambda x, s=factor: s * kernel(x)).findings
+
+
+def test_other_constants_are_exact():
+    blur = sum(np.eye(1000, k=k) * w for k, w in enumerate([0.3, 0.5, 0.2]))[:-2]
+    x, matrix = torch.ones(1000), torch.tensor(blur).float()
+    assert gradoracle.compare(lambda x: blur @ x, [x], candidate=lambda x: matrix @ x).ok
+    assert gradoracle.compare(
+        lambda x: blur @ x, [x], candidate=lambda x: matrix @ x * 1.00001
+    ).findings
