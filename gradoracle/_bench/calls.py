@@ -7,31 +7,29 @@ from typing import Any
 import numpy as np
 
 import gradoracle
-from gradoracle._bench.rows import JITTED, ORACLE, Work
+from gradoracle._bench.rows import JITTED, ORACLE, Row, Work
 from gradoracle._core.arrays import to_data
+from gradoracle.adapters._load import load_candidate
 from gradoracle.adapters.base import Job, Unsupported
 
 Call = Callable[[], list[np.ndarray]]
 
 
-def make_call(framework: str, work: Work, order: int, device: str | None) -> Call:
-    """A function that gives the gradients of one order, for each input in `wrt`."""
-    if framework == ORACLE:
-        return partial(_oracle, work, order, device)
-    try:
-        adapter = gradoracle.adapter("jax" if framework == JITTED else framework, device=device)
-    except ValueError as error:
-        raise Unsupported(str(error)) from error
+def make_call(row: Row, work: Work, device: str | None) -> Call:
+    """A function that gives the gradients of the row's order, for each input in `wrt`."""
+    if row.framework == ORACLE:
+        return partial(_oracle, work, row.order, device)
+    adapter = _adapter(row, device)
     ones = (np.ones(work.inputs[0].shape),)
-    vectors = (work.cotangents or (ones, *[ones * len(work.wrt)] * (order - 1)))[:order]
+    vectors = (work.cotangents or (ones, *[ones * len(work.wrt)] * (row.order - 1)))[: row.order]
     job = Job(
-        work.op,
-        [to_data(x) for x in work.inputs],
-        work.params,
+        load_candidate(row.candidate or work.op),
+        list(map(to_data, _in_dtype(work, work.inputs))),
+        _params(row, work),
         work.wrt,
-        [[to_data(v) for v in entry] for entry in vectors],
+        [list(map(to_data, _in_dtype(work, entry))) for entry in vectors],
     )
-    if framework == JITTED:
+    if row.framework == JITTED:
         return _jitted(adapter, job)
 
     def call() -> list[np.ndarray]:
@@ -41,6 +39,43 @@ def make_call(framework: str, work: Work, order: int, device: str | None) -> Cal
         ]
 
     return call
+
+
+def judge(row: Row, work: Work, device: str | None) -> gradoracle.Report:
+    """Check what a row times, on the same inputs and cotangents."""
+    adapter, candidate = _adapter(row, device), load_candidate(row.candidate)
+    if row.framework == JITTED:
+        import jax
+
+        compiled = jax.jit(partial(candidate or adapter.operators[work.op], **_params(row, work)))
+        candidate = lambda *inputs, **_: compiled(*inputs)  # noqa: E731
+    return gradoracle.compare(
+        work.op,
+        _in_dtype(work, work.inputs),
+        candidate=candidate,
+        framework=adapter,
+        order=row.order,
+        params=work.params,
+        cotangents=work.cotangents and work.cotangents[: row.order],
+        seed=0,
+    )
+
+
+def _adapter(row: Row, device: str | None) -> gradoracle.Adapter:
+    try:
+        name = "jax" if row.framework == JITTED else row.framework
+        return gradoracle.adapter(name, device=device)
+    except ValueError as error:
+        raise Unsupported(str(error)) from error
+
+
+def _params(row: Row, work: Work) -> dict[str, Any]:
+    """As in `compare`, only a framework's own operator is given the definition's defaults."""
+    return work.params if row.candidate else {**(work.defaults or {}), **work.params}
+
+
+def _in_dtype(work: Work, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return [x.astype(work.dtype, copy=False) if x.dtype == np.float64 else x for x in arrays]
 
 
 def _oracle(work: Work, order: int, device: str | None) -> list[np.ndarray]:
@@ -59,22 +94,22 @@ def _oracle(work: Work, order: int, device: str | None) -> list[np.ndarray]:
 
 
 def _jitted(adapter: gradoracle.Adapter, job: Job) -> Call:
-    """JAX's own operator under nested `jax.vjp`, compiled as a whole."""
+    """A job's function under nested `jax.vjp`, compiled as a whole."""
     import jax
 
-    if not isinstance(job.function, str) or job.function not in adapter.operators:
+    if isinstance(job.function, str) and job.function not in adapter.operators:
         raise Unsupported(f"jax has no operator for {job.function}")
-    operator = adapter.operators[job.function]
+    operator = adapter._caller(job)
 
     @jax.jit
     def gradients(inputs: list[Any], vectors: list[list[Any]]) -> list[Any]:
         def outputs(varied: list[Any]) -> list[Any]:
             given = dict(zip(job.wrt, varied))
-            result = operator(*(given.get(i, x) for i, x in enumerate(inputs)), **job.params)
-            return list(filter(adapter.is_floating, jax.tree.leaves(result)))
+            results = operator([given.get(i, x) for i, x in enumerate(inputs)])
+            return list(filter(adapter.is_floating, results))
 
         def pulled(lower: Any, vector: Sequence[Any], varied: list[Any]) -> list[Any]:
-            return jax.vjp(lower, varied)[1](vector)[0]
+            return list(adapter.vjp(lower, varied, list(vector), False))
 
         function: Any = outputs
         for vector in vectors:

@@ -14,7 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from gradoracle import __version__
-from gradoracle._bench.rows import ORACLE, Row
+from gradoracle._bench.rows import ORACLE, Options, Row
+from gradoracle._core.report import printable
 
 _PLOT_FORMATS = (".pdf", ".png", ".svg")
 
@@ -39,12 +40,13 @@ def duration(seconds: float | None) -> str:
 
 
 def table(rows: Sequence[Row]) -> Table:
-    """The rows of one operator at one size. The caption says why a row has no timings."""
+    """The rows of one operator at one size. The caption says what is amiss with a row."""
     notes = [
-        f"{row.framework}, order {row.order}: {row.note}"
+        printable(f"{row.label}, order {row.order}: {row.note}")
         for row in rows
-        if row.status not in ("ok", "skipped")
+        if row.note and row.status != "skipped"
     ]
+    judged = any(row.verdict for row in rows)
     result = Table(
         title=f"{rows[0].op}, {rows[0].size:,} elements",
         caption=Text("\n".join(notes)) if notes else None,
@@ -54,7 +56,7 @@ def table(rows: Sequence[Row]) -> Table:
         title_justify="left",
         caption_justify="left",
     )
-    for name in ("order", "framework", "status"):
+    for name in ("order", "framework", "verdict" if judged else "status"):
         result.add_column(name, no_wrap=True)
     for name in ("cold", "compile", "warm", "memory"):
         result.add_column(name, justify="right")
@@ -63,18 +65,19 @@ def table(rows: Sequence[Row]) -> Table:
             result.add_section()
         times = map(duration, (row.cold_seconds, row.compile_seconds, row.warm_seconds))
         peak = "" if row.peak_bytes is None else f"{row.peak_bytes / 2**20:.1f} MiB"
-        result.add_row(str(row.order), row.framework, row.status, *times, peak)
+        outcome = row.verdict or ("" if judged and row.status == "ok" else row.status)
+        result.add_row(str(row.order), Text(printable(row.label)), outcome, *times, peak)
     return result
 
 
-def to_json(rows: Sequence[Row], device: str | None) -> str:
+def to_json(rows: Sequence[Row], options: Options) -> str:
     """The rows, with what they were measured on."""
     document = {
         "format": 1,
         "gradoracle": __version__,
         "hardware": hardware(),
-        "device": device or "cpu",
-        "dtype": "float64",
+        "device": options.device or "cpu",
+        "dtype": options.dtype,
         "results": [row._asdict() for row in rows],
     }
     return json.dumps(document, indent=2) + "\n"
@@ -101,8 +104,8 @@ def plot(groups: Sequence[Sequence[Row]], path: Path) -> None:
     lines = {}
     for rows, axes in zip(groups, figure.subplots(len(groups), len(panels), squeeze=False)):
         for ax, (field, (label, factor)) in zip(axes, panels.items()):
-            for k, name in enumerate(dict.fromkeys(row.framework for row in rows)):
-                shown = [row for row in rows if row.framework == name and getattr(row, field)]
+            for k, name in enumerate(dict.fromkeys(row.label for row in rows)):
+                shown = [row for row in rows if row.label == name and getattr(row, field)]
                 (lines[name],) = ax.plot(
                     [row.order for row in shown],
                     [getattr(row, field) * factor for row in shown],

@@ -1,19 +1,20 @@
 """Choose the frameworks to time, and draw an operator's inputs at a size."""
 
 import math
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 import numpy as np
 
 from gradoracle._api.arguments import MAX_ORDER
 from gradoracle._api.call import prepare
-from gradoracle._bench.rows import JITTED, Work
+from gradoracle._bench.rows import JITTED, Options, Work
 from gradoracle._candidate.frameworks import FRAMEWORKS
+from gradoracle._core.arrays import Shape
 from gradoracle._core.domains import Sample
+from gradoracle._core.formats import widen
 from gradoracle._core.op import Op
 from gradoracle._core.samples import draw_sample
-
-Shape = tuple[int, ...]
 
 
 def installed() -> list[str]:
@@ -22,15 +23,15 @@ def installed() -> list[str]:
     return [JITTED, *found]
 
 
-def draw_work(op: Op, size: int, order: int) -> Work:
+def draw_work(op: Op, size: int, options: Options) -> Work:
     """Inputs of about `size` elements, away from the operator's special points.
 
     An operator that is not elementwise gets its first sample with a longer leading axis. If no
     such shapes fit it, it keeps the sample's own.
     """
-    sample = op.samples[0] if op.samples else Sample(*[(1,)] * len(op.domain))
+    sample = _first_sample(op)
     if op.elementwise or not op.samples:
-        return _drawn(op, sample, [(size,)] * len(sample.shapes), order)
+        return draw_shapes(op, [(size,)] * len(sample.shapes), options)
     first = sample.shapes[0]
     if first and 0 not in first:
         rows = max(1, round(size / math.prod(first[1:])))
@@ -41,18 +42,26 @@ def draw_work(op: Op, size: int, order: int) -> Work:
         ):
             shapes = [(rows, *s[1:]) if grown else s for s, grown in zip(sample.shapes, grows)]
             try:
-                return _drawn(op, sample, shapes, order)
+                return draw_shapes(op, shapes, options)
             except (IndexError, MemoryError, TypeError, ValueError):
                 continue
-    return _drawn(op, sample, list(sample.shapes), order)
+    return draw_shapes(op, list(sample.shapes), options)
 
 
-def _drawn(op: Op, sample: Sample, shapes: list[Shape], order: int) -> Work:
+def draw_shapes(op: Op, shapes: Sequence[Shape], options: Options) -> Work:
+    """Inputs of these shapes, with the parameters of the operator's first sample."""
+    sample = _first_sample(op)
     # With `prepare` set, the draw adds no special points (kinks), at which frameworks may differ.
     resized = Sample(*shapes, prepare=sample.prepare or (lambda *arrays: arrays))
-    inputs = draw_sample(op, resized, np.dtype(np.float64), [0])
+    inputs = draw_sample(op, resized, np.dtype(options.dtype), [0])
     # Only elementwise operators can use cotangents of ones: those give softmax a zero gradient.
-    order = 1 if op.elementwise else min(order, MAX_ORDER)
-    case = prepare(op, inputs, order=order, params=sample.params, seed=0).case
-    cotangents = None if op.elementwise else case.cotangents
-    return Work(op.name, case.inputs, {**case.defaults, **case.params}, case.wrt, cotangents)
+    ones = op.elementwise and not options.judged and len(set(shapes)) == 1
+    order = 1 if ones else min(options.order, MAX_ORDER)
+    case = prepare(op, inputs, order=order, params=sample.params, seed=0).case.map_arrays(widen)
+    cotangents = None if ones else case.cotangents
+    params, defaults = dict(case.params), dict(case.defaults)
+    return Work(op.name, case.inputs, params, case.wrt, cotangents, defaults, options.dtype)
+
+
+def _first_sample(op: Op) -> Sample:
+    return op.samples[0] if op.samples else Sample(*[(1,)] * len(op.domain))

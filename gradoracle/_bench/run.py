@@ -1,5 +1,6 @@
 """Time the rows one after another, each in its own process, so that none disturbs another."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -8,9 +9,10 @@ from contextlib import closing
 import numpy as np
 
 from gradoracle._api.arguments import MAX_ELEMENTS
-from gradoracle._bench.plan import draw_work
-from gradoracle._bench.rows import ORACLE, Row, Work
+from gradoracle._bench.plan import draw_shapes, draw_work
+from gradoracle._bench.rows import ORACLE, Options, Row, Work
 from gradoracle._bench.worker import OUT_OF_MEMORY, Request
+from gradoracle._core.arrays import Shape
 from gradoracle._core.op import Op
 from gradoracle._remote.pool import Worker
 from gradoracle._remote.process import WorkerDied
@@ -20,42 +22,44 @@ _EXHAUSTED = ("memory", "timeout", "unsupported")
 
 
 def run(
-    ops: Sequence[Op],
-    sizes: Sequence[int],
-    order: int,
-    frameworks: Sequence[str],
-    device: str | None,
-    timeout: float,
+    ops: Sequence[Op], sizes: Sequence[int | Sequence[Shape]], options: Options
 ) -> Iterator[Row]:
-    """A row for the oracle and each framework, for every operator, size, and order from 1."""
-    for op in ops:
-        if max(sizes) * len(op.domain) > MAX_ELEMENTS:
-            raise ValueError(f"{max(sizes):,} elements are too many for {op.name}")
+    """A row for each contender, for every operator, size, and order from 1.
+
+    A size is a number of elements, or else one shape for each input.
+    """
+    for op, size in itertools.product(ops, sizes):
+        count = size * len(op.domain) if isinstance(size, int) else sum(map(math.prod, size))
+        if count > MAX_ELEMENTS:
+            raise ValueError(f"{count:,} input elements are too many for {op.name}")
     for op in ops:
         done = set()
         for size in sizes:
-            work = draw_work(op, size, order)
+            if isinstance(size, int):
+                work = draw_work(op, size, options)
+            else:
+                work = draw_shapes(op, size, options)
             if work.size not in done:
                 done.add(work.size)
-                yield from _orders(work, order, frameworks, device, timeout)
+                yield from _orders(work, options)
 
 
-def _orders(
-    work: Work, highest: int, frameworks: Sequence[str], device: str | None, timeout: float
-) -> Iterator[Row]:
-    stopped: dict[str, str] = {}
-    for order in range(1, highest + 1):
+def _orders(work: Work, options: Options) -> Iterator[Row]:
+    stopped: dict[tuple[str, str | None], str] = {}
+    for order in range(1, options.order + 1):
         expected = None
-        for framework in (ORACLE, *frameworks):
-            row = Row(work.op, work.size, order, framework, "skipped", stopped.get(framework, ""))
-            if framework != ORACLE and not expected and not row.note:
-                row = row._replace(note="no reference to check it against")
-            if not row.note:
-                request = Request(row, work, device, expected, _memory_limit())
-                row, gradients = ask(request, timeout)
-                expected = expected or gradients
+        for framework, candidate in options.contenders:
+            note = stopped.get((framework, candidate), "")
+            judged = options.judged and framework != ORACLE
+            if not (note or framework == ORACLE or judged or expected):
+                note = "no reference to check it against"
+            row = Row(work.op, work.size, order, framework, "skipped", note, candidate=candidate)
+            if not note:
+                request = Request(row, work, options.device, expected, _memory_limit(), judged)
+                row, gradients = ask(request, options.timeout)
+                expected = None if options.judged else expected or gradients
             if row.status in _EXHAUSTED:
-                stopped[framework] = f"{row.status} at order {order}"
+                stopped[framework, candidate] = f"{row.status} at order {order}"
             yield row
 
 

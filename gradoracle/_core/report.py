@@ -20,6 +20,9 @@ class Verdict(StrEnum):
     ERROR = "error"
 
 
+FAILURES = (Verdict.IMPRECISE, Verdict.WRONG, Verdict.ERROR)
+
+
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
     """Return the worst verdict, or `inconclusive` if there is none, since nothing was checked."""
     return max(verdicts, key=list(Verdict).index, default=Verdict.INCONCLUSIVE)

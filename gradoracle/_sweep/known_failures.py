@@ -10,9 +10,9 @@ from typing import Any
 
 from gradoracle._catalogue import lookup
 from gradoracle._core.formats import parse_dtype
-from gradoracle._core.report import Verdict, worst
+from gradoracle._core.report import FAILURES, Verdict, worst
 from gradoracle._sweep.plan import OPINFO
-from gradoracle._sweep.results import FAILURES, Result, Sweep
+from gradoracle._sweep.results import Result, Sweep
 
 _HEADER = (
     "# Failures that `gradoracle check --known` excuses. `reason` and `right` are yours to add."

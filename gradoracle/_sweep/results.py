@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradoracle._core.report import Check, Finding, Report, Verdict, worst
-
-FAILURES = (Verdict.IMPRECISE, Verdict.WRONG, Verdict.ERROR)
+from gradoracle._core.report import FAILURES, Check, Finding, Report, Verdict, worst
 
 
 @dataclass(frozen=True, kw_only=True)

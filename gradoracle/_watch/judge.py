@@ -19,10 +19,10 @@ from gradoracle._core.blocks import sample
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import widen
 from gradoracle._core.op import Specialized, Untraceable
-from gradoracle._core.report import Report, Verdict
+from gradoracle._core.report import FAILURES, Report, Verdict
 from gradoracle._judge.models import verdict
 from gradoracle._torch import from_torch
-from gradoracle._watch.results import FAILING, Result
+from gradoracle._watch.results import Result
 from gradoracle.adapters._torch_settings import narrowings
 
 _PICTURE = 48
@@ -71,7 +71,7 @@ class Judged(NamedTuple):
             error = float(np.linalg.norm(widen(sample(y)) - value) / size)
             if part.order and size > np.linalg.norm(widen(sample(target.sigma))) and error < np.inf:
                 result.error = max(result.error or 0.0, error)
-        if report.verdict in FAILING:
+        if report.verdict in FAILURES:
             report, first = replace(report, notes=(*report.notes, *notes)), report.findings[0]
             part = Part(first.order, first.mode, first.kind, first.wrt, first.output)
             if not result.failed:
@@ -138,7 +138,7 @@ def _imprecise(report: Report) -> Report:
     """Set a failure apart from the wrong ones, since narrower arithmetic explains all of it."""
 
     def milder(part: Any) -> Any:
-        return replace(part, verdict=Verdict.IMPRECISE) if part.verdict in FAILING else part
+        return replace(part, verdict=Verdict.IMPRECISE) if part.verdict in FAILURES else part
 
     findings, checks = (tuple(map(milder, parts)) for parts in (report.findings, report.checks))
     return milder(replace(report, findings=findings, checks=checks))

@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gradoracle._core.report import Report, Verdict, worst
-
-FAILING = (Verdict.IMPRECISE, Verdict.WRONG, Verdict.ERROR)
+from gradoracle._core.report import FAILURES, Report, worst
 
 
 class Unchecked(Exception):
@@ -33,7 +31,7 @@ class Result:
 
     @property
     def failed(self) -> bool:
-        return self.report is not None and self.report.verdict in FAILING
+        return self.report is not None and self.report.verdict in FAILURES
 
     @property
     def outcome(self) -> str:

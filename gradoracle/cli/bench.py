@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
 from gradoracle.cli import options
 
 if TYPE_CHECKING:
+    from gradoracle._bench.rows import Row
     from gradoracle._core.op import Op
 
 
@@ -22,17 +24,30 @@ def _read_sizes(ctx: click.Context, parameter: click.Parameter, text: str) -> li
     return sorted(set(map(int, sizes)))
 
 
-def _read_frameworks(text: str | None) -> list[str]:
+def _read_shapes(
+    ctx: click.Context, parameter: click.Parameter, text: str | None
+) -> list[tuple[int, ...]] | None:
+    if text is None:
+        return None
+    shapes = [word.split("x") for word in text.lower().replace(",", " ").split()]
+    if not shapes or not all(size.isdecimal() and int(size) for s in shapes for size in s):
+        raise click.BadParameter(f"give one shape for each input, as in 512x1024,1024: {text!r}")
+    return [tuple(map(int, shape)) for shape in shapes]
+
+
+def _read_frameworks(text: str | None, has_candidate: bool) -> list[str]:
     from gradoracle._bench.plan import installed
 
-    known = installed()
-    if text is None:
-        return known
-    names = list(dict.fromkeys(text.lower().replace(",", " ").split()))
+    known = installed() + ["numpy"] * has_candidate
+    names = list(dict.fromkeys((text or "").lower().replace(",", " ").split()))
     for name in names:
         if name not in known:
             raise ValueError(f"{name!r} is no installed framework; choose from {', '.join(known)}")
-    return names
+    if has_candidate and len({name.removesuffix(".jit") for name in names}) != 1:
+        raise click.UsageError(
+            "--candidate needs the one framework that it is written in, as in --frameworks torch"
+        )
+    return known if text is None else names
 
 
 @click.command()
@@ -45,6 +60,18 @@ def _read_frameworks(text: str | None) -> list[str]:
     metavar="A,B",
     help="Elements in the first input.  [default: 1e3,1e5]",
 )
+@click.option(
+    "--shapes",
+    callback=_read_shapes,
+    metavar="AxB,C",
+    help="In place of --sizes, one shape for each input.",
+)
+@click.option(
+    "--candidate",
+    metavar="MODULE:FUNCTION",
+    help="Also time and check your own kernel for the operator. MODULE may be a .py file.",
+)
+@click.option("--dtype", default="float64", metavar="D", help="Of the inputs.  [default: float64]")
 @click.option("--frameworks", metavar="A,B", help="Beside the oracle.  [default: all installed]")
 @options.device
 @click.option("--timeout", default=60.0, metavar="SECONDS", help="For each row.  [default: 60]")
@@ -54,34 +81,53 @@ def bench(
     ops: "list[Op]",
     order: int,
     sizes: list[int],
+    shapes: list[tuple[int, ...]] | None,
+    candidate: str | None,
+    dtype: str,
     frameworks: str | None,
     device: str | None,
     timeout: float,
     json_file: Path | None,
     plot: Path | None,
 ) -> None:
-    """Time the oracle and each framework's nested autodiff, in float64. Default: on arcsin."""
+    """Time the gradients of an operator in each framework, at each order. Default: on arcsin.
+
+    With --candidate, or with a --dtype other than float64, each row also gets a verdict. The exit
+    status is 1 if the candidate fails, 2 if it or everything could not be timed, and else 0.
+    """
     from rich.console import Console
 
-    from gradoracle._api.arguments import read_whole
+    from gradoracle._api.arguments import MAX_ORDER, read_whole
     from gradoracle._api.reference import MAX_TAYLOR_ORDER
     from gradoracle._bench import output
+    from gradoracle._bench.rows import Options
     from gradoracle._bench.run import run
     from gradoracle._catalogue import lookup
+    from gradoracle._core.formats import parse_dtype
     from gradoracle._oracle.devices import choose_device
 
-    read_whole("order", order, 1, MAX_TAYLOR_ORDER)
     if not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout:g}")
-    names = _read_frameworks(frameworks)
+    if (chosen := parse_dtype(dtype)).kind == "c":
+        raise ValueError(f"the bench takes real dtypes only, not {chosen.name}")
+    source = click.get_current_context().get_parameter_source("sizes")
+    if shapes and source is not ParameterSource.DEFAULT:
+        raise click.UsageError("give either --sizes or --shapes")
+    if candidate is not None and ":" not in candidate:
+        raise ValueError(f"--candidate must be module:function or file.py:function: {candidate!r}")
+    if candidate and len(ops) != 1:
+        raise click.UsageError("--candidate needs the one operator that it computes, in --ops")
+    names = _read_frameworks(frameworks, bool(candidate))
+    how = Options(order, names, device, timeout, chosen.name, candidate)
+    read_whole("order", order, 1, MAX_ORDER if how.judged else MAX_TAYLOR_ORDER)
     choose_device(device)
     if plot:
         output.check_plot(plot)
 
     console, groups = Console(highlight=False, markup=False), []
-    console.print(f"float64 on {device or 'cpu'}; {output.hardware()}\n")
-    rows = run(ops or [lookup("arcsin")], sizes, order, names, device, timeout)
-    each = order * (1 + len(names))
+    console.print(f"{how.dtype} on {device or 'cpu'}; {output.hardware()}\n")
+    rows = run(ops or [lookup("arcsin")], [shapes] if shapes else sizes, how)
+    each = order * len(how.contenders)
     with Console(stderr=True).status("") as status:
         group = []
         for row in rows:
@@ -95,8 +141,19 @@ def bench(
                 group = []
     everything = [row for group in groups for row in group]
     if json_file:
-        options.write_file(json_file, output.to_json(everything, device))
+        options.write_file(json_file, output.to_json(everything, how))
     if all(row.status != "ok" for row in everything):
         raise ValueError("nothing could be timed")
     if plot:
         output.plot(groups, plot)
+    if candidate:
+        raise SystemExit(_exit_status([row for row in everything if row.candidate]))
+
+
+def _exit_status(rows: "list[Row]") -> int:
+    """The status for the candidate's rows. Without any verdict on it, the command has failed."""
+    from gradoracle._core.report import FAILURES
+
+    if not any(row.verdict in (*FAILURES, "pass") for row in rows):
+        raise ValueError(f"the candidate could not be timed and checked: {rows[0].note}")
+    return int(any(row.verdict in FAILURES or row.status == "error" for row in rows))

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from click.testing import CliRunner
 
 from gradoracle._bench import run, worker
 from gradoracle._bench.plan import draw_work
-from gradoracle._bench.rows import JITTED, ORACLE, Row, Work
+from gradoracle._bench.rows import JITTED, ORACLE, Options, Row, Work
 from gradoracle._bench.worker import Request
 from gradoracle._catalogue import lookup
 from gradoracle.cli import main
@@ -44,6 +46,60 @@ def test_the_command_gives_a_table_json_and_a_plot(tmp_path):
     assert "autograd" in (tmp_path / "rows.svg").read_text()
 
 
+KERNELS = """
+import jax
+import numpy as np
+
+@jax.custom_jvp
+def cosine(x):
+    return jax.numpy.cos(x)
+
+@jax.custom_jvp
+def sine(x):
+    return jax.numpy.sin(x)
+
+cosine.defjvps(lambda t, y, x: t * jax.numpy.sin(x))  # The sign is wrong.
+sine.defjvps(lambda t, y, x: t * cosine(x))
+pair = np.sin, lambda grad, x: grad * np.cos(x)
+"""
+
+
+@pytest.fixture
+def kernels(tmp_path, monkeypatch):
+    (tmp_path / "my_kernels.py").write_text(KERNELS)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_a_candidate_is_timed_beside_the_framework_with_a_verdict_for_each_order(monkeypatch):
+    monkeypatch.setattr(run, "ask", lambda request, _: worker.measure(request))  # No new process.
+    kernel = "--ops sin --candidate my_kernels.py:sine --frameworks jax.jit"
+    done = invoke(f"{kernel} --order 2 --dtype bf16 --shapes 4x25 --json rows.json")
+    assert done.exit_code == 1, done.output
+    document = json.loads(Path("rows.json").read_text())
+    rows = document["results"]
+    assert document["dtype"] == "bfloat16"
+    assert [row["verdict"] for row in rows] == [None, "pass", "pass", None, "pass", "wrong"]
+    assert [row["candidate"] for row in rows] == [None, None, "my_kernels.py:sine"] * 2
+    assert all(row["warm_seconds"] > 0 and row["size"] == 100 for row in rows)
+    assert "cause: sign" in rows[-1]["note"]
+    assert re.search(r"2 +sine \(jax.jit\) +wrong +[\d.]+ m?s", done.output)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_a_candidate_is_found_in_the_working_directory():
+    done = invoke("--ops sin --candidate my_kernels:pair --frameworks numpy --order 1 --sizes 9")
+    assert done.exit_code == 0, done.output
+    assert re.search(r"pair \(numpy\) +pass", done.output)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_a_candidate_that_cannot_be_loaded_is_no_success():
+    done = invoke("--ops sin --candidate my_kernels:cos --frameworks numpy --order 1 --sizes 9")
+    assert done.exit_code == 2
+    assert "could not be timed and checked: ValueError: my_kernels defines no 'cos'" in done.output
+
+
 @pytest.mark.parametrize("framework", [JITTED, "jax"])
 def test_only_right_results_are_timed(framework):
     right, _ = worker.measure(request(framework, [-np.sin(X)]))
@@ -61,7 +117,7 @@ def test_nan_a_wrong_shape_and_zero_differ(got):
 
 
 def test_an_operator_that_is_not_elementwise_grows_and_is_checked():
-    work = draw_work(lookup("layer_norm"), 2000, 2)
+    work = draw_work(lookup("layer_norm"), 2000, Options(2, []))
     assert 1500 < work.size < 2500
     row, expected = worker.measure(request(ORACLE, None, work))
     assert row.status == "ok" and abs(expected[0]).max() > 1e-3
@@ -69,7 +125,7 @@ def test_an_operator_that_is_not_elementwise_grows_and_is_checked():
 
 
 def test_a_timeout_costs_a_row_and_spares_the_higher_orders():
-    rows = list(run.run([lookup("sin")], [10], 2, ["jax"], None, timeout=1e-3))
+    rows = list(run.run([lookup("sin")], [10], Options(2, ["jax"], timeout=1e-3)))
     assert [row.status for row in rows] == ["timeout", "skipped", "skipped", "skipped"]
     assert rows[2].note == "timeout at order 1"
     done = invoke("--order 1 --sizes 10 --timeout 0.001")
@@ -97,6 +153,15 @@ def test_a_crash_costs_a_row(tmp_path):
         ("--ops tanhh", "did you mean 'tanh'"),
         ("--frameworks theano", "no installed framework"),
         ("--device cuda:99", "cannot use the device"),
+        ("--candidate sine --ops sin", "module:function"),
+        ("--candidate a:b --frameworks jax", "the one operator"),
+        ("--candidate a:b --ops sin", "the one framework"),
+        ("--candidate a:b --ops sin --frameworks jax,numpy", "the one framework"),
+        ("--candidate a:b --ops sin --frameworks jax --order 7", "from 1 to 6"),
+        ("--dtype complex64", "real dtypes"),
+        ("--shapes 4x0", "one shape for each input"),
+        ("--shapes 4 --sizes 4", "either"),
+        ("--shapes 4,4", "takes 1 input"),
         ("--timeout 0", "positive"),
         ("--plot rows.txt", "must end in"),
     ],
