@@ -65,6 +65,11 @@ class Runs:
             self._unsupported(parts, str(error))
             return False
         self.outputs = len(values)
+        if len(values) > len(parts) and self.candidate.adapter.name == "numpy":
+            self.notes.append(
+                "each item of a list or tuple that forward returns counts as one output; return "
+                "an array as a NumPy array, and not as a list of numbers"
+            )
         return len(values) == len(parts) and self._keep(dict(zip(parts, values)))
 
     def _run_orders(

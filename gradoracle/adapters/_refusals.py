@@ -1,4 +1,4 @@
-"""Tell a framework's "not supported" from a bug in the kernel that it runs."""
+"""Tell a framework's "not supported" from a bug in the kernel that it runs, and name the bug."""
 
 from __future__ import annotations
 
@@ -44,3 +44,27 @@ def _is_the_kernels_own_dtype(job: Job, line: str) -> bool:
     usual = all(x.dtype in ("float32", "float64") for x in job.inputs if x.floating)
     unusual = re.search(r"half|float16|complex|low precision", line, re.IGNORECASE)
     return bool(_NAMES_AN_INTEGER.search(line) or (usual and unusual))
+
+
+def describe_type(value: object) -> str:
+    """Name what a kernel returned, as in "None" or "a list of float"."""
+
+    def name(kind: type) -> str:
+        package = kind.__module__.partition(".")[0]
+        return kind.__name__ if package == "builtins" else f"{package}.{kind.__name__}"
+
+    if value is None:
+        return "None"
+    if isinstance(value, (list, tuple)) and value:
+        return f"a {name(type(value))} of {name(type(value[0]))}"
+    return f"a value of type {name(type(value))}"
+
+
+def wrong_result(framework: str, result: object) -> str:
+    """The message for a candidate whose result is not an array of its framework."""
+    message = f"the candidate returned {describe_type(result)}, not an array of {framework}"
+    if hasattr(result, "dtype"):
+        return f"{message}; no gradient can flow through it, so check framework= and the kernel"
+    if hasattr(result, "save_for_backward"):
+        return f"{message}; for a torch.autograd.Function, pass its .apply"
+    return message + "; is a return statement missing?" * (result is None)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ._load import load_candidate, load_object
-from ._refusals import refusal
+from ._refusals import refusal, wrong_result
 from ._training import MIXED, Outcome, Usage, leaves, train_by_evaluating
 
 Function = Callable[[list[Any]], list[Any]]
@@ -85,6 +85,8 @@ class Adapter:
     """The same for messages that mean so only above order 1 or in forward mode."""
     usages: frozenset[str] = frozenset({"aliased", "frozen", "interleaved", "mixed", "unused"})
     """The ways of calling that this adapter serves. With "bits", bfloat16 may come as 2 bytes."""
+    _array_types: ClassVar[tuple[type, ...]] = (object,)
+    """What a candidate may return, alone or in containers."""
 
     def __init_subclass__(cls) -> None:
         # An inherited `train` would bypass the methods that a subclass replaces.
@@ -92,6 +94,7 @@ class Adapter:
         if replaced and "train" not in vars(cls):
             cls.train, cls.raw = Adapter.train, Adapter.raw  # type: ignore[method-assign]
             cls.eager = vars(cls).get("eager", False)
+            cls._array_types = vars(cls).get("_array_types", (object,))
             cls.usages &= Adapter.usages - ({"mixed"} if "evaluate" in replaced else set())
 
     def __init__(self, device: str | None = None) -> None:
@@ -189,11 +192,10 @@ class Adapter:
         call = self.operators[job.function] if isinstance(job.function, str) else job.function
 
         def outputs(inputs: Sequence[Any]) -> list[Any]:
-            if not (found := leaves(result := call(*inputs, **job.params))):
-                raise TypeError(
-                    f"the candidate returned {type(result).__name__}, not an array; "
-                    "for a torch.autograd.Function, pass its .apply"
-                )
+            found = leaves(result := call(*inputs, **job.params))
+            strangers = [y for y in found if not isinstance(y, self._array_types)]
+            if strangers or not found:
+                raise TypeError(wrong_result(self.name, strangers[0] if strangers else result))
             return found
 
         return outputs

@@ -266,6 +266,7 @@ class Mlx(Adapter):
     conjugate = True
     strided = True
     eager = True
+    _array_types = (mx.array,)
     declines = (
         r"\[Primitive::(vjp|jvp)\] Not implemented|(JVP|VJP) .*not (yet )?(implemented|supported)"
         r"|not (yet )?supported on the GPU|Received empty array"

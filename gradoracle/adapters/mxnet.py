@@ -384,6 +384,7 @@ class Mxnet(Adapter):
     operators = OPERATORS
     dtypes = ("float16", "float32", "float64")
     eager = True
+    _array_types = (nd.NDArray,)
     declines = (
         r"is non-differentiable because|FP16 gemm on cpu not implemented|Unsupported data type"
         r"|only supports (float32/float64|32-bit and 64-bit)|only supported by CuDNN"

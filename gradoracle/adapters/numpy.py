@@ -1,7 +1,7 @@
 """A hand-written forward and backward on NumPy arrays, such as the wrappers of a C kernel.
 
 `forward(*inputs, **params)` returns an array or a tuple of arrays.
-`backward(cotangent, *inputs, **params)` returns one gradient an input, with None for zero.
+`backward(cotangent, *inputs, **params)` returns one gradient per input, with None for zero.
 The cotangent is a tuple if there are several floating outputs.
 """
 
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ._load import load_candidate
+from ._refusals import describe_type
 from ._training import Outcome, Usage, same_bits, scaled
 from .base import FLOAT8, Adapter, Data, Job, Unsupported, as_data, as_numpy
 
@@ -83,8 +84,9 @@ class Numpy(Adapter):
         gradients = _as_list(result)
         if len(gradients) != len(inputs):
             raise ValueError(
-                "backward must return one gradient an input, with None where there is none, "
-                f"but it returned {len(gradients)} for {len(inputs)}"
+                "backward must return one NumPy array per input, with None where there is no "
+                f"gradient, but it returned {len(gradients)} for {len(inputs)} "
+                f"({describe_type(result)})"
             )
         wanted = [gradients[i] for i in job.wrt]
         return [None if g is None else convert(self._read(g, "backward")) for g in wanted]
@@ -92,7 +94,7 @@ class Numpy(Adapter):
     def _read(self, result: Any, source: str) -> Data:
         data = self.data(result)
         if data.values.dtype.kind not in "biufc":
-            raise TypeError(f"{source} must return NumPy arrays, not {type(result).__name__}")
+            raise TypeError(f"{source} must return NumPy arrays, not {describe_type(result)}")
         return data
 
 

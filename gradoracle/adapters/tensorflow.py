@@ -445,6 +445,7 @@ class Tensorflow(Adapter):
     dtypes = (*Adapter.dtypes, "complex64", "complex128")
     conjugate = True
     eager = True
+    _array_types = (tf.Tensor, tf.Variable, tf.IndexedSlices)
     declines = (
         r"gradient registry has no entry|No gradient defined for operation"
         r"|Could not find device for node|is not in the list of allowed values"

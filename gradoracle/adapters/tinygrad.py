@@ -256,6 +256,7 @@ class Tinygrad(Adapter):
     name = "tinygrad"
     operators = OPERATORS
     eager = True
+    _array_types = (Tensor,)
     declines = r"failed to compute gradient for"
 
     def __init__(self, device: str | None = None) -> None:

@@ -28,6 +28,7 @@ class Torch(Adapter):
     operators = OPERATORS
     compositions = COMPOSITIONS
     dtypes = (*Adapter.dtypes, *FLOAT8, "complex64", "complex128")
+    _array_types = (torch.Tensor,)
     conjugate = True
     strided = True
     declines = (

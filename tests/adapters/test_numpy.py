@@ -123,8 +123,8 @@ def test_there_are_no_operators_without_a_pair():
         ((np.sin, None), TypeError, "needs two functions"),
         ((np.sin, sine_backward, sine_backward), TypeError, "needs two functions"),
         ((lambda x: None, sine_backward), TypeError, "forward must return NumPy arrays, not None"),
-        ((np.sin, lambda v, x: "slope"), TypeError, "backward must return NumPy arrays, not str"),
-        ((np.sin, lambda v, x: (v, v)), ValueError, "one gradient an input.* 2 for 1"),
+        ((np.sin, lambda v, x: "slope"), TypeError, "backward must return NumPy arrays, .* str"),
+        ((np.sin, lambda v, x: (v, v)), ValueError, "one NumPy array per input.* 2 for 1"),
     ],
 )
 def test_a_wrong_pair_is_named(candidate, error, message):

@@ -132,3 +132,32 @@ def test_a_missing_higher_derivative_is_unsupported_and_lower_orders_are_judged(
     report = compare("sin", [X[0, :8].numpy()], candidate=candidate, framework=framework, order=2)
     assert report.verdict == "unsupported"
     assert [check.verdict for check in report.checks if check.order < 2] == ["pass", "pass"]
+
+
+class Sine(torch.autograd.Function):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated")
+@pytest.mark.parametrize(
+    ("candidate", "message"),
+    [
+        (lambda x: None, "returned None, not an array of torch; is a return statement missing"),
+        (lambda x: x.sin()[0].tolist(), "returned a list of float, not an array of torch$"),
+        (lambda x: "done", "returned a value of type str"),
+        (lambda x: x.detach().sin().numpy(), "numpy.ndarray, not an array of torch; no gradient"),
+        (lambda x: (x.sin(), jnp.ones(3)), "type jax.*, not an array of torch"),
+        (Sine, "pass its .apply"),
+    ],
+)
+def test_a_result_of_the_wrong_type_is_named(candidate, message):
+    with pytest.raises(TypeError, match=message):
+        compare("sin", [X], candidate=candidate)
+
+
+def test_a_numpy_pair_that_returns_lists_is_told_so():
+    x = X[0].numpy()
+    report = compare("sin", [x], candidate=(lambda x: np.sin(x).tolist(), np.multiply))
+    assert report.verdict == "wrong" and "not as a list of numbers" in str(report)
+    with pytest.raises(ValueError, match=r"returned 300 for 1 \(a list of float\)"):
+        compare("sin", [x], candidate=(np.sin, lambda v, x: (v * np.cos(x)).tolist()))
