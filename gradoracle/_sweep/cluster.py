@@ -13,8 +13,8 @@ from functools import partial
 
 from gradoracle._core.report import Verdict
 from gradoracle._remote.pool import Worker
-from gradoracle._sweep.plan import Finished, Settings, Task, batches
 from gradoracle._sweep.run import run_task, workers
+from gradoracle._sweep.tasks import AnyTask, Finished, Settings, batches
 
 _CONNECT_SECONDS = 15
 _WORKER_SECONDS = 300
@@ -23,7 +23,7 @@ _workers: dict[int, tuple[str, Worker]] = {}
 """Filled in a Dask worker: for each of its threads, the id of its latest sweep, and its worker."""
 
 
-def _run_batch(batch: list[Task], settings: Settings, sweep: str) -> list[Finished]:
+def _run_batch(batch: list[AnyTask], settings: Settings, sweep: str) -> list[Finished]:
     thread = threading.get_ident()
     last = _workers.get(thread)
     if not last or last[0] != sweep:
@@ -39,7 +39,7 @@ def _stop_workers(sweep: str) -> None:
             worker.stop()
 
 
-def run(settings: Settings, tasks: Sequence[Task], address: str) -> Generator[Finished]:
+def run(settings: Settings, tasks: Sequence[AnyTask], address: str) -> Generator[Finished]:
     """Yield tasks as their batches finish. Closing the generator ends the sweep's processes."""
     try:
         import distributed

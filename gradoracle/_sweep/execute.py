@@ -1,8 +1,5 @@
 """What a sweep's worker process does: load the framework with `start`, then `run` each task."""
 
-import faulthandler
-import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -12,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from gradoracle._api.candidate import try_candidate
-from gradoracle._candidate import frameworks
 from gradoracle._candidate.observe import Observer
 from gradoracle._catalogue import catalogue, lookup
 from gradoracle._core.case import Case
@@ -23,33 +19,24 @@ from gradoracle._core.samples import Drawn, draw, rounded
 from gradoracle._judge.reproduce import reproducer
 from gradoracle._search.search import search
 from gradoracle._sweep import folders, opinfo
-from gradoracle._sweep.plan import Settings, Task, sample_of, shapes_like
+from gradoracle._sweep.plan import sample_of, shapes_like
 from gradoracle._sweep.results import Result, belongs, derivatives, split
+from gradoracle._sweep.serve import adapter_of, explain, greeting
 from gradoracle._sweep.store import Store
+from gradoracle._sweep.tasks import Settings, Task
 from gradoracle.adapters._load import adapter_source
 from gradoracle.adapters.base import Adapter
 
-_MESSAGE_LINES = 8
-_LINE_LENGTH = 300
-_ORACLE = tuple(f"gradoracle._{name}" for name in ("oracle", "derivatives", "rounding", "graph"))
-
 
 def start(fields: dict[str, Any]) -> dict[str, Any]:
-    """In a new worker, load the framework. The reply has its "version", or why it is "refused"."""
-    faulthandler.enable(all_threads=False)  # A thread's id would make a crash's note vary.
+    """Load the framework and all that the first task needs, so that its time goes to the task."""
     settings = Settings(**fields)
-    try:
-        adapter, _ = _load(settings)
-    except Exception as error:
-        plain = isinstance(error, ValueError | ImportError | OSError)
-        return {"refused": str(error) if plain else explain(error)}
-    # Load what the first task needs now, so that its time limit is not spent on imports.
-    catalogue()
-    if settings.opinfo:
-        opinfo.entries()
-    import_module("scipy.stats")
-    module = None if settings.python else sys.modules.get(adapter.name)
-    return {"version": str(getattr(module, "__version__", "")) or None}
+    if "refused" not in (reply := greeting(settings, _load)):
+        catalogue()
+        if settings.opinfo:
+            opinfo.entries()
+        import_module("scipy.stats")
+    return reply
 
 
 def run(fields: dict[str, Any], task: tuple[Any, ...]) -> list[dict[str, Any]]:
@@ -60,7 +47,7 @@ def run(fields: dict[str, Any], task: tuple[Any, ...]) -> list[dict[str, Any]]:
 
 @lru_cache(maxsize=1)
 def _load(settings: Settings) -> tuple[Adapter, Store]:
-    adapter = frameworks.adapter(settings.framework, python=settings.python, device=settings.device)
+    adapter = adapter_of(settings)
     if not adapter.operators:
         raise ValueError(f"{adapter.name} has no operators of its own to check")
     return adapter, Store(folders.folder("answers") if settings.cache else None)
@@ -93,16 +80,6 @@ def execute(settings: Settings, adapter: Adapter, store: Store, task: Task) -> l
         return errors
     lower = replace(settings, order=settings.order - 1)
     return [*execute(lower, adapter, store, task), errors[-1]]
-
-
-def explain(error: Exception) -> str:
-    """A note for an exception: the start of its message, and its innermost frames."""
-    lines = f"{type(error).__name__}: {error}".strip().splitlines()[:_MESSAGE_LINES]
-    lines = [line if len(line) < _LINE_LENGTH else f"{line[:_LINE_LENGTH]}..." for line in lines]
-    frames = traceback.walk_tb(error.__traceback__)
-    if any(f.f_globals.get("__name__", "").startswith(_ORACLE) for f, _ in frames):
-        lines[0] = f"the oracle failed, not the framework: {lines[0]}"
-    return "\n".join([*lines, "".join(traceback.format_tb(error.__traceback__, -3)).rstrip()])
 
 
 def _compare(settings: Settings, adapter: Adapter, store: Store, task: Task) -> list[Result]:

@@ -4,14 +4,14 @@ import contextlib
 import os
 from pathlib import Path
 
-import platformdirs
-
 LIMIT = 2**29
 """The size in bytes to which each folder is trimmed."""
 
 
 def folder(name: str) -> Path | None:
     """Make a folder in the user's cache and trim it. None if that fails, which only costs time."""
+    import platformdirs  # Not at the top, since `fixtures verify` runs without it.
+
     try:
         path = platformdirs.user_cache_path("gradoracle", appauthor=False) / name
         path.mkdir(parents=True, exist_ok=True)

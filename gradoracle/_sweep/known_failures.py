@@ -11,8 +11,8 @@ from typing import Any
 from gradoracle._catalogue import lookup
 from gradoracle._core.formats import parse_dtype
 from gradoracle._core.report import FAILURES, Verdict, worst
-from gradoracle._sweep.plan import OPINFO
 from gradoracle._sweep.results import Result, Sweep
+from gradoracle._sweep.tasks import OPINFO
 
 _HEADER = (
     "# Failures that `gradoracle check --known` excuses. `reason` and `right` are yours to add."

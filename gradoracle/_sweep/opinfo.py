@@ -14,8 +14,8 @@ from gradoracle._api.pytrees import Arguments
 from gradoracle._core.formats import REAL_DTYPES
 from gradoracle._core.op import Untraceable
 from gradoracle._core.report import Verdict
-from gradoracle._sweep.plan import OPINFO, Settings, Task
 from gradoracle._sweep.results import Result, split
+from gradoracle._sweep.tasks import OPINFO, Settings, Task
 from gradoracle._torch import from_torch
 
 _SMALL = 2**15

@@ -9,15 +9,14 @@ from gradoracle._core.report import Verdict
 from gradoracle._remote.pool import Worker, run_batches
 from gradoracle._remote.process import WorkerDied
 from gradoracle._sweep.folders import compile_cache_settings
-from gradoracle._sweep.plan import Finished, Settings, Task, batches
 from gradoracle._sweep.results import Result
+from gradoracle._sweep.tasks import AnyTask, Finished, Settings, batches
 
-_EXECUTE = "gradoracle._sweep.execute"
 _START_SECONDS = 300.0
 _LOG_LINES = 12
 
 
-def locally(settings: Settings, tasks: Sequence[Task], jobs: int) -> Generator[Finished]:
+def locally(settings: Settings, tasks: Sequence[AnyTask], jobs: int) -> Generator[Finished]:
     """Yield tasks as they finish on `jobs` processes. Closing the generator ends the processes."""
     groups = batches(tasks)
     return run_batches(partial(run_task, settings), groups, workers(settings, len(groups[:jobs])))
@@ -30,11 +29,11 @@ def workers(settings: Settings, count: int) -> list[Worker]:
     return [Worker(environment={**defaults, **os.environ}) for _ in range(count)]
 
 
-def run_task(settings: Settings, worker: Worker, task: Task) -> Finished:
+def run_task(settings: Settings, worker: Worker, task: AnyTask) -> Finished:
     """Run one task. Raises `ChildProcessError` if no process can load the framework."""
-    version = None if worker.running else _load_framework(settings, worker)
+    version = None if worker.running else _load_framework(settings, worker, task.runner)
     try:
-        found = worker.call(f"{_EXECUTE}:run", vars(settings), task, timeout=settings.timeout)
+        found = worker.call(f"{task.runner}:run", vars(settings), task, timeout=settings.timeout)
         results = [Result(**{**r, "verdict": Verdict(r["verdict"])}) for r in found]
     except (WorkerDied, TimeoutError) as error:
         if worker.stopped:
@@ -45,14 +44,16 @@ def run_task(settings: Settings, worker: Worker, task: Task) -> Finished:
     return Finished(task, results, version)
 
 
-def _load_framework(settings: Settings, worker: Worker, attempts: int = 2) -> str | None:
+def _load_framework(
+    settings: Settings, worker: Worker, runner: str, attempts: int = 2
+) -> str | None:
     """Start a process outside any task's time limit, and return the framework's version."""
     seconds = max(settings.timeout, _START_SECONDS)
     try:
-        reply = worker.call(f"{_EXECUTE}:start", vars(settings), timeout=seconds)
+        reply = worker.call(f"{runner}:start", vars(settings), timeout=seconds)
     except (WorkerDied, TimeoutError) as error:
         if attempts > 1:
-            return _load_framework(settings, worker, attempts - 1)
+            return _load_framework(settings, worker, runner, attempts - 1)
         reply = {"refused": f"cannot load {settings.framework}: {_explain(error, seconds)}"}
     if "refused" in reply:
         worker.close()

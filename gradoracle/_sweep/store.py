@@ -24,7 +24,7 @@ from gradoracle._core.samples import Drawn
 from gradoracle._oracle import answer
 from gradoracle._oracle.devices import choose_device
 from gradoracle._sweep import folders
-from gradoracle._sweep.plan import Settings
+from gradoracle._sweep.tasks import Settings
 from gradoracle.adapters.base import Adapter
 from gradoracle.fixtures._container import Contents, pack, unpack
 from gradoracle.fixtures._decode import decode

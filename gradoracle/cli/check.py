@@ -1,19 +1,11 @@
 """`gradoracle check`."""
 
-import math
-import signal
-from contextlib import closing
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from gradoracle.cli import options
-
-if TYPE_CHECKING:
-    from gradoracle._sweep.plan import Settings, Task
-    from gradoracle._sweep.results import Sweep
 
 _COUNT = click.IntRange(min=1)
 _FILE = options.OutputFile()
@@ -54,15 +46,9 @@ _FILE = options.OutputFile()
 @click.option("--json", "json_file", type=_FILE, help="Write the results as JSON.")
 @click.option("--junit", type=_FILE, help="Write the results as JUnit XML.")
 @click.option("--html", type=_FILE, help="Write the results as one web page.")
-@click.option("--jobs", type=_COUNT, metavar="N", help="Local processes.  [default: 1]")
+@options.jobs
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster instead.")
-@click.option(
-    "--timeout",
-    type=float,
-    default=300.0,
-    metavar="SECONDS",
-    help="A case that takes longer is an error.  [default: 300]",
-)
+@options.timeout
 @click.option("--no-cache", is_flag=True, help="Neither use nor keep work from other sweeps.")
 def check(
     ops: list[Any],
@@ -87,11 +73,11 @@ def check(
     """
     from gradoracle._render import data, page, terminal
     from gradoracle._sweep import known_failures, opinfo
-    from gradoracle._sweep.plan import Settings, plan, searches
+    from gradoracle._sweep.plan import plan, searches
+    from gradoracle._sweep.tasks import Settings
+    from gradoracle.cli.running import run_sweep
 
     settings = Settings(**how, cache=not no_cache)
-    if not 0 < settings.timeout < math.inf:
-        raise click.BadParameter("give a number of seconds above 0", param_hint="'--timeout'")
     if settings.opinfo and (
         settings.framework.lower() not in ("torch", "pytorch") or settings.python
     ):
@@ -116,7 +102,7 @@ def check(
         tasks = opinfo.plan(ops, dtypes, range(seed, seed + seeds), settings.device, samples)
     else:
         tasks = plan(ops, dtypes, range(seed, seed + seeds))
-    sweep = _run(settings, searches(tasks) if settings.search else tasks, jobs or 1, scheduler)
+    sweep = run_sweep(settings, searches(tasks) if settings.search else tasks, jobs or 1, scheduler)
     sweep = listed.apply(sweep)
     for file, render in reports:
         if file:
@@ -125,50 +111,3 @@ def check(
         options.write_file(write_known, earlier.updated(sweep).as_toml())
     terminal.show(sweep)
     raise SystemExit(sweep.status)
-
-
-def _run(settings: "Settings", tasks: "list[Task]", jobs: int, scheduler: str | None) -> "Sweep":
-    """Run the tasks under a progress bar. Whatever stops them, the results so far are kept."""
-    from gradoracle._render.terminal import progress
-    from gradoracle._sweep import cluster, run
-    from gradoracle._sweep.results import Sweep
-
-    if scheduler is None:
-        running = run.locally(settings, tasks, jobs)
-    else:
-        running = cluster.run(settings, tasks, scheduler)
-    done, stopped = {}, None
-    try:
-        _allow_one_interruption()
-        with progress(len(tasks)) as advance, closing(running):
-            for finished in running:
-                done[finished.task] = finished
-                advance(finished.task.op, finished.results)
-    except KeyboardInterrupt:
-        stopped = "interrupted"
-    except OSError as error:
-        stopped = str(error)
-        if not done:
-            raise
-    if stopped and not done:
-        raise KeyboardInterrupt  # Do not overwrite earlier reports with empty ones.
-    return Sweep(
-        framework=settings.framework,
-        version=next((each.version for each in done.values() if each.version), None),
-        results=[result for task in tasks if task in done for result in done[task].results],
-        stopped=stopped and f"{stopped} after {len(done):,} of {len(tasks):,} inputs",
-    )
-
-
-def _allow_one_interruption() -> None:
-    """Treat SIGTERM as Ctrl-C. After either, ignore both, so that the results can be written."""
-    signals = (signal.SIGINT, signal.SIGTERM)
-
-    def interrupt(number: int, frame: Any) -> None:
-        for each in signals:
-            signal.signal(each, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    for each in signals:
-        before = signal.signal(each, interrupt)
-        click.get_current_context().call_on_close(partial(signal.signal, each, before))

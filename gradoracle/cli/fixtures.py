@@ -1,18 +1,14 @@
 """`gradoracle fixtures write` and `gradoracle fixtures verify`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from gradoracle.adapters._load import adapter_source
 from gradoracle.cli import options
 
 if TYPE_CHECKING:
     from gradoracle._core.op import Op
-    from gradoracle._sweep.results import Result
-    from gradoracle.adapters.base import Adapter
     from gradoracle.fixtures._plan import Planned
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
@@ -103,56 +99,19 @@ def _print_lines(*lines: str) -> None:
 @click.argument("framework")
 @options.python
 @options.device
-def verify(folder: Path, framework: str, python: str | None, device: str | None) -> None:
+@options.jobs
+@options.timeout
+def verify(folder: Path, jobs: int | None, **how: Any) -> None:
     """Check FRAMEWORK's own operators against the files in DIR. This needs no JAX.
 
     The exit status is 1 if a case is wrong, imprecise or an error, 2 if a file cannot be read or
     nothing was checked, and else 0.
     """
-    from gradoracle import adapter
-    from gradoracle import fixtures as files
     from gradoracle._render import terminal
-    from gradoracle._sweep.results import Sweep
+    from gradoracle._sweep import files
+    from gradoracle._sweep.tasks import Settings
+    from gradoracle.cli.running import run_sweep
 
-    paths, unreadable = files.find(folder), []
-    for path in paths:
-        try:
-            files.load(path)
-        except ValueError as error:
-            unreadable.append(str(error))
-    if unreadable:
-        raise ValueError("\n".join(unreadable))
-    chosen, results = adapter(framework, python=python, device=device), []
-    source = adapter_source(framework, python, device)
-    with terminal.progress(len(paths)) as advance:
-        for path in paths:
-            call = f"gradoracle.fixtures.verify({str(path)!r}, framework={source})"
-            found = _verify_file(path, path.relative_to(folder).as_posix(), chosen)
-            code = f"import gradoracle\nprint({call})"
-            results += [replace(r, reproducer=code) if r.failed else r for r in found]
-            advance(path.name, found)
-    sweep = Sweep(framework=framework, results=results)
+    sweep = run_sweep(Settings(**how, cache=False), files.plan(folder), jobs or 1)
     terminal.show(sweep)
     raise SystemExit(sweep.status)
-
-
-def _verify_file(path: Path, sample: str, adapter: "Adapter") -> "list[Result]":
-    """One file's results. An exception becomes an `error`, so that the other files still run."""
-    from gradoracle import fixtures as files
-    from gradoracle._core.report import Verdict
-    from gradoracle._sweep.results import split, unjudged
-    from gradoracle.fixtures._decode import read
-    from gradoracle.fixtures._encode import mode_of
-
-    stored = read(path)
-    case, mode = stored.case, mode_of(stored.case)
-    verdict, note = Verdict.UNSUPPORTED, f"{case.op} is not the catalogue's; verify it from Python"
-    if stored.listed:
-        try:
-            report = files.verify(path, framework=adapter)
-        except Exception as error:
-            verdict, note = Verdict.ERROR, f"{type(error).__name__}: {error}"
-        else:
-            return split(report, dtype=stored.dtype, sample=sample, mode=mode)
-    fields = {"op": case.op, "dtype": stored.dtype, "sample": sample, "seed": case.seed}
-    return unjudged(case.order, mode, verdict, note, **fields)

@@ -1,5 +1,6 @@
 """Options that several commands share, and the files that they name."""
 
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -52,6 +53,12 @@ def _read_precision(value: str | None) -> str | None:
     return parse_precision(value).name
 
 
+def _read_timeout(seconds: float) -> float:
+    if not 0 < seconds < math.inf:
+        raise ValueError("give a number of seconds above 0")
+    return seconds
+
+
 def _option(name: str, read: Any, **settings: Any) -> Any:
     def callback(ctx: click.Context, parameter: click.Parameter, value: Any) -> Any:
         try:
@@ -83,6 +90,16 @@ precision = _option(
     _read_precision,
     metavar="P",
     help="The kernels' arithmetic, such as tf32 or matmul=tf32,accumulate=float16.",
+)
+timeout = _option(
+    "--timeout",
+    _read_timeout,
+    default=300.0,
+    metavar="SECONDS",
+    help="A case that takes longer is an error.  [default: 300]",
+)
+jobs = click.option(
+    "--jobs", type=click.IntRange(min=1), metavar="N", help="Local processes.  [default: 1]"
 )
 python = click.option(
     "--python", metavar="PATH", help="Run the framework in this interpreter, which needs NumPy."

@@ -13,7 +13,7 @@ import torch
 
 from gradoracle import Adapter, adapter, compare, reference, testing
 from gradoracle._sweep import execute
-from gradoracle._sweep.plan import Settings, Task
+from gradoracle._sweep.tasks import Settings, Task
 
 X = np.linspace(0.1, 1, 4, dtype=np.float32)
 

@@ -8,9 +8,10 @@ import gradoracle
 from gradoracle._catalogue import catalogue, lookup
 from gradoracle._core.formats import COMPLEX_DTYPES, REAL_DTYPES
 from gradoracle._sweep.execute import execute
-from gradoracle._sweep.plan import Settings, batches, plan
+from gradoracle._sweep.plan import plan
 from gradoracle._sweep.results import Sweep, split
 from gradoracle._sweep.store import Store
+from gradoracle._sweep.tasks import Settings, batches
 from tests.sweep.harness import result
 from tests.sweep.planted import Planted
 

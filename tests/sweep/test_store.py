@@ -11,9 +11,10 @@ from gradoracle._catalogue import lookup
 from gradoracle._core.samples import Drawn
 from gradoracle._sweep import folders, store
 from gradoracle._sweep.execute import _drawn, execute
-from gradoracle._sweep.plan import Settings, plan
+from gradoracle._sweep.plan import plan
 from gradoracle._sweep.results import split
 from gradoracle._sweep.store import Store
+from gradoracle._sweep.tasks import Settings
 from gradoracle.adapters.torch import Torch
 from tests.kernels import tampered
 from tests.sweep.harness import Site
