@@ -6,14 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gradoracle import _oracle
 from gradoracle._core.files import write_atomically
 from gradoracle._core.precision import parse_precision
 from gradoracle._core.report import Report
 from gradoracle._render import model as render
 from gradoracle._watch.results import Result
-from gradoracle.fixtures._container import pack
-from gradoracle.fixtures._encode import encode
+from gradoracle.fixtures._write import store
 
 
 class Run:
@@ -55,25 +53,19 @@ class Run:
     def write_html(self, file: str | os.PathLike[str]) -> Path:
         """Write a page with the modules, their errors against depth, and where the errors lie."""
         page = render.as_html(list(self._results.values()), self.unchecked)
-        return _write(file, page.encode())
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(Path(file), page.encode())
+        return Path(file)
 
     def save(self, path: str, file: str | os.PathLike[str]) -> Path:
         """Store the call in which the module at `path` failed, for `fixtures.verify`."""
         if path not in self._results or not self._results[path].failed:
             raise ValueError(f"only a failing module is kept, and those are {self.failures}")
-        case, definition = self._results[path].stored
-        answers = _oracle.answer.oracle(definition, case).all_answers()
-        return _write(file, pack(encode(case, False, answers)))
+        return store(Path(file), *self._results[path].stored)
 
 
 def _is_below(path: str, parent: str) -> bool:
     return not parent or path.startswith(f"{parent}.")
-
-
-def _write(file: str | os.PathLike[str], data: bytes) -> Path:
-    Path(file).parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(Path(file), data)
-    return Path(file)
 
 
 @contextmanager
