@@ -13,14 +13,7 @@ from jax import lax, nn
 from jax.scipy import linalg, special
 
 from . import canonical_forms
-from ._tables import (
-    Operator,
-    gated,
-    named,
-    per_axis,
-    scan,
-    slice_axis,
-)
+from ._tables import Operator, gated, named, per_axis, scan, slice_axis
 from .base import Unsupported
 
 

@@ -9,14 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from . import canonical_forms
-from ._tables import (
-    Operator,
-    axes_of,
-    gated,
-    named,
-    scan,
-    slice_axis,
-)
+from ._tables import Operator, axes_of, gated, named, scan, slice_axis
 from .base import Unsupported
 
 
