@@ -1,10 +1,9 @@
 """Record a PyTorch function on the inputs of one call, and make sure that the tape is true."""
 
 import sys
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import lru_cache, partial, wraps
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from gradoracle._core.arrays import to_data
 from gradoracle._core.formats import is_floating as is_floating_dtype
 from gradoracle._core.formats import widen
 from gradoracle._core.op import Op, Point, Specialized, Untraceable
+from gradoracle._torch.randomness import RandomState, seeded, set_random_state
 from gradoracle._torch.record import Recorder
 from gradoracle._torch.tape import Tape, Type, is_floating
 from gradoracle.adapters._training import leaves
@@ -23,31 +23,9 @@ from gradoracle.adapters.torch import Torch
 
 Function = Callable[..., Any]
 
-LOCK = threading.RLock()
-"""Held while something that belongs to the whole process, such as the random state, is changed."""
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Start PyTorch's random numbers from a seed, and leave the caller's as they were."""
-    generators = [torch.default_generator, *torch.cuda.default_generators]
-    with LOCK:
-        states = [generator.get_state() for generator in generators]
-        try:
-            for generator in generators:
-                generator.manual_seed(seed % 2**63)
-            yield
-        finally:
-            for generator, state in zip(generators, states):
-                generator.set_state(state)
-
-
-def _rewind(generators: list[tuple[Any, Any]]) -> None:
-    for generator, state in reversed(generators):
-        generator.set_state(state)
-
 
 def axis_order(x: Any) -> list[int]:
+    """A tensor's axes, from the outermost in memory."""
     return sorted(range(x.ndim), key=lambda k: -x.stride(k))
 
 
@@ -66,8 +44,8 @@ def _matching(found: "_Recording", seed: int, function: Function) -> Function:
         given = [x.clone() if k in found.overwritten else x for k, x in enumerate(inputs)]
         if not found.random:
             return function(*given, **params)
-        with _seeded(seed), ExitStack() as stack:
-            stack.callback(_rewind, found.generators)
+        with seeded(seed), ExitStack() as stack:
+            stack.callback(set_random_state, found.generators)
             # Dropout fills its mask in memory order, so the layouts must match too.
             return function(*map(in_order, given, found.orders), **params)
 
@@ -87,7 +65,7 @@ class _Recording(NamedTuple):
     specific: bool
     orders: list[Any]
     """The order in memory of each input's axes."""
-    generators: list[tuple[Any, Any]]
+    generators: RandomState
     overwritten: list[int]
     parameters: list[Any]
     """The tensors that require a gradient, and are read without being inputs."""
@@ -101,7 +79,7 @@ def _record(function: Function, point: Point, honour_detach: bool) -> _Recording
             Torch().array(to_data(x, device=device)).requires_grad_(k in point.wrt).clone()
             for k, (x, device) in enumerate(zip(point.inputs, point.devices))
         ]
-        stack.enter_context(_seeded(point.seed))
+        stack.enter_context(seeded(point.seed))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if any(x.is_cuda for x in inputs):  # cuDNN's recurrent layers are one opaque operator.
@@ -109,7 +87,7 @@ def _record(function: Function, point: Point, honour_detach: bool) -> _Recording
             torch.backends.cudnn.enabled = False
         recorder, orders = Recorder(inputs, honour_detach), list(map(axis_order, inputs))
         stack.callback(recorder.memory.restore)
-        stack.callback(_rewind, recorder.generators)
+        stack.callback(set_random_state, recorder.generators)
         with recorder.recording():
             result = function(*inputs, **point.params)
         if not (tensors := leaves(result)) or not all(map(torch.is_tensor, tensors)):

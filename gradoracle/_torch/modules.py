@@ -7,17 +7,29 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradoracle._torch.definition import LOCK, axis_order, in_order
+from gradoracle._torch.definition import axis_order, in_order
+from gradoracle._torch.randomness import LOCK
 from gradoracle.adapters._training import leaves
 
 Install = Callable[[Sequence[Any]], Callable[..., Any]]
 """Takes a tensor for each parameter, and returns the module's forward on them."""
 
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
-"""What `torch.compile` and the checkpoint wrapper add to a parameter's name."""
+
+def plain_name(path: str) -> str:
+    """A path without what `torch.compile` and the checkpoint wrapper add to it."""
+    return re.sub(r"\b(_orig_mod|_checkpoint_wrapped_module)(\.|$)", "", path).rstrip(".")
 
 
-class _State:
+def places(module: Any) -> Iterator[tuple[str, Any, Any, str]]:
+    """Yield (name, owner, table, key) for each tensor in or below a module. It is `table[key]`."""
+    for path, owner in module.named_modules(remove_duplicate=False):
+        for table in (owner._parameters, owner._buffers, vars(owner)):
+            for key, x in table.items():
+                if isinstance(x, torch.Tensor):
+                    yield plain_name(f"{path}.{key}".lstrip(".")), owner, table, key
+
+
+class ModuleState:
     """A module's attributes, and those of its submodules, as they were at the start.
 
     The module itself is changed and later restored. A copy would not do, since a hook, a patched
@@ -31,20 +43,16 @@ class _State:
         """Those that `state_dict` holds."""
         self._places: list[tuple[str, Any, str, Any]] = []
         self._containers: list[tuple[Any, Any]] = []
-        for path, owner in module.named_modules(remove_duplicate=False):
-            attributes = vars(owner)
-            transient = attributes.get("_non_persistent_buffers_set", ())
-            mutable = [x for x in attributes.values() if isinstance(x, dict | list | set)]
-            self._containers += [(x, x.copy()) for x in (attributes, *mutable)]
-            for table in (owner._parameters, owner._buffers, attributes):
-                for key, x in table.items():
-                    if isinstance(x, torch.Tensor):
-                        name = _WRAPPERS.sub("", f"{path}.{key}".lstrip("."))
-                        self._places.append((name, table, key, x))
-                        if table is owner._parameters:
-                            self.parameters[name] = x
-                        if table is owner._buffers and key not in transient:
-                            self.buffers[name] = x
+        for owner in module.modules():
+            mutable = [x for x in vars(owner).values() if isinstance(x, dict | list | set)]
+            self._containers += [(x, x.copy()) for x in (vars(owner), *mutable)]
+        for name, owner, table, key in places(module):
+            self._places.append((name, table, key, table[key]))
+            transient = vars(owner).get("_non_persistent_buffers_set", ())
+            if table is owner._parameters:
+                self.parameters[name] = table[key]
+            if table is owner._buffers and key not in transient:
+                self.buffers[name] = table[key]
 
     def restore(self) -> None:
         for container, before in self._containers:
@@ -108,7 +116,7 @@ def pair(definition: Any, candidate: Any) -> Iterator[Pair]:
     with LOCK, ExitStack() as stack:
         modules = definition, definition if candidate is None else candidate
         ours, theirs = states = [
-            _State(x) if isinstance(x, torch.nn.Module) else None for x in modules
+            ModuleState(x) if isinstance(x, torch.nn.Module) else None for x in modules
         ]
         for state in filter(None, states):
             stack.callback(state.restore)
@@ -127,7 +135,7 @@ def pair(definition: Any, candidate: Any) -> Iterator[Pair]:
         yield Pair({}, [], _unchecked(names, reason), *installers)
 
 
-def _matched(ours: _State, theirs: _State) -> Pair:
+def _matched(ours: ModuleState, theirs: ModuleState) -> Pair:
     if missing := [name for name in ours.parameters if name not in theirs.parameters]:
         raise ValueError(
             f"parameters are matched by name, and the candidate has no {_listed(missing)}; it has "
@@ -156,7 +164,7 @@ def _matched(ours: _State, theirs: _State) -> Pair:
     shapes = {name: x.shape for name, x in theirs.buffers.items()}
     buffers = {name: x for name, x in ours.buffers.items() if shapes.get(name) == x.shape}
 
-    def installer(state: _State) -> Install:
+    def installer(state: ModuleState) -> Install:
         def install(tensors: Sequence[Any]) -> Any:
             given = dict(zip(names, tensors, strict=True))
             own = {

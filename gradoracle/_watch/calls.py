@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from gradoracle._torch.randomness import RandomState
+
 Edge = Hashable
 """Where autograd sends a tensor's gradient: a step and the number of its output, or a leaf's id."""
 Place = tuple[Any, ...]
@@ -69,10 +71,6 @@ def attributes(module: Any) -> dict[str, Any]:
     return {key: x for key, x in vars(module).items() if isinstance(x, torch.Tensor)}
 
 
-def generators() -> list[Any]:
-    return [torch.default_generator, *torch.cuda.default_generators]
-
-
 @dataclass(eq=False)
 class Boundary:
     """What a call looks like to its caller. Nests hold a `Saved` in place of each tensor."""
@@ -86,7 +84,7 @@ class Boundary:
     result: Any = None
     returned: dict[Place, Place] = field(default_factory=dict)
     """For each result that is an argument itself, changed in place or not, the argument's place."""
-    random: list[Any] = field(default_factory=list)
+    random: RandomState = field(default_factory=list)
     """The states of the random generators after the call."""
 
 
@@ -98,7 +96,7 @@ class Call:
     own: Boundary
     state: dict[str, Saved]
     """The parameters, buffers and tensor attributes of the module and of those below it."""
-    random: list[Any]
+    random: RandomState
     autocast: dict[str, Any]
     """The dtype of each kind of device on which autocast is on."""
     training: bool

@@ -13,19 +13,11 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 from tqdm import tqdm
 
-from gradoracle._watch.calls import (
-    Boundary,
-    Call,
-    Saved,
-    attributes,
-    edge_of,
-    generators,
-    mapped,
-    tensors,
-)
+from gradoracle._torch.modules import places, plain_name
+from gradoracle._torch.randomness import random_state
+from gradoracle._watch.calls import Boundary, Call, Saved, attributes, edge_of, mapped, tensors
 from gradoracle._watch.check import check
 from gradoracle._watch.graph import Segment, is_checkpoint
-from gradoracle._watch.replay import places, plain_name
 from gradoracle._watch.results import Result, Unchecked
 
 
@@ -135,11 +127,10 @@ class Watcher:
             return
         given = args, kwargs, attributes(module)
         own = Boundary(path, mapped(self._save, given), torch.autograd._get_sequence_nr())
-        state = {name: self._save((), table[key]) for name, table, key in places(module)}
+        state = {name: self._save((), table[key]) for name, _, table, key in places(module)}
         kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps"))
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
-        random = [generator.get_state() for generator in generators()]
-        call = Call(module, own, state, random, autocast, module.training)
+        call = Call(module, own, state, random_state(), autocast, module.training)
         self._stack.append((call, tensors(given)))
 
     def _leave(self, module: Any, _: Any, result: Any) -> Any:
@@ -155,7 +146,7 @@ class Watcher:
             saved.edge = edge_of(tensor) if is_checkpoint(tensor.grad_fn) else saved.edge
         call.pending.clear()
         own.result, own.stop = mapped(self._save, result), torch.autograd._get_sequence_nr()
-        own.random = [generator.get_state() for generator in generators()]
+        own.random = random_state()
         arguments, results = {id(x): place for place, x in given.items()}, tensors(result)
         own.returned = {p: arguments[id(y)] for p, y in results.items() if id(y) in arguments}
         if self._stack:

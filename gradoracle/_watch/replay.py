@@ -1,9 +1,8 @@
 """Run a recorded call again as a function of tensors, with its children's results filled in."""
 
-import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,24 +12,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from gradoracle._torch.definition import LOCK
-from gradoracle._torch.modules import _State
-from gradoracle._watch.calls import Call, Place, Saved, attributes, generators, mapped, tensors
+from gradoracle._torch.modules import ModuleState, places
+from gradoracle._torch.randomness import LOCK, random_state, set_random_state
+from gradoracle._watch.calls import Call, Place, Saved, attributes, mapped, tensors
 from gradoracle._watch.results import Unchecked
-
-
-def plain_name(path: str) -> str:
-    """A path without what `torch.compile` and the checkpoint wrapper add to it."""
-    return re.sub(r"\b(_orig_mod|_checkpoint_wrapped_module)(\.|$)", "", path).rstrip(".")
-
-
-def places(module: Any) -> Iterator[tuple[str, Any, str]]:
-    """The name of each tensor in a module and below it, with the dict and the key that hold it."""
-    for path, owner in module.named_modules(remove_duplicate=False):
-        for table in (owner._parameters, owner._buffers, vars(owner)):
-            for key, x in table.items():
-                if isinstance(x, torch.Tensor):
-                    yield plain_name(f"{path}.{key}".lstrip(".")), table, key
 
 
 class Reads(TorchFunctionMode):
@@ -65,7 +50,7 @@ def replay(call: Call, modules: Mapping[str, Any], values: Mapping[Saved, Any]) 
             return forward(*args, **kwargs)
         found, given = waiting.pop(number), tensors((args, kwargs, attributes(modules[path])))
         outputs.update({(number, *place): x for place, x in given.items()})
-        _set_random(found.random)
+        set_random_state(found.random)
 
         def result(place: Place, saved: Saved) -> Any:
             if (source := found.returned.get(place)) not in given:
@@ -78,10 +63,10 @@ def replay(call: Call, modules: Mapping[str, Any], values: Mapping[Saved, Any]) 
         return mapped(result, found.result)
 
     with LOCK, ExitStack() as stack:
-        stack.callback(_set_random, [generator.get_state() for generator in generators()])
-        stack.callback(_State(module).restore)
+        stack.callback(set_random_state, random_state())
+        stack.callback(ModuleState(module).restore)
         stack.enter_context(warnings.catch_warnings(action="ignore"))  # The real call gave them.
-        for name, table, key in list(places(module)):
+        for name, _, table, key in list(places(module)):
             if name in call.state:
                 table[key] = values[call.state[name]]
             elif isinstance(table[key], torch.nn.Parameter):
@@ -99,15 +84,9 @@ def replay(call: Call, modules: Mapping[str, Any], values: Mapping[Saved, Any]) 
             stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache_enabled=False))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        _set_random(call.random)
+        set_random_state(call.random)
         args, kwargs, _ = load(call.own.given)
         result = forward(*args, **kwargs)
     if waiting:
         raise Unchecked(f"it calls {waiting.popitem()[1].path}, and its definition does not")
     return {(0, *place): y for place, y in tensors(result).items()} | outputs
-
-
-def _set_random(states: list[Any]) -> None:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        for generator, state in zip(generators(), states):
-            generator.set_state(state)
