@@ -32,22 +32,20 @@ class Binding:
     def labelled(self, report: Report) -> Report:
         """A report in the caller's terms."""
         if not self.names:
-            return replace(report, notes=(*report.notes, *self.notes)) if self.notes else report
-
-        def named(part: Any) -> Any:
-            return part if part.wrt is None else replace(part, name=self.names[part.wrt])
+            return report._with_notes(*self.notes)
 
         def reworded(text: str) -> str:
             return re.sub(r"\binput (\d+)\b", lambda found: self.names[int(found[1])], text)
 
-        findings = [replace(named(f), detail=reworded(f.detail)) for f in report.findings]
-        return replace(
-            report,
-            findings=tuple(findings),
-            checks=tuple(map(named, report.checks)),
-            notes=(*map(reworded, report.notes), *self.notes),
-            reproducer=report.reproducer and f"# Repeat the same call with seed={report.seed}.",
-        )
+        findings = tuple(replace(f, detail=reworded(f.detail)) for f in report.findings)
+        report = replace(report, findings=findings, notes=tuple(map(reworded, report.notes)))
+        return with_seed_as_reproducer(report)._with_names(self.names)._with_notes(*self.notes)
+
+
+def with_seed_as_reproducer(report: Report) -> Report:
+    """Replace the printed call of `compare`, which cannot repeat a call that had another form."""
+    advice = f"# Repeat the same call with seed={report.seed}."
+    return replace(report, reproducer=report.reproducer and advice)
 
 
 def is_module(item: Any) -> bool:

@@ -25,6 +25,7 @@ from gradoracle._core.case import Arrays, Case
 from gradoracle._core.formats import is_floating
 from gradoracle._core.op import Op, Point, Specialized, Untraceable
 from gradoracle._core.precision import parse_precision
+from gradoracle._core.report import first_line
 from gradoracle.adapters.base import Adapter
 
 
@@ -171,7 +172,7 @@ def _trace(
         raise
     except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
         hint = ". If it is written in PyTorch, wrap it in gradoracle.from_torch." * in_torch
-        reason = str(error).strip().partition("\n")[0] + hint
+        reason = first_line(error) + hint
         if re.search("Tracer|traced array|ShapedArray", f"{type(error).__name__} {reason}"):
             raise TypeError(
                 f"{op.name} must be written in jax.numpy, with jnp.where for branches on values (a "

@@ -65,8 +65,7 @@ def try_candidate(
     if candidate is None and case.op in adapter.compositions:
         composed = "this checked gradoracle's own composition of its other operators"
         notes = [*notes, f"{adapter.name} has no {case.op} operator, so {composed}"]
-    if notes:
-        report = replace(report, notes=(*report.notes, *notes))
+    report = report._with_notes(*notes)
     if not report.findings:
         return report
     device = adapter.device or next((d for d in devices if d not in (None, "cpu", "cpu:0")), None)

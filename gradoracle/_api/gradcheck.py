@@ -7,7 +7,7 @@ from typing import Any
 
 from gradoracle import _oracle
 from gradoracle._api.arguments import read_params
-from gradoracle._api.binding import is_module
+from gradoracle._api.binding import is_module, with_seed_as_reproducer
 from gradoracle._api.compare import compare
 from gradoracle._api.inputs import as_list
 from gradoracle._api.pytrees import Arguments, is_array
@@ -79,8 +79,7 @@ def gradcheck(
         if not op._specialize:
             op = replace(op, _specialize=_oracle.own_forward.specialize)
     report = compare(op, arguments, candidate=func, **{"in_place": False, **options})
-    repeat = report.reproducer and f"# Repeat the same call with seed={report.seed}."
-    report = replace(report, notes=(*report.notes, *notes), reproducer=repeat)
+    report = with_seed_as_reproducer(report)._with_notes(*notes)
     if raise_exception and not report.ok:
         raise GradientError(report)
     return report

@@ -64,7 +64,7 @@ def checked(
         notes.append(
             f"{PASSES}{passing.argument!r}; declare that only if the kernel is meant to compute so"
         )
-    return replace(report, notes=(*report.notes, *notes))
+    return report._with_notes(*notes)
 
 
 def _mildest(runs: Runs, oracle: Oracle, check: Check) -> Precision | None:

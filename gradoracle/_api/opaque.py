@@ -28,12 +28,13 @@ def admit(name: str, found: Specialized, point: Point, allowed: bool) -> str:
     if allowed and wide and small and found.weights:
         return f"the reference comes from finite differences, because {found.problem}"
     other = f" Up to {MAX_ELEMENTS:,} elements in float64 can be checked without one."
-    raise Untraceable(
+    error = Untraceable(
         f"{name} cannot serve as the definition: {found.problem}. Write one with the framework's "
         "ordinary operators; in gradcheck, pass it as reference=."
-        + other
-        * (allowed and not (wide and small))
+        + (other if allowed and not (wide and small) else "")
     )
+    error.problem = found.problem
+    raise error
 
 
 def numerical_gradient(function: Callable[..., Any], point: list[Any]) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from gradoracle._bench import memory
 from gradoracle._bench.calls import Call, judge, make_call
 from gradoracle._bench.rows import ORACLE, Row, Work
-from gradoracle._core.report import Report
+from gradoracle._core.report import Report, first_line
 from gradoracle.adapters.base import Unsupported
 
 OUT_OF_MEMORY = 77  # The exit status of a worker that went past its memory limit.
@@ -107,6 +107,6 @@ def run(row: Any, work: Any, *rest: Any) -> tuple[Row, list[np.ndarray]]:
         return measure(request)
     except Exception as error:
         status = "unsupported" if isinstance(error, Unsupported) else "error"
-        note = str(error).strip().partition("\n")[0]
+        note = first_line(error)
         note = note if status == "unsupported" else f"{type(error).__name__}: {note}"
         return request.row._replace(status=status, note=note), []

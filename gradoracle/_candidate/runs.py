@@ -16,6 +16,7 @@ from gradoracle._candidate.probes import ZERO, Observed, Probe, Run, dense
 from gradoracle._candidate.uses import Use, Way
 from gradoracle._core.arrays import Shape
 from gradoracle._core.case import Arrays, Case, Part
+from gradoracle._core.report import first_line
 from gradoracle.adapters._training import same_bits
 from gradoracle.adapters.base import Unsupported
 
@@ -223,8 +224,7 @@ def _is_zero(array: np.ndarray) -> bool:
 
 
 def _refusal(name: str, error: Exception) -> str:
-    reason = str(error).strip().partition("\n")[0]
-    return f"under {name} the candidate raised {type(error).__name__}: {reason}"
+    return f"under {name} the candidate raised {type(error).__name__}: {first_line(error)}"
 
 
 def run_candidate(case: Case, shapes: Sequence[Shape], candidate: Observer) -> Runs:

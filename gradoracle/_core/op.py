@@ -12,6 +12,9 @@ from gradoracle._core.domains import Domain, Integers, Sample, as_domains
 class Untraceable(ValueError):
     """A definition does something that has no counterpart in jax.numpy."""
 
+    problem: str | None = None
+    """What it does, if the message also gives advice."""
+
 
 class Point(NamedTuple):
     """The arguments of one call."""

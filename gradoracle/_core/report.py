@@ -1,8 +1,8 @@
 """`Report`: the result of a comparison, with its verdict and a finding for each failure."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any
 
@@ -175,6 +175,21 @@ class Report:
         powers = [c.power for c in self.checks if c.order and c.power is not None]
         return max(powers, default=None)
 
+    def _with_parts(self, change: Callable[[Any], Any]) -> "Report":
+        """The same report with `change` applied to every finding and check."""
+        findings, checks = tuple(map(change, self.findings)), tuple(map(change, self.checks))
+        return replace(self, findings=findings, checks=checks)
+
+    def _with_names(self, names: Sequence[str]) -> "Report":
+        """The same report, in which inputs go by these names instead of their positions."""
+        return self._with_parts(
+            lambda part: part if part.wrt is None else replace(part, name=names[part.wrt])
+        )
+
+    def _with_notes(self, *notes: str) -> "Report":
+        """The same report with more notes."""
+        return replace(self, notes=(*self.notes, *notes)) if notes else self
+
     def __bool__(self) -> bool:
         return self.ok
 
@@ -230,6 +245,11 @@ class GradientError(AssertionError):
 def printable(text: str) -> str:
     """Escape control characters, so that a name in a report cannot send commands to a terminal."""
     return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def first_line(error: BaseException) -> str:
+    """The first line of an exception's message. Frameworks often append a stack trace to it."""
+    return str(error).strip().partition("\n")[0]
 
 
 def _round_up(number: float) -> float:

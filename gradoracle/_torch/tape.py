@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from gradoracle._core.op import Untraceable
+from gradoracle._core.report import first_line
 from gradoracle._torch import layouts
 
 
@@ -169,7 +170,7 @@ class Tape:
             try:
                 results = list(map(_conformed, leaves(function(*args, **kwargs)), node.types))
             except (TypeError, ValueError, IndexError, ZeroDivisionError, RuntimeError) as error:
-                reason = str(error).strip().partition("\n")[0]
+                reason = first_line(error)
                 raise Untraceable(
                     f"{node.origin} has arguments that gradoracle cannot differentiate ({reason})"
                 ) from error

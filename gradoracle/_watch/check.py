@@ -96,9 +96,8 @@ def check(segment: Segment, modules: Mapping[str, Any], precision: Any, result: 
         if not judged or not judged.report.ok:
             judged = judge(recorded, result.kind, precision)
     except Untraceable as error:
-        problem = str(error).partition("definition: ")[2].partition(". Write one")[0] or error
         hint = "pass a plain model as reference=" if is_own else "the reference must be plain"
-        raise Unchecked(f"{problem}; {hint}") from None
+        raise Unchecked(f"{error.problem or error}; {hint}") from None
     if not plan.repeats and any(not found.order for found in judged.report.findings):
         if is_own:
             raise Unchecked("its forward gives other values when it is run again")

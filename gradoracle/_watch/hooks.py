@@ -13,6 +13,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 from tqdm import tqdm
 
+from gradoracle._core.report import first_line
 from gradoracle._torch.modules import places, plain_name
 from gradoracle._torch.randomness import random_state
 from gradoracle._watch.calls import Boundary, Call, Saved, attributes, edge_of, mapped, tensors
@@ -190,8 +191,7 @@ class Watcher:
             except Unchecked as error:
                 result.reason = str(error)
             except Exception as error:  # The training step must go on whatever happens here.
-                reason = str(error).strip().partition("\n")[0]
-                result.reason = f"checking it raised {type(error).__name__}: {reason}"
+                result.reason = f"checking it raised {type(error).__name__}: {first_line(error)}"
             finally:
                 self.thread.judging = False
                 segment.gradients.clear()

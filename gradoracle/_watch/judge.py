@@ -72,7 +72,7 @@ class Judged(NamedTuple):
             if part.order and size > np.linalg.norm(widen(sample(target.sigma))) and error < np.inf:
                 result.error = max(result.error or 0.0, error)
         if report.verdict in FAILURES:
-            report, first = replace(report, notes=(*report.notes, *notes)), report.findings[0]
+            report, first = report._with_notes(*notes), report.findings[0]
             part = Part(first.order, first.mode, first.kind, first.wrt, first.output)
             if not result.failed:
                 result.stored = self.stored
@@ -119,9 +119,6 @@ def judge(recorded: Recorded, name: str, precision: Any) -> Judged:
         targets.update(answers.main.targets if answers else {})
         return answers
 
-    def named(parts: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(p if p.wrt is None else replace(p, name=names[p.wrt]) for p in parts)
-
     def check(case: Case, oracle: Oracle) -> tuple[Report, Runs]:
         runs = Runs.recorded(case, oracle.shapes, got)
         return verdict(runs, oracle, "torch"), runs
@@ -130,18 +127,16 @@ def judge(recorded: Recorded, name: str, precision: Any) -> Judged:
     report = narrower.checked(case, oracle._replace(ask=ask), check, settings)
     if any(note.startswith(narrower.PASSES) for note in report.notes):
         report = _imprecise(report)
-    report = replace(report, findings=named(report.findings), checks=named(report.checks))
-    return Judged(report, got, targets, (whole, definition), found[0].random)
+    return Judged(report._with_names(names), got, targets, (whole, definition), found[0].random)
 
 
 def _imprecise(report: Report) -> Report:
-    """Set a failure apart from the wrong ones, since narrower arithmetic explains all of it."""
+    """Change every failing verdict to `imprecise`, since narrower arithmetic explains it."""
 
     def milder(part: Any) -> Any:
         return replace(part, verdict=Verdict.IMPRECISE) if part.verdict in FAILURES else part
 
-    findings, checks = (tuple(map(milder, parts)) for parts in (report.findings, report.checks))
-    return milder(replace(report, findings=findings, checks=checks))
+    return milder(report._with_parts(milder))
 
 
 def _picture(got: np.ndarray, target: Target) -> list[list[float]]:
