@@ -5,7 +5,7 @@ import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def _share_gpu() -> None:
@@ -76,8 +76,8 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name in __all__:
         _share_gpu()
-    if name == "fixtures":
-        return _import_module("gradoracle.fixtures")
+    if name in ("fixtures", "testing"):
+        return _import_module(f"gradoracle.{name}")
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(_import_module(f"gradoracle.{home}"), name)

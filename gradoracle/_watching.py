@@ -83,8 +83,9 @@ def watch(
         model: A `torch.nn.Module`. Run its forward and backward passes inside the `with` block.
         reference: A plain model with the same paths, which is run on `model`'s parameter values.
             Default: each module is held to its own forward, with custom backward passes ignored.
-        only: Patterns for paths, such as "layers.*.mlp", or classes. What is below a match counts.
-        precision: As in `compare`, for every module.
+        only: The modules to watch, as patterns for paths such as "layers.*.mlp", or as classes.
+            The modules below a match are watched too.
+        precision: As in `compare`, for every module. Autocast and TF32 flags are found without it.
         progress: Whether to show a progress bar. Default: only in a terminal.
 
     Returns:

@@ -30,7 +30,10 @@ _SKIPPABLE = (Verdict.UNSUPPORTED, Verdict.INCONCLUSIVE)
 
 @dataclass(frozen=True, eq=False)
 class SweepCase:
-    """The `case` argument of a test under `sweep`, `sweep_search` or `sweep_fixtures`."""
+    """The `case` argument of a test under `sweep`, `sweep_search` or `sweep_fixtures`.
+
+    Its `op`, `dtype`, `order` and `params` say which case it is.
+    """
 
     op: str
     dtype: str
@@ -50,9 +53,12 @@ class SweepCase:
 
         Args:
             candidate: The function under test, as in `compare`. Default: the framework's own.
-            framework: A name or an `Adapter`.
+            framework: A name or an `Adapter`. It cannot be inferred, as the inputs are NumPy's.
             skip: Verdicts that skip the test instead: "unsupported", "inconclusive" or both.
             **options: Further arguments of `compare`, or of `fixtures.verify` for a fixture.
+
+        Returns:
+            The passing `Report`.
         """
         __tracebackhide__ = True
         skipped = _as_list(skip)
@@ -79,12 +85,24 @@ def sweep(
     Inputs are drawn from the operator's domain when the test runs, and depend only on the seed.
 
     Args:
-        op: A catalogue name, an `Op`, or a jax.numpy function.
+        op: The definition, as in `compare`. A function's inputs lie between −3 and 3, unless
+            `define` gives it a domain.
         dtypes: One dtype or several, in any common spelling.
         shapes: Each entry is one shape for all arguments, or a list of one shape per argument.
-            Default: the operator's own samples, some of which set parameters.
+            Default: the operator's own samples. Some of those set parameters or leave out optional
+            inputs, which the kernel must accept.
         orders: One order or several. Each test checks every order up to its own.
         params: Keyword arguments for the operator and the candidate.
+
+    Returns:
+        A decorator for the test.
+
+    Example:
+        >>> import torch
+        >>> from gradoracle.testing import sweep
+        >>> @sweep("tanh", dtypes=["bfloat16", "float32"], shapes=[(4, 67)])
+        ... def test_tanh(case):
+        ...     case.check(torch.tanh, framework="torch")
     """
     operator = as_op(op)
     # A bare function gets the default domain, but `compare` still traces it anew for each call.
@@ -120,6 +138,16 @@ def sweep_search(
         orders: One order or several. Each test checks every order up to its own.
         params: Keyword arguments for the operator and the candidate.
         **options: Further arguments of `gradoracle.search`, such as `sizes` and `examples`.
+
+    Returns:
+        A decorator for the test.
+
+    Example:
+        >>> import torch
+        >>> from gradoracle.testing import sweep_search
+        >>> @sweep_search("tanh", shapes=["n d"], examples=10)
+        ... def test_tanh(case):
+        ...     case.check(torch.tanh, framework="torch")
     """
     name, cases = as_op(op).name, []
     for dtype in map(parse_dtype, _one_or_more("dtypes", dtypes)):
@@ -144,6 +172,16 @@ def sweep_fixtures(
         folder: Where `fixtures.find` looks.
         ops: Take only these operators, under the names in the files. Default: all.
         dtypes: Take only these dtypes. Default: all.
+
+    Returns:
+        A decorator for the test.
+
+    Example:
+        >>> from gradoracle import fixtures, testing
+        >>> path = fixtures.write("golden/sin.safetensors", "sin", [[0.5, 2.0]])
+        >>> @testing.sweep_fixtures("golden")
+        ... def test_golden(case):
+        ...     case.check(framework="torch")
     """
     names = [] if ops is None else _one_or_more("ops", ops)
     chosen = [] if dtypes is None else [parse_dtype(d).name for d in _one_or_more("dtypes", dtypes)]
@@ -170,6 +208,11 @@ def interpret_triton() -> None:
 
     Raises:
         RuntimeError: If the installed Triton is not 3.9, whose private names this relies on.
+
+    Example:
+        >>> import gradoracle.testing, torch
+        >>> if not torch.cuda.is_available():
+        ...     gradoracle.testing.interpret_triton()
     """
     from gradoracle._triton import interpret
 

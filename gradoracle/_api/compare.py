@@ -35,34 +35,57 @@ def compare(
     device: str | None = None,
     in_place: bool = True,
 ) -> Report:
-    """Check a framework's gradients against the reference, within derived rounding bounds.
+    """Check a kernel's value and gradients against a definition, and return the report.
+
+    An exception in the candidate reaches the caller unchanged. If it is the framework's way to
+    say that it lacks a dtype or a higher derivative, the verdict is `unsupported` instead, and
+    lower orders are still judged. The same call gives the same report, from any thread.
 
     Args:
-        op: A catalogue name, an `Op`, a jax.numpy function or a `torch.nn.Module`.
-        inputs: One array or number for each argument, or one bare array. An argument may also be
-            None, a string, a dtype, or a dict or other pytree of arrays.
-        candidate: The function under test, called as `candidate(*inputs, **params)`.
-            Or a NumPy pair `(forward, backward)`, or "module:function" for another
-            interpreter. A module gets the parameter values of the module `op`, and their
-            gradients are checked too. Default: the framework's own operator.
+        op: The definition of what should be computed: the name of a catalogue operator, an `Op`,
+            a jax.numpy function or a `torch.nn.Module`. Wrap a PyTorch function in `from_torch`.
+        inputs: One array or number for each argument, so a single vector is `[[0.5, -0.3]]`, or
+            one bare array. Arrays keep their dtype, strides and device, and are never changed.
+            Python numbers become float64, unless the operator takes an integer there. An argument
+            may also be None and, outside the catalogue, a string, a dtype or a container of arrays.
+        candidate: The function under test, called as `candidate(*inputs, **params)`. It may also
+            be a NumPy pair `(forward, backward)`, the text "module:function", or a module, which
+            gets the parameter values of the module `op`. Default: the framework's own operator.
         framework: A name or an `Adapter`. Default: the inputs' own, and JAX for NumPy arrays.
-        order: Every order from 0, the value, up to this one is checked.
-        mode: "reverse", "forward" or "both".
-        params: Keyword arguments that are not arrays, under the catalogue's names.
-        wrt: Positions of the inputs to differentiate. Default: every floating one.
+        order: The highest derivative to check, at most 6. Order 0 is the value, order 1 the
+            gradient, and order 2 the double backward. Every order up to this one is checked.
+        mode: "reverse" for backward passes, "forward" for forward-mode autodiff, or "both".
+        params: Keyword arguments that are not arrays, under the definition's names for them.
+        wrt: Positions of the inputs to differentiate. Default: every floating one. Integer and
+            boolean arrays are never differentiated.
         cotangents: PyTorch's `grad_outputs`, one entry per order. The first is shaped like the
-            outputs, later ones like the `wrt` inputs. Missing or None entries come from `seed`.
+            outputs, later ones like the `wrt` inputs: an array for one, and a tuple for several.
+            Missing or None entries are drawn from `seed`.
         precision: The arithmetic inside the kernel, such as "float32" or "tf32". Or a mapping with
             any of "compute", "matmul" and "accumulate", such as {"matmul": "tf32"}.
             Default: the arrays' dtypes, summing in float32 or better, or what the framework's
             own settings ask for (TF32 flags, autocast).
-        strict: Also demand relative accuracy in saturated tails, and 0 for a zero cotangent at
-            a singular point.
-        seed: Default: the environment's GRADORACLE_SEED, else 0.
-        device: Where the framework runs, and the oracle too if JAX can. Default: where the
+        strict: Also demand correct digits where the gradient is tiny, as that of tanh is at 20,
+            and demand 0 where a zero cotangent meets an infinite slope.
+        seed: The seed of the cotangents. Default: the environment's GRADORACLE_SEED, else 0.
+        device: Where the framework runs, and the reference too if JAX can. Default: where the
             inputs are.
         in_place: Whether a kernel may overwrite its inputs, cotangents or saved tensors without
             telling its framework. If so the report notes it, and if not it is `wrong`.
+
+    Returns:
+        A `Report`, which is true if the check passed.
+
+    Raises:
+        ValueError: An argument is invalid, or the inputs or outputs have over 2²⁸ elements.
+        TypeError: An argument has the wrong type, or is a sparse, nested, quantized or complex32
+            tensor.
+
+    Example:
+        >>> import gradoracle, torch
+        >>> x = torch.linspace(-2, 2, 64).bfloat16()
+        >>> gradoracle.compare("silu", [x], candidate=lambda x: x * x.sigmoid()).ok
+        True
     """
     with bind(op, inputs, wrt, candidate) as bound:
         if (candidate is None and bound.op._specialize) or is_module(candidate):
@@ -117,17 +140,31 @@ def _check(
     return try_candidate(case, oracle, adapter, candidate, devices, source, integers)
 
 
-def _asserting(check: Callable[P, Report]) -> Callable[P, Report]:
-    def assert_gradients(*arguments: P.args, **options: P.kwargs) -> Report:
-        """Call `compare` with the same arguments, and raise `GradientError` unless it passes."""
-        __tracebackhide__ = True
-        report = check(*arguments, **options)
-        if not report.ok:
-            raise GradientError(report)
-        return report
-
-    assert_gradients.__qualname__ = assert_gradients.__name__
-    return update_wrapper(assert_gradients, check, assigned=())  # For compare's signature.
+def _signed_like(model: Callable[P, Report]) -> Callable[[Any], Callable[P, Report]]:
+    """Give a function the signature of `model`, for type checkers and for `help`."""
+    return lambda function: update_wrapper(function, model, assigned=())
 
 
-assert_gradients = _asserting(compare)
+@_signed_like(compare)
+def assert_gradients(*arguments: Any, **options: Any) -> Report:
+    """Call `compare`, and raise an error unless the verdict is `pass`. Use this in tests.
+
+    Args:
+        *arguments: `op` and `inputs`, as in `compare`.
+        **options: The keyword arguments of `compare`.
+
+    Returns:
+        The passing `Report`.
+
+    Raises:
+        GradientError: The verdict is not `pass`.
+
+    Example:
+        >>> import gradoracle, torch
+        >>> report = gradoracle.assert_gradients("arcsin", [torch.tensor([0.5, -0.3])], order=2)
+    """
+    __tracebackhide__ = True
+    report = compare(*arguments, **options)
+    if not report.ok:
+        raise GradientError(report)
+    return report

@@ -1,5 +1,6 @@
 """`gradcheck` and `gradgradcheck`, which take the arguments of PyTorch's."""
 
+import difflib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -47,11 +48,15 @@ def gradcheck(
             `func` itself, with any custom derivative rules in it ignored.
         kwargs: The keyword arguments, which may hold tensors too.
         raise_exception: Whether to raise `GradientError` unless the verdict is `pass`.
-        **options: Those of `compare`, such as `order` and `precision`, and those of
-            `torch.autograd.gradcheck`, whose tolerances are accepted and not used.
+        **options: Those of `compare`, such as `order` and `precision`, but `in_place` is False by
+            default. Also those of `torch.autograd.gradcheck`, whose tolerances are not used.
 
     Returns:
         A `Report`, which is true if the check passed.
+
+    Raises:
+        GradientError: The verdict is not `pass`.
+        ValueError: The definition calls Triton, C or NumPy code, so `reference` is needed.
 
     Example:
         >>> import gradoracle, torch
@@ -60,10 +65,9 @@ def gradcheck(
         True
     """
     __tracebackhide__ = True
-    if not callable(func) or isinstance(func, type):
-        raise TypeError(
-            f"func must be a function, not {func!r}; for an autograd.Function, pass its .apply"
-        )
+    _require_function("func", func)
+    if not isinstance(reference, str | None):
+        _require_function("reference", reference)
     notes = _translate(options) + [_TRUSTED] * (reference is None)
     keywords = read_params(options.pop("params", None)) | read_params(kwargs)
     arguments = Arguments(as_list(inputs), keywords, lambda x: is_array(x) and owner(x) == "torch")
@@ -79,7 +83,8 @@ def gradcheck(
         if not op._specialize:
             op = replace(op, _specialize=_oracle.own_forward.specialize)
     report = compare(op, arguments, candidate=func, **{"in_place": False, **options})
-    report = with_seed_as_reproducer(report)._with_notes(*notes)
+    # The caller's own line reproduces a failure, with the seed that the report names.
+    report = replace(report, reproducer="")._with_notes(*notes)
     if raise_exception and not report.ok:
         raise GradientError(report)
     return report
@@ -110,6 +115,21 @@ def gradgradcheck(
     return gradcheck(func, inputs, **{"order": 2, **options})
 
 
+def _require_function(name: str, given: Any) -> None:
+    kind = given if isinstance(given, type) else type(given)
+    if any(base.__module__ == "torch.autograd.function" for base in kind.__mro__):
+        problem = f"the autograd.Function {kind.__name__}; pass {kind.__name__}.apply"
+    elif kind is given:
+        problem = f"the class {kind.__name__}; for a module, pass an instance"
+    elif is_array(given):
+        problem = "an array; pass the function itself, without calling it"
+    elif not callable(given):
+        problem = repr(given)
+    else:
+        return
+    raise TypeError(f"{name} must be a function, not {problem}")
+
+
 def _definition(given: Any, in_torch: bool) -> Op:
     return from_torch(given) if in_torch and not isinstance(given, str | Op) else resolve(given)
 
@@ -131,7 +151,11 @@ def _translate(options: dict[str, Any]) -> list[str]:
         options.pop(name, None)
     known = set(inspect.signature(compare).parameters) - {"op", "inputs", "candidate"}
     if unknown := sorted(set(options) - known):
-        raise TypeError(f"gradcheck has no option {unknown[0]!r}; arguments of func go in kwargs=")
+        close = difflib.get_close_matches(unknown[0], [*known, "reference", "kwargs"], 1, 0.5)
+        guess = f" (did you mean {close[0]!r}?)" if close else ""
+        raise TypeError(
+            f"gradcheck has no option {unknown[0]!r}{guess}; arguments of func go in kwargs="
+        )
     notes = [f"{', '.join(unused)}: unused, since each bound is derived from rounding error"]
     return notes * bool(unused) + [
         f"{name} has no counterpart, and was not run" for name in skipped

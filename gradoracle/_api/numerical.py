@@ -61,16 +61,35 @@ class NumericalGradient:
 
 
 def numerical_gradient(fn: Callable[..., Any], inputs: Any) -> NumericalGradient:
-    """The gradient of a NumPy function by two-sided differences, in float64.
+    """Differentiate a NumPy function by finite differences in float64, and estimate the error.
 
-    The result reads like a `Reference`: `.value`, and `.grad(wrt=0)` for the sum of the outputs.
-    `.error(wrt=0)` estimates each element's absolute error.
+    Use it for a function that has no definition, or for a second opinion on one. Each element is
+    moved both ways, by steps from its own size down to its last digits. `scipy.differentiate`
+    extrapolates each run of four steps, and the best estimate that no finer one contradicts is
+    taken. Some points need care:
+
+    - On the edge of the domain, on a jump, or where an output is not finite, the result is NaN.
+    - On a kink it is the mean of the two slopes, with an error that covers both.
+    - A slope too small to change the output, as of tanh at 25, is 0.
+    - Stairs narrower than 1e-5 of the argument, as of floor at 1e7, are taken for rounding, so the
+      result is the slope of the staircase.
 
     Args:
-        fn: Called as `fn(*inputs)` on copies, 20 to 200 times for most elements. Outside
-            its domain it may return NaN, or raise `ValueError` or `ArithmeticError`.
+        fn: Called as `fn(*inputs)` on float64 copies: 20 to 200 times for most elements, and up to
+            1,850 times for one near 1e-308. Outside its domain it may return NaN, or raise
+            `ValueError`, `ArithmeticError` or `AssertionError`.
         inputs: One array or number for each argument, or one bare array. Integer and boolean
             arrays are passed on, not differentiated.
+
+    Returns:
+        An object with `.value`, with `.grad(wrt=0)` for the sum of the outputs, and with
+        `.error(wrt=0)`, which estimates each element's absolute error and is no proof.
+
+    Example:
+        >>> import gradoracle, numpy as np
+        >>> found = gradoracle.numerical_gradient(np.sin, [[0.0, 1.0]])
+        >>> abs(found.grad() - np.cos([0.0, 1.0])) <= found.error()
+        array([ True,  True])
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of NumPy arrays, not {fn!r}")

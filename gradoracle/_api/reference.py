@@ -18,7 +18,11 @@ _FIRST_TAYLOR_ORDER = 5
 
 
 class Reference:
-    """An operator's value and gradients in float64 or complex128. NaN means undetermined."""
+    """An operator's value and gradients, as NumPy arrays in float64 or complex128.
+
+    NaN means undetermined: outside the domain, above order 1 on a kink whose sides disagree, or
+    where the definition cancels so much that fewer than four digits are sure.
+    """
 
     def __init__(self, parts: Mapping[Part, np.ndarray]) -> None:
         self._parts = dict(parts)
@@ -54,13 +58,29 @@ def reference(
     cotangents: Sequence[Any] | None = None,
     device: str | None = None,
 ) -> Reference:
-    """An operator's gradients up to `order`, as nested vector-Jacobian products.
+    """Compute an operator's value and gradients in float64, with no kernel to check.
 
-    With S₁ = ⟨f(x), v₀⟩ and Sₖ₊₁ = ⟨∇ₓSₖ, vₖ⟩, the gradient of order k is ∇ₓSₖ. The arguments
-    are those of `compare`, but a missing cotangent vₖ is all ones.
+    Each order is a backward pass through the one before. With the cotangents v₀, v₁, …, let
+    S₁ = ⟨f(x), v₀⟩ and Sₖ₊₁ = ⟨∇ₓSₖ, vₖ⟩. The gradient of order k is ∇ₓSₖ. For an elementwise
+    function and cotangents of ones, this is the k-th derivative of each element.
 
-    Elementwise functions, also of several inputs that broadcast, go up to order 16 in Taylor
-    mode. All others go up to order 6.
+    Args:
+        op: The definition, as in `compare`.
+        inputs: As in `compare`.
+        order: The highest derivative: at most 16 for an elementwise function, also of several
+            inputs that broadcast, and otherwise at most 6.
+        params: As in `compare`.
+        wrt: As in `compare`.
+        cotangents: As in `compare`, but a missing one is all ones.
+        device: Where to compute. Default: where the inputs are, if JAX can compute there.
+
+    Returns:
+        A `Reference`, with the value and the gradient of every order up to `order`.
+
+    Example:
+        >>> import gradoracle
+        >>> gradoracle.reference("log", [[1.0, 2.0]], order=3).grad(3)
+        array([2.  , 0.25])
     """
     with bind(op, inputs, wrt) as bound:
         case, definition, devices = prepare(

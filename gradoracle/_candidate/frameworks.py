@@ -37,14 +37,27 @@ ENTRY_POINT_GROUP = "gradoracle.adapters"
 def adapter(
     name: str, *, python: str | os.PathLike[str] | None = None, device: str | None = None
 ) -> Adapter:
-    """The adapter for a framework.
+    """Get the adapter that runs a framework, to choose its interpreter or its device.
 
     Args:
-        name: "torch", "jax", another of the frameworks in docs/frameworks.md, or a name in the
-            entry point group "gradoracle.adapters".
+        name: "torch", "jax", "tensorflow", "mlx", "tinygrad", "autograd", "mxnet", "tvm", "numpy",
+            or a name in the entry point group "gradoracle.adapters".
         python: Another interpreter to run the framework in. It needs only the framework and NumPy.
             Its process lasts as long as the adapter, so reuse one adapter for many calls.
         device: Where the framework computes, such as "cuda:0". Default: where the inputs are.
+
+    Returns:
+        An `Adapter`, to pass as `framework=`.
+
+    Raises:
+        ModuleNotFoundError: The framework is not installed. The message says how to install it.
+        ValueError: The name is unknown, `python` is no program, or the device cannot be used.
+
+    Example:
+        >>> import gradoracle
+        >>> cpu = gradoracle.adapter("torch", device="cpu")
+        >>> gradoracle.compare("sin", [[0.5, -0.3]], framework=cpu).ok
+        True
     """
     if not isinstance(name, str):
         raise TypeError(f"framework must be a name or an Adapter, not {name!r}")

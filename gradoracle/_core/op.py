@@ -48,7 +48,7 @@ class Specialized(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """A jax.numpy function that gradoracle can differentiate and draw inputs for.
+    """A definition that gradoracle can differentiate and draw inputs for.
 
     Make one with `define` or `from_torch`. Calling it calls the function.
     """
@@ -117,12 +117,13 @@ def define(
     elementwise: bool = False,
     complex: bool = False,
 ) -> Any:
-    """Turn a jax.numpy function into an `Op`.
+    """Turn a jax.numpy function into an `Op`, which is traced once and knows its valid inputs.
 
     Arrays are the function's positional arguments, and `params` its keyword-only ones. As with
     `jax.jit`, the function must be pure: its derivatives are traced once for each set of shapes.
 
     Args:
+        function: The definition, or an `Op` from `from_torch`. Leave it out to get a decorator.
         name: The name in reports and fixtures. Default: the function's.
         domain: Where inputs are drawn from: `(low, high)` for all arguments, or a list that has
             for each argument `(low, high)`, a `range` for integers, or `bool`.
@@ -132,6 +133,17 @@ def define(
         elementwise: Promise that the function treats every element alike, whatever the shape,
             so that one trace serves all shapes.
         complex: Whether inputs may be drawn complex.
+
+    Returns:
+        The `Op`, or a decorator that makes one.
+
+    Example:
+        >>> import gradoracle, jax.numpy as jnp
+        >>> @gradoracle.define(domain=(-4, 4), elementwise=True)
+        ... def snake(x, *, alpha=1.0):
+        ...     return x + jnp.sin(alpha * x) ** 2 / alpha
+        >>> gradoracle.reference(snake, [[0.0]], params={"alpha": 2.0}).grad()
+        array([1.])
     """
 
     def decorate(function: Callable[..., Any]) -> Op:

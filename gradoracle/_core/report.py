@@ -10,7 +10,10 @@ from gradoracle._core.case import Part
 
 
 class Verdict(StrEnum):
-    """The outcome of a comparison, from best to worst."""
+    """The outcome of a check, which equals its text.
+
+    From best to worst: "pass", "unsupported", "inconclusive", "imprecise", "wrong" and "error".
+    """
 
     PASS = "pass"
     UNSUPPORTED = "unsupported"
@@ -29,7 +32,7 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 class Cause(StrEnum):
-    """What the errors of a failure look like."""
+    """What the errors of a failure look like. It equals its text, such as "missing-term"."""
 
     FORWARD = "forward"
     SIGN = "sign"
@@ -86,7 +89,11 @@ class _PartResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Check(_PartResult):
-    """The result for one output or gradient, whether or not it failed."""
+    """The result for one output or gradient, whether or not it failed.
+
+    It names its array with `order`, `mode`, `kind`, `wrt`, `output` and `name`, as a `Finding`
+    does, and has its own `verdict`. Of its `size` elements, `checked` were checked.
+    """
 
     size: int = 0
     checked: int = 0
@@ -98,25 +105,44 @@ class Check(_PartResult):
 
 @dataclass(frozen=True, kw_only=True)
 class Finding(_PartResult):
-    """One array that failed, with its worst element."""
+    """One output or gradient that failed, with its worst element.
+
+    Attributes:
+        order: 0 for an output's value, 1 for a gradient, and so on.
+        mode: "reverse" or "forward".
+        kind: "value", or what the array is a derivative for: "input" or "cotangent".
+        wrt: The input's position, for the kind "input".
+        output: Which output, for values, cotangents' gradients and forward mode.
+        name: With modules or containers, the input's path, such as `input 0['w']` or
+            `parameter fc.bias`. `wrt` then counts all their arrays in order.
+        verdict: `wrong` or `imprecise`.
+        cause: What the errors look like.
+        detail: The cause in words.
+        index: Where the worst element is.
+        got: The kernel's result at `index`. For the cause "shape", its shape.
+        expected: The reference at `index`, or on a kink the nearest valid answer. For the cause
+            "shape", the right shape.
+        allowed: The largest error that rounding could explain at `index`.
+        failed: How many elements fail.
+        size: How many elements the array has.
+        where: Where the failing elements lie, in words.
+        factor: For the cause "scale", got / expected.
+        probe: The way of calling under which it failed, if the plain call passed.
+        errors: (flat index, error, bound) for a sample of elements that includes the worst.
+    """
 
     cause: Cause
     detail: str
-    """The cause in words."""
     index: tuple[int, ...] | None = None
     got: Any = None
     expected: Any = None
-    """At `index`; on a kink, the nearest valid answer. For cause "shape", both are shapes."""
     allowed: float | None = None
     failed: int = 0
     size: int = 0
     where: str = ""
     factor: float | None = None
-    """For cause "scale", got / expected."""
     probe: str | None = None
-    """The way of calling under which it failed, if the plain call passed."""
     errors: tuple[tuple[int, float, float], ...] = field(default=(), repr=False)
-    """(flat index, error, bound) for a sample of elements that includes the worst."""
 
     def __str__(self) -> str:
         under = f", under {self.probe}" if self.probe else ""
@@ -125,7 +151,7 @@ class Finding(_PartResult):
             f"  cause: {self.cause} ({self.detail})",
         ]
         if self.index is not None:
-            digits = ".9g" if abs(self.got - self.expected) > 1e-6 * abs(self.expected) else ""
+            digits = "" if abs(self.got - self.expected) <= 1e-6 * abs(self.expected) else ".9g"
             lines += [
                 f"  worst element {list(self.index)}: got {self.got:{digits}}, "
                 f"expected {self.expected:{digits}}, allowed ±{self.allowed:.2g}",
@@ -137,7 +163,19 @@ class Finding(_PartResult):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
-    """The result of `compare`. It is true only if the verdict is `pass`."""
+    """The result of a check. It is true only if the verdict is `pass`. Print it to read it.
+
+    It also records the call, in `op`, `framework`, `dtypes`, `shapes`, `params`, `order` and
+    `seed`.
+
+    Attributes:
+        verdict: The worst verdict of any output or gradient.
+        findings: A `Finding` for each array that failed, lowest order first.
+        checks: A `Check` for every array.
+        notes: Remarks, such as why something went unchecked.
+        reproducer: Python that was seen to fail again. It is empty if there is none.
+        device: Where the reference was computed.
+    """
 
     verdict: Verdict
     op: str
@@ -148,7 +186,6 @@ class Report:
     order: int = 1
     seed: int = 0
     device: str = "cpu"
-    """Where the oracle ran."""
     findings: tuple[Finding, ...] = ()
     checks: tuple[Check, ...] = ()
     notes: tuple[str, ...] = ()
@@ -171,7 +208,10 @@ class Report:
 
     @property
     def power(self) -> float | None:
-        """The relative error that would have been seen in any one gradient that is not zero."""
+        """The relative error that would surely have been seen in any one gradient.
+
+        It is None if every gradient is zero or on a kink.
+        """
         powers = [c.power for c in self.checks if c.order and c.power is not None]
         return max(powers, default=None)
 
@@ -235,7 +275,7 @@ class Report:
 
 
 class GradientError(AssertionError):
-    """Raised by `assert_gradients`. The full result is in `report`."""
+    """Raised by `gradcheck` and `assert_gradients`. The full result is in `report`."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)

@@ -14,9 +14,9 @@ import click
 from gradoracle import __version__
 
 _COMMANDS = {
-    "ops": "List the operators of the catalogue.",
-    "check": "Check a framework's own operators.",
-    "fixtures": "Write golden files, or verify a framework against them.",
+    "ops": "List the built-in operators, with their parameters.",
+    "check": "Check a framework's own operators, as in: check torch --ops sin",
+    "fixtures": "Store expected gradients in files, or check against such files.",
     "bench": "Time the oracle and the frameworks.",
 }
 """Each subcommand's help line. The command `ops` is the function `ops` in ops.py, and so on."""
@@ -56,6 +56,10 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="gradoracle")
 def main() -> None:
-    """Check gradients against autodiff references, with no tolerance to choose."""
+    """Check gradients in the dtype that you ship, with no tolerance to choose.
+
+    To check a kernel of your own, call gradoracle.gradcheck from Python, as you would call
+    torch.autograd.gradcheck.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Diagnoses are not all ASCII.

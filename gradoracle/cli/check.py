@@ -18,18 +18,18 @@ _FILE = options.OutputFile()
     "--opinfo",
     is_flag=True,
     is_eager=True,
-    help="For torch: check its OpInfo entries on their own samples, against their own forward.",
+    help="For torch: use PyTorch's own test operators and inputs (its OpInfo database).",
 )
-@click.option("--samples", type=_COUNT, metavar="N", help="With --opinfo: at most N for an entry.")
+@click.option("--samples", type=_COUNT, metavar="N", help="With --opinfo: N inputs per operator.")
 @options.dtypes
 @options.order
 @click.option(
     "--mode",
     type=click.Choice(["reverse", "forward", "both"], case_sensitive=False),
     default="reverse",
-    help="Nested VJPs, nested JVPs, or both.  [default: reverse]",
+    help="Backward passes, forward-mode autodiff, or both.  [default: reverse]",
 )
-@click.option("--strict", is_flag=True, help="Also demand accuracy in saturated tails.")
+@click.option("--strict", is_flag=True, help="Also demand correct digits in tiny gradients.")
 @options.precision
 @options.seed
 @click.option("--seeds", type=_COUNT, default=1, metavar="N", help="Run N seeds, from --seed up.")
@@ -37,19 +37,19 @@ _FILE = options.OutputFile()
     "--search",
     type=_COUNT,
     metavar="N",
-    help="In place of each sample, search N inputs of many sizes and values.",
+    help="Try N inputs of many sizes and values, in place of each fixed sample.",
 )
 @options.python
 @options.device
-@click.option("--known", type=Path, metavar="FILE", help="Failures that do not fail the run.")
-@click.option("--write-known", type=_FILE, help="Write or update such a file.")
+@click.option("--known", type=Path, metavar="FILE", help="Excuse the failures listed in FILE.")
+@click.option("--write-known", type=_FILE, help="List this run's failures in FILE, for --known.")
 @click.option("--json", "json_file", type=_FILE, help="Write the results as JSON.")
 @click.option("--junit", type=_FILE, help="Write the results as JUnit XML.")
 @click.option("--html", type=_FILE, help="Write the results as one web page.")
 @options.jobs
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster instead.")
 @options.timeout
-@click.option("--no-cache", is_flag=True, help="Neither use nor keep work from other sweeps.")
+@click.option("--no-cache", is_flag=True, help="Neither reuse nor store references on disk.")
 def check(
     ops: list[Any],
     samples: int | None,
@@ -66,10 +66,14 @@ def check(
     no_cache: bool,
     **how: Any,
 ) -> None:
-    """Check FRAMEWORK's own operators on inputs drawn from their domains.
+    """Check the gradients of FRAMEWORK's own operators, on random inputs.
 
-    By default every operator is checked in every dtype. The exit status is 1 if a case is wrong,
-    imprecise or an error, 2 if the command could not do its job or checked nothing, and else 0.
+    FRAMEWORK is torch, jax, tensorflow, mlx, tinygrad, autograd, mxnet, tvm, or the name of an
+    adapter of your own. For a kernel of your own, call gradoracle.gradcheck from Python.
+    By default every operator is checked in every dtype, which takes minutes.
+
+    The exit status is 1 if a case is wrong, imprecise or an error, and is no known failure. It is
+    2 if the command could not do its job, was interrupted or checked nothing. Otherwise it is 0.
     """
     from gradoracle._render import data, page, terminal
     from gradoracle._sweep import known_failures, opinfo

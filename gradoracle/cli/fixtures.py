@@ -16,7 +16,7 @@ _folder = click.argument("folder", metavar="DIR", type=click.Path(file_okay=Fals
 
 @click.group()
 def fixtures() -> None:
-    """Write golden files, or verify a framework against them."""
+    """Store expected gradients in files, or check against such files."""
 
 
 @fixtures.command()

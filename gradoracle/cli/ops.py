@@ -33,7 +33,7 @@ def _describe(op: "Op") -> dict[str, Any]:
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 def ops(as_json: bool) -> None:
-    """List the operators of the catalogue."""
+    """List the built-in operators, with their parameters."""
     from gradoracle._catalogue import catalogue
 
     rows = [_describe(op) for _, op in sorted(catalogue().items())]

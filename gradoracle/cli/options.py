@@ -69,27 +69,33 @@ def _option(name: str, read: Any, **settings: Any) -> Any:
     return click.option(name, callback=callback, **settings)
 
 
-ops = _option("--ops", _read_ops, multiple=True, metavar="A,B", help="Operators, by name or alias.")
+ops = _option(
+    "--ops", _read_ops, multiple=True, metavar="A,B", help="Operators that `gradoracle ops` lists."
+)
 """Gives a list of `Op`, which is empty if the option is absent."""
 dtypes = _option(
     "--dtypes", _read_dtypes, multiple=True, metavar="A,B", help="Dtypes, such as bf16,float32."
 )
 """Gives a list of canonical names, which is empty if the option is absent."""
 order = _option(
-    "--order", _read_order, default=1, metavar="N", help="Check every order up to N.  [default: 1]"
+    "--order",
+    _read_order,
+    default=1,
+    metavar="N",
+    help="The highest derivative, at most 6. Order 2 is the double backward.  [default: 1]",
 )
 seed = _option(
     "--seed",
     _read_seed,
     type=int,
     metavar="N",
-    help="Seed of the inputs and cotangents.  [default: GRADORACLE_SEED, else 0]",
+    help="Seed of the random inputs.  [default: GRADORACLE_SEED, else 0]",
 )
 precision = _option(
     "--precision",
     _read_precision,
     metavar="P",
-    help="The kernels' arithmetic, such as tf32 or matmul=tf32,accumulate=float16.",
+    help="The arithmetic inside the kernels, such as tf32 or matmul=tf32,accumulate=float16.",
 )
 timeout = _option(
     "--timeout",
@@ -99,10 +105,10 @@ timeout = _option(
     help="A case that takes longer is an error.  [default: 300]",
 )
 jobs = click.option(
-    "--jobs", type=click.IntRange(min=1), metavar="N", help="Local processes.  [default: 1]"
+    "--jobs", type=click.IntRange(min=1), metavar="N", help="Worker processes.  [default: 1]"
 )
 python = click.option(
-    "--python", metavar="PATH", help="Run the framework in this interpreter, which needs NumPy."
+    "--python", metavar="PATH", help="Run the framework in another Python, which needs only NumPy."
 )
 device = click.option("--device", metavar="D", help="Where to compute, such as cuda:0.")
 

@@ -189,3 +189,18 @@ def test_flax_models():
     assert "input 0['params']['kernel']" in {check.name for check in report.checks}
     report = gradcheck(lambda model, x: model(x), (nnx.Linear(3, 2, rngs=nnx.Rngs(0)), x))
     assert report.checked == 4 + 6 + 2 + 6
+
+
+@pytest.mark.parametrize(
+    ("func", "options", "message"),
+    [
+        (sine(1).__self__, {}, r"func must be a function, not the autograd.Function .*\.apply"),
+        (torch.nn.Tanh, {}, "the class Tanh; for a module, pass an instance"),
+        (leaf(3).sin(), {}, "func must be a function, not an array"),
+        (torch.sin, {"reference": leaf(3).sin()}, "reference must be a function, not an array"),
+        (torch.sin, {"ref": torch.sin}, "did you mean 'reference'"),
+    ],
+)
+def test_a_first_mistake_is_explained(func, options, message):
+    with pytest.raises(TypeError, match=message):
+        gradcheck(func, leaf(3), **options)
