@@ -63,3 +63,16 @@ def test_fixtures_in_ci(examples):
     test = runpy.run_path(str(folder / "check_kernels.py"))["test_kernel"]
     with pytest.raises(GradientError, match="wrong: tanh"):
         test(test.pytestmark[0].args[1][-1])
+
+
+def test_cpp_kernel_against_fixtures(examples):
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    source = examples / "cpp_fixture" / "check_silu.cpp"
+    lines = [line[5:] for line in source.read_text().splitlines() if line.startswith("//   ")]
+    done = run(examples.parent, "sh", "-ec", "\n".join(lines))
+    assert done.returncode == 0, done.stdout + done.stderr
+    plant(source, "(1.0f - s)", "(1.001f - s)")
+    done = run(examples.parent, "sh", "-ec", "\n".join(lines[1:]))
+    assert done.returncode == 1
+    assert " 0 failures" not in done.stdout
