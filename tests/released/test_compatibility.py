@@ -54,8 +54,9 @@ def released_report(name):
 @pytest.mark.parametrize(
     ("page", "needs", "blocks"), list(test_docs.examples(sorted(HERE.glob("docs/*.md"))))
 )
-def test_documented_examples(page, needs, blocks, tmp_path, monkeypatch):
-    test_docs.test_examples_run(page, needs, blocks, tmp_path, monkeypatch)
+def test_documented_examples(page, needs, blocks, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    test_docs.run_blocks(page, needs, blocks, monkeypatch, capsys)
 
 
 @pytest.mark.parametrize("name", KERNELS)
