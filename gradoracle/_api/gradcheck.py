@@ -8,7 +8,7 @@ from typing import Any
 
 from gradoracle import _oracle
 from gradoracle._api.arguments import read_params
-from gradoracle._api.binding import is_module, with_seed_as_reproducer
+from gradoracle._api.binding import is_module
 from gradoracle._api.compare import compare
 from gradoracle._api.inputs import as_list
 from gradoracle._api.pytrees import Arguments, is_array
