@@ -127,7 +127,7 @@ def _assemble(
         slots |= constants
         for step in original.only([slot for own in chosen.values() for slot in own]).steps:
             # Autodiff sums over axes of length 1 where a kernel does nothing.
-            idle = step.name == "reduce_sum" and size(*step.inputs) == size(*step.outputs)
+            idle = step.name == "reduce_sum" and size(*step.inputs) == size(*step.outputs) > 0
             if idle and step.outputs not in forward:
                 params = {"dimensions": step.params["axes"]}
                 step = step._replace(name="squeeze", primitive=lax.squeeze_p, params=params)

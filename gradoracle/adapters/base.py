@@ -302,9 +302,10 @@ def as_numpy(data: Data, dtype: np.dtype) -> np.ndarray:
 
 
 def as_data(values: np.ndarray, device: str | None = None) -> Data:
-    """Wrap a NumPy array, which may be in the bfloat16 of `ml_dtypes`."""
+    """Wrap a NumPy array, which may be in the bfloat16 or a float8 of `ml_dtypes`."""
     dtype = dtype_name(values.dtype)
-    return Data(values.astype(np.float32) if dtype == "bfloat16" else values, dtype, None, device)
+    held = values.astype(np.float32) if dtype in ("bfloat16", *FLOAT8) else values
+    return Data(held, dtype, None, device)
 
 
 @lru_cache(maxsize=64)

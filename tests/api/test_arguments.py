@@ -86,10 +86,9 @@ def test_calls_with_autograd_off(mode):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("hidden", [-torch.inf, -1e9])
 def test_an_additive_attention_mask(hidden, dtype):
-    inputs = [
-        torch.tensor(GRID).to(dtype),
-        torch.tensor([[0, hidden, 0], [0, 0, hidden]]).to(dtype),
-    ]
+    # With only two scores in a row, the second derivative can be too small for bfloat16 to show.
+    scores = torch.linspace(-2, 2, 32).reshape(4, 8)
+    inputs = [scores.to(dtype), torch.full((4, 8), hidden).triu(5).to(dtype)]
 
     def masked(x, mask):
         return (x + mask).softmax(-1)

@@ -116,8 +116,9 @@ def hermitian(dtype):
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 @pytest.mark.parametrize("name", ["cholesky", "eigh", "eigvalsh", "qr", "svd"])
 def test_factorisations_pass_as_operators_and_as_plain_candidates(name, dtype):
+    a = hermitian(dtype) / 8  # PyTorch's complex SVD loses digits with the square of the scale.
     for candidate in (None, getattr(torch.linalg, name)):
-        report = compare(name, [hermitian(dtype)], candidate=candidate, order=2, mode="both")
+        report = compare(name, [a], candidate=candidate, order=2, mode="both")
         assert report.ok, report
 
 

@@ -36,8 +36,10 @@ def test_by_depth(framework, dtype, depth):
     inputs = [x.astype(jnp.dtype(dtype)) for x in arrays]
     found = errors(IN_JAX, inputs, framework, IN_JAX if framework == "jax" else IN_TORCH)
     assert len(found) == 3
+    # float32 also gets one rounding for each step in the chain, which a chunked recurrence needs.
+    least = 0.3 / (depth + 2) if dtype == "float32" else 0.05
     for part, each in found.items():
-        assert 0.05 < each.rms < 0.8 and each.in_sigmas.max() < 5, part
+        assert least < each.rms < 0.8 and each.in_sigmas.max() < 5, part
 
 
 @st.composite
