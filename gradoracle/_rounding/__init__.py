@@ -3,6 +3,9 @@
 σ is the scale of the rounding error that a correct kernel may have. The way in is
 `ErrorInterpreter.run`. Each primitive (a basic JAX operation, like an ATen operator) has a rule
 that maps `Tracked` operands to `Tracked` results. The imports below register those rules.
+
+The rules alone carry σ through an elementwise program. For any other, `SampledInterpreter` takes
+only each step's own error from them, and measures what becomes of it.
 """
 
 from gradoracle._rounding import boundary, control, elementwise, estimate, moves, sums  # noqa: F401
