@@ -184,7 +184,7 @@ def test_a_scalar_weight_is_held_to_a_claimed_precision():
 
 def test_a_candidate_that_is_falsy_or_returns_no_array():
     assert causes(compare("sin", [X], candidate=torch.nn.Sequential())) >= {"forward"}
-    with pytest.raises(TypeError, match="returned NoneType"):
+    with pytest.raises(TypeError, match="returned None"):
         compare("sin", [X], candidate=lambda x: None)
 
 
