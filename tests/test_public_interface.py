@@ -59,8 +59,9 @@ COMMANDS = {
     "--search --python --device --known --write-known --json --junit --html --jobs --scheduler "
     "--timeout --no-cache",
     "fixtures write": "folder --ops --dtypes --order --precision --seed --check",
-    "fixtures verify": "folder framework --python --device",
-    "bench": "--ops --order --sizes --frameworks --device --timeout --json --plot",
+    "fixtures verify": "folder framework --python --device --jobs --timeout",
+    "bench": "--ops --order --sizes --shapes --candidate --dtype --frameworks --device --timeout "
+    "--json --plot",
 }
 
 

@@ -149,7 +149,7 @@ def test_zeros_kinks_and_cancellation():
     assert orders(trap, 9).tolist() == [3, *[0] * 8]
     np.testing.assert_array_equal(reference("elu", [[0.0, 1.0]], order=9).grad(9), [NAN, 0])
     assert np.isnan(reference(lambda x: jnp.sin(x) / x, [1e-3], order=9).grad(9))
-    assert np.isnan(reference(lambda x: jnp.sqrt(x) ** 2, [0.0], order=9).grad(1))
+    assert np.isnan(reference(lambda x: jnp.cos(jnp.sqrt(x)), [0.0], order=9).grad(1))
 
 
 def test_doubtful_elements_keep_their_place_among_many():
