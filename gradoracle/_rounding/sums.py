@@ -65,7 +65,24 @@ def _summed(
     spread = root_sum_square(xp, add, *(abs(x.value) for x in terms))
     # Kernels may store partial sums in the working format, before they add those up.
     partial_sums = xp.where(count > 2, ctx.term_format.unit * spread, 0.0)
-    return ctx.rounded(y, partial_sums, _accumulation(ctx, y, spread, count), floor, zero=zero)
+    reach = _reach(ctx, terms[0].value, y, spread)
+    return ctx.rounded(y, partial_sums, _accumulation(ctx, reach, spread, count), floor, zero=zero)
+
+
+def _reach(ctx: StepContext, x: Array, y: Array, spread: Array) -> Array:
+    """How large the partial sums get. That is the total, unless long runs of one sign cancel.
+
+    The backward of an average pool makes such runs. Giving each term its neighbour's sign adds them
+    up, while random signs stay within three times their spread.
+    """
+    negligible = ctx.sum_format.unit < ctx.term_format.unit / 2**10
+    if ctx.step.name != "reduce_sum" or x.dtype.kind != "f" or negligible:
+        return y
+    xp, axes = ctx.xp, [axis for axis in ctx.step.params["axes"] if x.shape[axis] > 1]
+    if not axes:
+        return y
+    runs = ctx.apply(x * xp.sign(xp.roll(x, 1, max(axes))))
+    return xp.fmax(abs(y), abs(runs) - 3 * spread)
 
 
 @rule("reduce_sum", "reduce_window_sum")

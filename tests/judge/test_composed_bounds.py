@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gradoracle import compare, define, from_torch
+from gradoracle import compare, define, from_torch, from_torch
 from tests.kernels import DTYPES, kernel, randn, scaled
 
 
@@ -159,3 +159,12 @@ def test_a_long_product_in_which_a_few_terms_dominate_each_element():
     a, b = (randn(384, 384, seed=k) * (4 * randn(384, 384, seed=k + 2)).exp() for k in (0, 1))
     report = compare("matmul", [a, b])
     assert report.ok, report
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_long_runs_of_equal_terms_that_cancel_in_a_sum(seed):
+    def pooled(x):
+        return F.group_norm(x, 4, torch.ones(8), torch.zeros(8)).mean((2, 3))
+
+    x = randn(4, 8, 40, 40, seed=seed).contiguous(memory_format=torch.channels_last)
+    assert_tells_apart(from_torch(pooled), [x], pooled, 0, 1.001)
