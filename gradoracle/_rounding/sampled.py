@@ -153,7 +153,8 @@ class SampledInterpreter(ErrorInterpreter):
             )
         else:
             error = self._noise(x.value, slot) * size
-        x.runs, x.sigma = error + (x.value if x.runs is None else x.runs), None
+        error += x.value if x.runs is None else x.runs
+        x.runs, x.sigma = error, None
 
     def _noise(self, value: Array, slot: int) -> Array:
         """For each run and element, a number from ±[1, 2) that depends on the element's bits.
