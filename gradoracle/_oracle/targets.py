@@ -28,13 +28,16 @@ def expect(problems: Sequence[Problem]) -> list[Expected]:
     """Compute the targets of problems that differ only in their cotangents."""
     problems, found = passes.settle(problems)
     second_look.refine(problems, found)
-    return list(map(_expected, problems, found))
+    return [_expected(*each, problems[0], found[0]) for each in zip(problems, found)]
 
 
-def _expected(problem: Problem, found: Pass) -> Expected:
+def _expected(problem: Problem, found: Pass, main: Problem, main_found: Pass) -> Expected:
     targets = {}
     for part, (value, _, sigma) in found.readings.items():
         if _cancels(problem, part, value, sigma):
+            # Other algebra need not cancel as neatly, and then errs as under the main cotangents.
+            usual = main_found.readings[part].sigma * scale(problem, part) / scale(main, part)
+            sigma = np.maximum(sigma, np.where(np.isfinite(usual), usual, 0.0))
             value, sigma = np.zeros_like(value), sigma + abs(value)
         scale_bound = found.scale_bounds.get(part)
         targets[part] = Target(value, sigma, estimated=found.estimated, scale_bound=scale_bound)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gradoracle import compare, define, from_torch, from_torch
+from gradoracle import compare, define, from_torch
 from tests.kernels import DTYPES, kernel, randn, scaled
 
 
@@ -168,3 +168,21 @@ def test_long_runs_of_equal_terms_that_cancel_in_a_sum(seed):
 
     x = randn(4, 8, 40, 40, seed=seed).contiguous(memory_format=torch.channels_last)
     assert_tells_apart(from_torch(pooled), [x], pooled, 0, 1.001)
+
+
+def test_a_gradient_that_cancels_under_a_constant_cotangent_may_use_other_algebra():
+    def sinkhorn(x):
+        m = x.exp()
+        for _ in range(10):
+            m = m / m.sum(-1, keepdim=True)
+            m = m / m.sum(-2, keepdim=True)
+        return m
+
+    def in_logs(x):
+        v = torch.zeros_like(x[:, :1])
+        for _ in range(10):
+            u = -(x + v).logsumexp(-1, keepdim=True)
+            v = -(x + u).logsumexp(-2, keepdim=True)
+        return (x + u + v).exp()
+
+    assert_tells_apart(from_torch(sinkhorn), [randn(512, 4, 4)], in_logs, 0, 1.001)
