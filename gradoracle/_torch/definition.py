@@ -131,10 +131,11 @@ def _moved(point: Point, distance: float) -> Point:
     """A point nearby. Values move towards 0, unless they are near it, to stay in most domains."""
     random, inputs = np.random.default_rng(0), list(point.inputs)
     for k in point.wrt:
-        x = widen(inputs[k])
-        step = distance * random.uniform(0.5, 1, x.shape)
-        moved = np.where(abs(x) < distance, x + step, x * (1 - step))
-        inputs[k] = moved.astype(inputs[k].dtype)
+        x = inputs[k] if inputs[k].itemsize >= 4 else inputs[k].astype(np.float32)
+        # Drawing a step for each element of a large weight would take longer than recording does.
+        steps = distance * random.uniform(0.5, 1, min(x.size, 4099)).astype(np.float32)
+        moved = np.where(abs(x) < distance, 1, -x) * np.resize(steps, x.shape) + x
+        inputs[k] = np.asarray(moved, inputs[k].dtype)
     return point._replace(inputs=tuple(inputs))
 
 
