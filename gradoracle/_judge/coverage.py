@@ -73,7 +73,7 @@ def conclude(
             concluded.append(replace(found, verdict=findings[part].verdict))
         elif found and found.verdict is Verdict.PASS and (part.order or found.size):
             target = expected.targets[part]
-            if reason := _shortfall(part, found, target, checks):
+            if reason := _shortfall(case, part, found, target, checks):
                 found = replace(found, verdict=Verdict.INCONCLUSIVE)
                 notes.append(
                     f"{part.describe()}: {found.checked:,} of {found.size:,} checked; {reason}"
@@ -108,7 +108,9 @@ def conclude(
     return concluded, notes
 
 
-def _shortfall(part: Part, found: Check, target: Target, checks: dict[Part, Check]) -> str | None:
+def _shortfall(
+    case: Case, part: Part, found: Check, target: Target, checks: dict[Part, Check]
+) -> str | None:
     """Say why too little of a part was checked and what to change, or return None if enough was."""
     if found.checked == found.size > 0:
         return None
@@ -136,6 +138,11 @@ def _shortfall(part: Part, found: Check, target: Target, checks: dict[Part, Chec
     ranged = 0 if target.low is None else _count(target.low < target.high)
     if target.low is not None and 2 * (ranged + unanswerable) >= found.size:
         return "the inputs are on or too near kinks: move them away, or use a wider dtype"
+    if 0 < np.max(abs(target.value)) < (format := case.format_of(part)).floor / format.unit:
+        return (
+            f"it underflows in {format.name}: scale the loss, as training does, by passing larger "
+            "cotangents="
+        )
     return (
         "rounding or overflow could hide a fault: use a wider dtype or better-conditioned inputs, "
         "or pass precision= if the kernel computes in a wider format"

@@ -84,8 +84,12 @@ def _uncancelled(problem: Problem, part: Part, elements: int) -> float:
 
     Each element stands for its share of the cotangent's elements, whose signs are random.
     """
-    terms = sum(v.size for v in problem.case.vectors_of(part)[0]) / max(elements, 1)
-    return scale(problem, part) * max(terms, 1) ** 0.5
+    return scale(problem, part) * max(_terms(problem, part, elements), 1) ** 0.5
+
+
+def _terms(problem: Problem, part: Part, elements: int) -> float:
+    """How many elements of the cotangent there are for each of a gradient's."""
+    return sum(v.size for v in problem.case.vectors_of(part)[0]) / max(elements, 1)
 
 
 def _collective(target: Target) -> float:
@@ -122,8 +126,11 @@ def _enough(
         # Not even its absence would show. Only a gradient that really vanishes can pass then: one
         # that is 0, underflows, or is in a saturated tail, where the stable formula resolves it.
         format = problem.case.format_of(part)
-        zero = stable * (ELEMENT_SIGMAS if format is FLOAT64 else constants.VANISHING_SIGMAS)
-        underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.floor
+        sigmas = ELEMENT_SIGMAS if format is FLOAT64 else constants.VANISHING_SIGMAS
+        zero = np.maximum(stable - format.floor, 0.0) * sigmas
+        # A mean makes each element's gradient small, though together they move the loss.
+        share = min(_terms(problem, part, size.size), 1.0)
+        underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.floor * share
         if not (problem.derivatives.elementwise or size.any()):
             negligible = max(negligible, _uncancelled(problem, part, size.size))
         vanishes = (size <= zero + underflow) | (RMS_SIGMAS * stable <= np.minimum(size, sigma))

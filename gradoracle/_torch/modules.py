@@ -29,6 +29,15 @@ def places(module: Any) -> Iterator[tuple[str, Any, Any, str]]:
                     yield plain_name(f"{path}.{key}".lstrip(".")), owner, table, key
 
 
+def _with_hooks(x: Any, parameter: Any) -> Any:
+    """A stand-in for a parameter, whose gradient passes through the parameter's own hooks."""
+    if x.requires_grad and parameter._backward_hooks:
+        x = x.view_as(x)
+        for hook in parameter._backward_hooks.values():
+            x.register_hook(hook)
+    return x
+
+
 class ModuleState:
     """A module's attributes, and those of its submodules, as they were at the start.
 
@@ -68,7 +77,8 @@ class ModuleState:
         for name, _, _, x in self._places:
             if name in parameters:
                 # A module may rely on the layout of its own parameters.
-                made.setdefault(id(x), in_order(parameters[name], axis_order(x)).to(x.dtype))
+                given = in_order(parameters[name], axis_order(x)).to(x.dtype)
+                made.setdefault(id(x), _with_hooks(given, x))
             elif not x.requires_grad and id(x) not in made:
                 made[id(x)] = buffers.get(name, x).to(x.device, x.dtype, copy=True)
         for _, table, key, x in self._places:

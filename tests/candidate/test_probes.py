@@ -17,12 +17,7 @@ import gradoracle
 from gradoracle import compare, fixtures
 from gradoracle._candidate.plan import LARGE, subsets
 from gradoracle.adapters.torch import Torch
-from tests.kernels import DTYPES, causes
-
-
-def randn(*shape, seed=0):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
-
+from tests.kernels import DTYPES, causes, randn
 
 X, W = randn(6, 16), randn(5, 16, seed=1)
 

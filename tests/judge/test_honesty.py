@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import fused, kernels
-from gradoracle import compare, define
+from gradoracle import compare, define, from_torch
 from gradoracle._catalogue import catalogue
 from gradoracle._core.formats import parse_dtype
 from gradoracle._core.samples import draw
@@ -83,3 +83,14 @@ def test_the_stated_power_is_true_over_the_kernels(case):
         define(case.reference), case.inputs("bfloat16", 1), case.candidate
     )
     assert unseen == [] and tried
+
+
+def test_a_loss_whose_gradient_underflows_does_not_pass_until_it_is_scaled():
+    def loss(x):
+        return (x.float().square().mean() / 1000).half()
+
+    op, x = from_torch(loss), randn(512, 256).half()
+    report = compare(op, [x], candidate=scaled(loss, 0.0, 0))
+    assert report.verdict == "inconclusive" and "underflows in float16" in str(report)
+    assert compare(op, [x], candidate=loss, cotangents=[30_000.0]).ok
+    assert compare(op, [x], candidate=scaled(loss, 0.0, 0), cotangents=[30_000.0]).findings

@@ -146,3 +146,11 @@ def test_autocast():
     layer, x = Mixed(16, 16), torch.randn(16, 16)
     assert gradoracle.compare(layer, [x]).ok
     assert gradoracle.compare(layer, [x], candidate=planted(layer, 1.3)).verdict == "wrong"
+
+
+def test_a_hook_on_a_parameter_acts_on_its_gradient():
+    plain, hooked = nn.Linear(3, 3), nn.Linear(3, 3)
+    hooked.weight.register_hook(lambda grad: 1.01 * grad)
+    report = gradoracle.compare(plain, [torch.linspace(-1, 1, 12).view(4, 3)], candidate=hooked)
+    assert [found.cause for found in report.findings] == ["scale"]
+    assert "parameter weight" in str(report)
