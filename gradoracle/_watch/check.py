@@ -36,11 +36,16 @@ def _plan(segment: Segment, modules: Mapping[str, Any]) -> _Plan:
     with Reads() as reads:
         found = replay(segment.call, modules, values)
     outputs: dict[Saved, Place] = {}
+    severed = not any(saved.edge for saved in segment.outputs.values())
     for place, saved in segment.outputs.items():
         y, own = found.get(place), segment.owns(saved)
         if y is None:
             if own and saved.edge in segment.cotangents:
                 raise Unchecked("it hands on a tensor that its definition does not")
+        elif severed and y.requires_grad and not place[0]:
+            # No cotangent reaches this result, which is the fault. Any other shows it as well.
+            outputs.setdefault(saved, place)
+            segment.cotangents[saved] = torch.linspace(0.5, 1.5, y.numel()).to(y).view(y.shape)
         elif not own and y.requires_grad != bool(saved.edge):
             raise Unchecked("it hands on a tensor that only one of it and its definition detaches")
         elif own or (saved.edge and not torch.equal(y, saved.value)):
@@ -66,6 +71,9 @@ def _require_evidence(segment: Segment) -> None:
 @torch.enable_grad()
 def check(segment: Segment, modules: Mapping[str, Any], precision: Any, result: Result) -> None:
     """Add a call's report to `result`, or raise `Unchecked`. `modules` are the definitions."""
+    empty = segment.cotangents and not any(v.numel() for v in segment.cotangents.values())
+    if empty and not any(g.any() for g in segment.gradients.values()):
+        return  # As for an expert that was sent no token.
     _require_evidence(segment)
     if (module := modules.get(result.path)) is None:
         raise Unchecked("the reference has no module at this path")
@@ -87,7 +95,7 @@ def check(segment: Segment, modules: Mapping[str, Any], precision: Any, result: 
         [x.value.detach() for x in plan.inputs],
         [segment.inputs[x] for x in plan.inputs],
         [y.value for y in outputs],
-        [segment.cotangents.get(y.edge) for y in outputs],
+        [segment.cotangents.get(y.edge or y) for y in outputs],
         {k: segment.gradients.get(x.edge) for k, x in wanted.items()},
     )
     try:

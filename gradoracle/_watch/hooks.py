@@ -4,7 +4,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -59,6 +59,26 @@ def _is_recomputing() -> bool:
     return bool(top) and "_recomputation_hook" in getattr(top[0], "__qualname__", "")
 
 
+@contextmanager
+def _noticed(hooks: dict[int, Any], key: int, name: str, result: Result) -> Iterator[None]:
+    """Leave a module unchecked if a hook on its parameter changes the gradient that was judged."""
+
+    def run(gradient: Any) -> Any:
+        before = gradient.detach().to_dense().clone()
+        changed = hook(gradient)
+        after = (gradient if changed is None else changed).to_dense()
+        if not torch.allclose(before, after, 0, 0, equal_nan=True):
+            result.reason = f"a hook on {name} changes its gradient"
+        return changed
+
+    hook, hooks[key] = hooks[key], run
+    try:
+        yield
+    finally:
+        if key in hooks:
+            hooks[key] = hook
+
+
 class Watcher:
     """The hooks on one model, and the results that they have gathered."""
 
@@ -87,8 +107,9 @@ class Watcher:
         self.bar = tqdm(total=0, unit="call", leave=False, disable=hidden, desc="gradoracle")
         self.cleanup.callback(self.bar.close)
         for path, module in self.modules.items():
+            result = self.results[path]
             if isinstance(module, torch.jit.ScriptModule):
-                self.results[path].reason = "a TorchScript module takes no hooks"
+                result.reason = "a TorchScript module takes no hooks"
                 continue
             # These are the innermost hooks, so that a call is exactly the module's `forward`.
             before, after = eager(partial(self._enter, path)), eager(self._leave)
@@ -96,6 +117,9 @@ class Watcher:
             self.cleanup.enter_context(
                 module.register_forward_hook(after, prepend=True, always_call=True)
             )
+            for name, x in module.named_parameters(recurse=False):
+                for key in x._backward_hooks or ():
+                    self.cleanup.enter_context(_noticed(x._backward_hooks, key, name, result))
 
     def stop(self) -> None:
         self.cleanup.close()

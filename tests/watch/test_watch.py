@@ -254,3 +254,27 @@ def test_choosing_modules_and_showing_progress(capsys):
     assert "blocks.0.mlp.1" in capsys.readouterr().err
     with pytest.raises(ValueError, match="matches no module"):
         watched(model, batch, only="mlp")
+
+
+def test_a_module_that_cuts_the_graph_is_blamed_against_its_reference(x):
+    def model(function):
+        return nn.Sequential(nn.Linear(32, 32), Apply(function), nn.Linear(32, 32))
+
+    cut, plain = model(lambda _, x: x.detach().tanh()), model(lambda _, x: x.tanh())
+    run = watched(cut, x, reference=plain)
+    assert_blames(run, "1")
+    assert run.reports["1"].findings[0].cause == "missing"
+
+
+def test_an_expert_without_tokens_has_nothing_to_check(x):
+    experts = {"a": nn.Linear(32, 32), "b": nn.Linear(32, 32)}
+    run = watched(Apply(lambda self, x: torch.cat([self.a(x), self.b(x[:0])]), **experts), x)
+    assert run.ok and set(run.reports) == {"", "a"}, str(run)
+
+
+def test_a_hook_that_changes_a_parameters_gradient_is_never_passed(x):
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    model[0].weight.register_hook(lambda grad: None)
+    model[1].weight.register_hook(doubled := lambda grad: 2 * grad)
+    assert watched(model, x).unchecked == {"1": "a hook on weight changes its gradient"}
+    assert list(model[1].weight._backward_hooks.values()) == [doubled]
