@@ -182,7 +182,10 @@ def _dropped(case: Case, part: Part, measured: Measurement, again: Experiments) 
     """Look for a part of the cotangent that the gradient should depend on, and does not."""
     share = patterns.share_held(measured)
     if share is not None and (k := again.ignored_output()) is not None:
-        detail = f"the gradient does not depend on the cotangent of output {k}"
+        detail = (
+            f"the gradient does not depend on the cotangent of output {k}; if that output is meant "
+            "to have no gradient, detach it in the definition"
+        )
         return Diagnosis(Cause.IGNORED_COTANGENT, detail)
     if part.order > 1 or measured.got.size >= again.last[0].size:
         return None

@@ -82,7 +82,7 @@ def _reach(ctx: StepContext, x: Array, y: Array, spread: Array) -> Array:
     if not axes:
         return y
     runs = ctx.apply(x * xp.sign(xp.roll(x, 1, max(axes))))
-    return xp.fmax(abs(y), abs(runs) - 3 * spread)
+    return xp.fmax(abs(y), magnitude(runs) - 3 * spread)
 
 
 @rule("reduce_sum", "reduce_window_sum")

@@ -295,11 +295,22 @@ def _is_zero(x: Any) -> bool:
     return x.layout == torch.strided and not x.any()
 
 
+def _values(adapter: Adapter, job: Job) -> Sequence[Any]:
+    """Run a kernel as inference does, unless it takes gradients itself, as a force field does."""
+    call, inputs = adapter._caller(job), [adapter.array(x) for x in job.inputs]
+    try:
+        return call(inputs)
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+    with torch.enable_grad():
+        return call([x.requires_grad_(adapter.is_floating(x)) for x in inputs])
+
+
 def train(adapter: Adapter, job: Job, usage: Usage) -> list[Outcome]:
     """Run the steps of a request."""
     if not usage.steps:
-        outputs = adapter._caller(job)([adapter.array(x) for x in job.inputs])
-        return [Outcome([adapter.raw(y.detach().clone()) for y in outputs])]
+        return [Outcome([adapter.raw(y.detach().clone()) for y in _values(adapter, job)])]
     try:
         return _Session(adapter, job, usage, None).run()
     except RuntimeError as error:

@@ -204,3 +204,13 @@ def test_flax_models():
 def test_a_first_mistake_is_explained(func, options, message):
     with pytest.raises(TypeError, match=message):
         gradcheck(func, leaf(3), **options)
+
+
+def test_a_function_that_takes_a_gradient_itself():
+    def force(x):
+        return torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0]
+
+    x = torch.linspace(-1, 1, 8, requires_grad=True)
+    assert gradcheck(force, (x,), reference=torch.cos)
+    assert gradcheck(force, (x,))
+    assert not gradcheck(force, (x,), reference=torch.sin, raise_exception=False)
