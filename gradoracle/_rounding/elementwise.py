@@ -151,15 +151,14 @@ def _fast_error(ctx: StepContext, y: Array, x: Array, *others: Array) -> Array |
     xp, name, ulp = ctx.xp, ctx.step.name, 2 * FLOAT32.unit
     if name == "atom":
         name = getattr(ctx.step.params["atom"].host, "__name__", "")
-    if name in ("exp", "logistic", "pow"):
+    if name in ("exp", "expm1", "sinh", "cosh", "logistic", "pow"):
         # The exponent is rounded before exp2 is taken, so the error grows with the exponent.
         if name == "pow":
             relative = (constants.FAST_LOG2_ULPS + 0.5) * ulp * abs(xp.log(abs(y)))
             relative = relative + constants.FAST_LOG2_ERROR * math.log(2) * magnitude(others[0])
         else:
-            relative = (
-                constants.FAST_EXP_ULPS * ulp * magnitude(x) * (1 if name == "exp" else 1 - y)
-            )
+            share = 1 - y if name == "logistic" else 1
+            relative = constants.FAST_EXP_ULPS * ulp * magnitude(x) * share
         error = relative * abs(y)
         return xp.where(xp.isfinite(error), error, 0.0)
     if ctx.strict:
