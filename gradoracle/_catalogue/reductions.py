@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, nn
@@ -67,7 +68,24 @@ def ptp(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     return jnp.ptp(x, axis, keepdims=keepdims)
 
 
-@define(samples=_MOMENTS, aliases=["variance"])
+def _uncentred(
+    x: Array, *, axis: Axis = None, keepdims: bool = False, correction: float = 1
+) -> Array:
+    """The variance, with a tangent that is not centred, since the deviations sum to 0 anyway."""
+
+    def variance(x: Array) -> Array:
+        return var(x, axis=axis, keepdims=keepdims, correction=correction)
+
+    def tangent(t: Array, y: Array, x: Array) -> Array:
+        terms = (t * jnp.conj(x - jnp.mean(x, axis, keepdims=True))).real
+        return 2 * jnp.sum(terms, axis, keepdims=keepdims) / (x.size // (y.size or 1) - correction)
+
+    function = jax.custom_jvp(variance)
+    function.defjvps(tangent)
+    return function(x)
+
+
+@define(samples=_MOMENTS, aliases=["variance"], formulas=[_uncentred])
 def var(x: Array, *, axis: Axis = None, keepdims: bool = False, correction: float = 1) -> Array:
     """Σ (x − mean x)² / (n − correction)."""
     centre = jnp.mean(x, axis, keepdims=True)
@@ -76,7 +94,7 @@ def var(x: Array, *, axis: Axis = None, keepdims: bool = False, correction: floa
     return total / freedom if freedom > 0 else total * np.nan
 
 
-@define(samples=_MOMENTS)
+@define(samples=_MOMENTS, formulas=[lambda x, **params: jnp.sqrt(_uncentred(x, **params))])
 def std(x: Array, *, axis: Axis = None, keepdims: bool = False, correction: float = 1) -> Array:
     """√var(x)."""
     return jnp.sqrt(var(x, axis=axis, keepdims=keepdims, correction=correction))

@@ -130,7 +130,9 @@ def test_linear_algebra_at_size_64(op):
         assert gradoracle.compare(op, [x], mode="both").ok
 
 
-@pytest.mark.parametrize(("old", "new"), [(100, 333), (300, 77), (1000, 3000)])
+@pytest.mark.parametrize(
+    ("old", "new"), [(100, 333), (300, 77), pytest.param(1000, 3000, marks=pytest.mark.slow)]
+)
 def test_interpolation_weights_may_be_constants(old, new):
     position = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
     matrix = np.maximum(1 - abs(position - np.arange(old)[:, None]), 0)
@@ -156,3 +158,43 @@ def test_other_constants_are_exact():
     assert gradoracle.compare(
         lambda x: blur @ x, [x], candidate=lambda x: matrix @ x * 1.00001
     ).findings
+
+
+@pytest.mark.parametrize(("op", "sign"), [("sinh", -1), ("cosh", 1)])
+def test_a_hyperbolic_function_may_round_its_exponent(op, sign):
+    def kernel(x):
+        return (x * math.log2(math.e) - 1).exp2() + sign * (-x).exp() / 2
+
+    x = torch.linspace(40, 80, 200)
+    assert gradoracle.compare(op, [x], candidate=kernel).ok
+    assert gradoracle.compare(op, [x], candidate=lambda x: kernel(x) * 1.0001).findings
+
+
+def test_the_curvature_of_logaddexp_may_come_from_a_rounded_slope():
+    def kernel(a, b):  # The slope for b is 1 less the sigmoid that is the slope for a.
+        return b + Softplus.apply(a - b)
+
+    class Softplus(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return F.softplus(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0].sigmoid()
+
+    inputs, options = [torch.linspace(1, 50, 99), torch.zeros(99)], {"order": 2, "wrt": 1}
+    assert gradoracle.compare("logaddexp", inputs, candidate=kernel, **options).ok
+    report = gradoracle.compare("logaddexp", inputs, candidate=kernel, strict=True, **options)
+    assert 2 in [found.order for found in report.findings]
+
+
+@pytest.mark.parametrize("op", ["var", "std"])
+@pytest.mark.parametrize("seed", [0, 15, 53])
+def test_the_tangent_of_a_variance_need_not_be_centred(op, seed):
+    x = torch.tensor(np.random.default_rng(seed).normal(size=(4, 3)), dtype=torch.float32)
+    options = {"params": {"axis": 0}, "order": 2, "mode": "forward", "seed": seed}
+    assert gradoracle.compare(op, [x], **options).ok
+    off = doubled(lambda x: getattr(x, op)(0))
+    assert gradoracle.compare(op, [x], candidate=lambda x, **_: off(x), **options).findings

@@ -21,11 +21,18 @@ _shifted_sin: Rule = with_slopes(Atom(np.sin, lax.sin, absolute=1.0), lambda x, 
 # 1 − x² cancels beside 1. As (1 − x)(1 + x) it does not, but then its derivative does beside 0.
 _one_minus_square = with_slopes(lambda x: 1 - x * x, lambda x, _: (1 - x) - (1 + x))
 
-# A kernel may compute each slope from the output, or as 1 less the other slope.
+# A kernel may compute each slope s from the output, or as 1 less the other slope, and the next
+# derivative from the rounded s.
+_share = with_slopes(
+    lambda a, b, y: 1 - (1 - lax.exp(a - y)),
+    lambda a, b, y, s: s * (1 - s),
+    lambda a, b, y, s: -s * (1 - s),
+    None,
+)
 _logaddexp: Rule = with_slopes(
     lambda a, b: jnp.maximum(a, b) + lax.log(1 + lax.exp(-lax.abs(a - b))),
-    lambda a, b, y: 1 - (1 - lax.exp(a - y)),
-    lambda a, b, y: 1 - (1 - lax.exp(b - y)),
+    _share,
+    lambda a, b, y: _share(b, a, y),
 )
 
 
