@@ -58,9 +58,6 @@ nav:
   - Results:
       - benchmarks.md
       - faults-found.md
-      - faults-torch-jax.md
-      - faults-mxnet-tvm.md
-      - faults-other-frameworks.md
   - Development:
       - contributing.md
       - architecture.md

@@ -153,7 +153,7 @@ def test_the_reference_is_complete():
 
 def test_the_readme_lists_every_page():
     readme = README.read_text("utf-8")
-    names = [page.name for page in PAGES if page != README and "faults-" not in page.name]
+    names = [page.name for page in PAGES if page != README]
     assert [name for name in names if f"docs/{name}" not in readme] == []
 
 

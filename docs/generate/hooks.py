@@ -1,13 +1,15 @@
 """MkDocs hooks for the parts of the site that come from outside docs/.
 
 The home page is the README. `<!-- operators -->` becomes the table of operators, and
-`<!-- help: COMMAND -->` a command's help. A linked file of the repository is served as text.
+`<!-- help: COMMAND -->` a command's help. `<!-- faults: FRAMEWORK -->` becomes a table from
+faults-found.toml. A linked file of the repository is served as text.
 """
 
 import inspect
 import json
 import posixpath
 import re
+import tomllib
 from itertools import groupby
 from pathlib import Path
 
@@ -45,6 +47,7 @@ def on_page_markdown(markdown, page, **_):
 
     markdown = LINK.sub(relink, markdown)
     markdown = re.sub(r"<!-- operators -->", lambda _: _operators(), markdown)
+    markdown = re.sub(r"<!-- faults: (\w+) -->", lambda found: _faults(found[1]), markdown)
     return re.sub(r"<!-- help: ?(.*?) -->", lambda found: _help(found[1]), markdown)
 
 
@@ -64,6 +67,16 @@ def _help(words):
         command = context.command.get_command(context, word)
         context = click.Context(command, info_name=word, parent=context)
     return f"```text\n{context.get_help()}\n```"
+
+
+def _faults(framework):
+    lines = ["| Call | dtype | Order | Gives | Right | Cause |", "|---|---|---|---|---|---|"]
+    for fault in tomllib.loads((ROOT / "docs/faults-found.toml").read_text("utf-8"))[framework]:
+        order = f"{fault['order']}, forward" if "mode" in fault else str(fault["order"])
+        gives = "an error" if isinstance(fault["gives"], str) else f"{fault['gives']:.12g}"
+        cells = [fault["what"], fault["dtype"], order, gives, f"{fault['right']:.12g}"]
+        lines.append("| " + " | ".join([*cells, fault["cause"]]) + " |")
+    return "\n".join(lines)
 
 
 def _operators():

@@ -1,4 +1,4 @@
-"""The faults in docs/faults-other-frameworks.md, each held against mpmath."""
+"""At faults of the other frameworks, a finding's expected value is mpmath's."""
 
 import math
 

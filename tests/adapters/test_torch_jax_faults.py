@@ -1,4 +1,4 @@
-"""The faults in docs/faults-torch-jax.md, each held against mpmath."""
+"""At faults of PyTorch and JAX, a finding's expected value is mpmath's."""
 
 import math
 

@@ -1,44 +1,57 @@
-"""Each fault in docs/faults-found.toml is confirmed by mpmath alone, and gradoracle flags it.
+"""Each fault in docs/faults-found.toml shows without gradoracle, and gradoracle flags it."""
 
-Run this file as a script to print the table for docs/faults-found.md.
-"""
+import re
+import sys
+from importlib.util import find_spec
 
-import tomllib
-from pathlib import Path
-
-import mpmath
+import ml_dtypes  # noqa: F401 (It gives NumPy the name "bfloat16".)
 import numpy as np
 import pytest
 
 import gradoracle
+from tests.adapters.adapters import load
+from tests.search.faults import DATA, FAULTS, KERNEL_LIBRARIES, cases, closed_form, confirm
 
-DOCS = Path(__file__).parents[2] / "docs"
-FAULTS = tomllib.loads((DOCS / "faults-found.toml").read_text())["fault"]
-
-
-def measured(fault):
-    """What the framework gives, and what is right."""
-    exec(fault["code"], names := {})
-    with mpmath.workdps(60):
-        return float(names["got"]), float(eval(fault["right"], vars(mpmath).copy()))
+FRAMEWORKS = [name for name in FAULTS if name not in KERNEL_LIBRARIES]
 
 
-def row(fault, got, right):
-    inputs = ", ".join(f"{x:.6g}" for x in fault["inputs"])
-    call = f"{fault['dtype']} `{fault['op']}({inputs})`, input {fault['wrt']}"
-    return f"| {fault['framework']} | {call} | {got + 0:.4g} | {right:.4g} | {fault['cause']} |"
+def adapter(framework):
+    return load("mxnet-1.9.1" if framework == "mxnet" else framework)
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda f: f"{f['framework']}-{f['op']}")
-def test_fault(fault):
-    pytest.importorskip(fault["framework"])
-    got, right = measured(fault)
-    assert not abs(got - right) < 0.1 * abs(right)
-    assert row(fault, got, right) in (DOCS / "faults-found.md").read_text()
-    inputs = [np.array([x], fault["dtype"] if type(x) is float else int) for x in fault["inputs"]]
-    report = gradoracle.compare(fault["op"], inputs, framework=fault["framework"])
-    assert fault["wrt"] in [finding.wrt for finding in report.findings]
+@pytest.mark.parametrize(("framework", "fault"), cases(FAULTS))
+def test_the_right_value_is_mpmaths(framework, fault):
+    assert fault["right"] == pytest.approx(closed_form(fault["formula"]), rel=5e-4, abs=0)
 
 
-if __name__ == "__main__":
-    print("\n".join(row(fault, *measured(fault)) for fault in FAULTS))
+def test_the_page_counts_the_faults_and_shows_every_table():
+    page = DATA.with_suffix(".md").read_text("utf-8")
+    assert re.findall(r"<!-- faults: (\w+) -->", page) == list(FAULTS)
+    for faults in FAULTS.values():
+        orders = [min(fault["order"], 2) for fault in faults]
+        assert " | ".join(map(str, [len(orders), *map(orders.count, range(3))])) in page
+    retired = len(FAULTS["mxnet"])
+    current = sum(map(len, FAULTS.values())) - retired
+    assert f"{current} faults in current releases, and {retired} in MXNet" in page
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("framework", "fault"), cases(FRAMEWORKS))
+def test_the_reproducer_needs_only_its_framework(framework, fault):
+    python = adapter(framework).python if framework == "mxnet" else sys.executable
+    if python == sys.executable and not find_spec(framework):
+        pytest.skip(f"{framework} is not installed")
+    confirm(framework, fault, python)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("framework", "fault"), [case for case in cases(FRAMEWORKS) if "check" in case.values[1]]
+)
+def test_gradoracle_flags_it(framework, fault):
+    check, order, mode = fault["check"], fault["order"], fault.get("mode", "reverse")
+    arrays = map(np.array, check["inputs"])
+    inputs = [x if x.dtype.kind in "bi" else x.astype(fault["dtype"]) for x in arrays]
+    options = {"params": check.get("params"), "order": max(order, 1), "mode": mode}
+    report = gradoracle.compare(check["op"], inputs, framework=adapter(framework), **options)
+    assert order in [finding.order for finding in report.findings], str(report)

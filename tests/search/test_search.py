@@ -166,6 +166,7 @@ def test_the_pytest_form(case):
         case.check(sine(lambda x: len(x) > 16), framework="torch")
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     words = ["check", "torch", "--ops=sin", "--dtypes=f32", "--search=20", "--no-cache", "--json"]
     assert CliRunner().invoke(main, [*words, str(tmp_path / "out.json")]).exit_code == 0
