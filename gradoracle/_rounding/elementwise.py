@@ -143,7 +143,22 @@ def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
         errors.append(xp.where(abs(y) * FLOAT16.largest < 1, abs(y), 0.0))
     if ctx.track_error and ctx.accumulator is FLOAT32 and y.dtype.kind != "c":
         errors.append(scaled(1 / constants.VENDOR_SIGMAS, _fast_error(ctx, y, *values)))
+    if (
+        ctx.track_error
+        and y.dtype.kind == "c"
+        and (power := _exponent(xp, name, values)) is not None
+    ):
+        errors.append(ctx.accumulator.unit * abs(power * y))
     return ctx.rounded(y, *errors, unit=math.hypot(_unit(ctx, y), inside))
+
+
+def _exponent(xp: Namespace, name: str, values: list[Array]) -> Array | None:
+    """A complex power is exp(p log z) in every library. Return that exponent, which is rounded."""
+    if name not in ("pow", "exp2"):
+        return None
+    base, p = values if name == "pow" else (2.0, *values)
+    exponent = p * xp.log(base)
+    return xp.where(xp.isfinite(exponent), exponent, 0.0)
 
 
 def _fast_error(ctx: StepContext, y: Array, x: Array, *others: Array) -> Array | None:

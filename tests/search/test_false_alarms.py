@@ -198,3 +198,13 @@ def test_the_tangent_of_a_variance_need_not_be_centred(op, seed):
     assert gradoracle.compare(op, [x], **options).ok
     off = doubled(lambda x: getattr(x, op)(0))
     assert gradoracle.compare(op, [x], candidate=lambda x, **_: off(x), **options).findings
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs"),
+    [("power", [[0.25 + 0.25j, 64 + 38j], [20 + 20j, -18 - 140j]]), ("exp2", [[80 + 372j, 1j]])],
+)
+def test_a_complex_power_may_round_its_exponent(op, inputs):
+    tensors, kernel = list(map(torch.tensor, inputs)), torch.pow if op == "power" else torch.exp2
+    assert gradoracle.compare(op, tensors).ok
+    assert gradoracle.compare(op, tensors, candidate=lambda *z: kernel(*z) * 1.001).findings
