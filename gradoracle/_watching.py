@@ -82,7 +82,7 @@ def watch(
     Args:
         model: A `torch.nn.Module`. Run its forward and backward passes inside the `with` block.
         reference: A plain model with the same paths, which is run on `model`'s parameter values.
-            Default: each module is held to its own forward, with custom backward passes ignored.
+            Default: each module's own forward, with custom backward passes ignored.
         only: The modules to watch, as patterns for paths such as "layers.*.mlp", or as classes.
             The modules below a match are watched too.
         precision: As in `compare`, for every module. Autocast and TF32 flags are found without it.

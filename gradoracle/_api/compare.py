@@ -42,16 +42,18 @@ def compare(
     lower orders are still judged. The same call gives the same report, from any thread.
 
     Args:
-        op: The definition of what should be computed: the name of a catalogue operator, an `Op`,
+        op: The definition of what should be computed: the name of a built-in operator, an `Op`,
             a jax.numpy function or a `torch.nn.Module`. Wrap a PyTorch function in `from_torch`.
         inputs: One array or number for each argument, so a single vector is `[[0.5, -0.3]]`, or
             one bare array. Arrays keep their dtype, strides and device, and are never changed.
             Python numbers become float64, unless the operator takes an integer there. An argument
-            may also be None and, outside the catalogue, a string, a dtype or a container of arrays.
+            may also be None and, unless `op` is built in, a string, a dtype or a container
+            of arrays.
         candidate: The function under test, called as `candidate(*inputs, **params)`. It may also
             be a NumPy pair `(forward, backward)`, the text "module:function", or a module, which
             gets the parameter values of the module `op`. Default: the framework's own operator.
-        framework: A name or an `Adapter`. Default: the inputs' own, and JAX for NumPy arrays.
+        framework: A name or an `Adapter`. Default: the inputs' own. For NumPy arrays it is JAX,
+            or NumPy if the candidate is a pair.
         order: The highest derivative to check, at most 6. Order 0 is the value, order 1 the
             gradient, and order 2 the double backward. Every order up to this one is checked.
         mode: "reverse" for backward passes, "forward" for forward-mode autodiff, or "both".

@@ -98,7 +98,7 @@ def gradgradcheck(
     Args:
         func: As in `gradcheck`.
         inputs: As in `gradcheck`.
-        grad_outputs: One cotangent for each floating output. Default: drawn from the seed.
+        grad_outputs: One array for each floating output. Default: drawn from the seed.
         **options: Those of `gradcheck`, and those of `torch.autograd.gradgradcheck`.
 
     Returns:

@@ -51,7 +51,7 @@ def adapter(
 
     Raises:
         ModuleNotFoundError: The framework is not installed. The message says how to install it.
-        ValueError: The name is unknown, `python` is no program, or the device cannot be used.
+        ValueError: The name is unknown, `python` cannot be run, or the device cannot be used.
 
     Example:
         >>> import gradoracle

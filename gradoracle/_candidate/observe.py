@@ -55,7 +55,7 @@ class Observer:
         return self.run(Probe("", tuple(cotangents), uses=tuple(uses)))[0]
 
     def run(self, probe: Probe, watched: bool = False) -> list[Observed]:
-        """Run a probe's highest order from a fresh start. A batch gives one result a member."""
+        """Run a probe's highest order from a fresh start. Each batch member gets a result."""
         if len(probe.cotangents) > 1:
             return [self._higher(probe)]
         earlier = []

@@ -1,7 +1,8 @@
 """Choose the probes of a case, and bundle them into few runs.
 
-Uses share a run only if none can hide another's fault. A zero cotangent hides all faults, and a
-constant one hides some, so they carry few.
+A *use* is one departure from the plain call, such as a frozen input. Uses share a run only if none
+can hide another's fault. A zero cotangent hides all faults, and a constant one hides some, so few
+uses share their runs.
 """
 
 import re
@@ -17,7 +18,7 @@ from gradoracle._candidate.uses import Use, Way
 from gradoracle._core.case import Case
 
 LARGE = 2**20
-"""Beyond this many elements in all inputs, time counts, and only four backward passes run."""
+"""Beyond this many elements in all inputs, only four backward passes run, to save time."""
 MAX_SUBSETS = 4
 """Up to this many inputs or outputs are each tried alone, and more are tried in groups."""
 # The small scale underflows float16 and is below any usual epsilon, and the large one overflows

@@ -103,7 +103,7 @@ class Runs:
                 results = candidate.together([plain, *shared], watched=True)
                 del self._waiting[: len(shared)]
             except Exception:
-                shared = []  # Each then gets a fresh start, which shows whose exception it is.
+                shared = []  # Each probe then runs alone, which shows which of them raised.
         first, *others = results or candidate.run(plain, watched=True)
         values = {part: first.pop(part) for part in list(first) if not part.order}
         self._early = [Run(values, plain.using(Use(Way.DIFFERENTIATED))), *map(Run, others, shared)]

@@ -259,7 +259,7 @@ class Report:
     def _coverage(self) -> str:
         text = f"{self.checked:,} elements checked, {self.unchecked:,} unchecked"
         if self.device != "cpu":
-            text += f"; the oracle ran on {self.device}"
+            text += f"; the reference was computed on {self.device}"
         if not self.ok:
             return text
         if self.power is None:

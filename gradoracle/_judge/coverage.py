@@ -103,7 +103,8 @@ def conclude(
             concluded.append(found)
     if any(target.estimated for target in expected.targets.values()):
         notes.append(
-            "the bounds are estimates: a primitive without an exact rule is bounded normwise"
+            "the bounds are estimates: the rounding error of a step, such as a factorisation, was "
+            "estimated from the size of the whole array"
         )
     return concluded, notes
 

@@ -175,7 +175,7 @@ def _diagnose(
     if rounding is False and len(off) > limits.MIN_FORMULA_SHARE * np.count_nonzero(got):
         detail = "not rounding, but a smooth error; check the constants, factors and terms"
         return Diagnosis(Cause.FORMULA, detail)
-    return Diagnosis(Cause.UNKNOWN, "the errors follow no pattern that we know")
+    return Diagnosis(Cause.UNKNOWN, "the errors follow no known pattern")
 
 
 def _dropped(case: Case, part: Part, measured: Measurement, again: Experiments) -> Diagnosis | None:

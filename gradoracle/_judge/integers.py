@@ -27,7 +27,7 @@ def with_integers(
     if not targets or len(results) != case.integers:
         note = (
             f"integer and boolean outputs were not compared: the candidate gave {len(results)}, "
-            f"and the reference has {case.integers}"
+            f"and the definition has {case.integers}"
         )
         return replace(report, notes=(*report.notes, note))
     checks, findings, notes = [], [], []

@@ -109,7 +109,8 @@ def show(sweep: Sweep) -> None:
 def _explain(shown: Result, group: list[Result]) -> str:
     lines = [shown.diagnosis()]
     if others := Counter(result.dtype for result in group if result is not shown):
-        lines.append(f"also fails: {', '.join(f'{n} in {dtype}' for dtype, n in others.items())}")
+        counts = ", ".join(f"{n} in {dtype}" for dtype, n in others.items())
+        lines.append(f"other failing cases: {counts}")
     if how := shown.reproducer or shown.command:
         lines += ["to reproduce:", textwrap.indent(how, "  ")]
     return "\n".join(lines)

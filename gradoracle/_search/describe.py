@@ -49,7 +49,7 @@ def _size_rule(trials: Trials, recipe: Recipe, axis: int) -> str:
         rules = {f"{name} = 1": own.__eq__, **rules} if not _moves_along(trials, recipe) else rules
     for block in _BLOCKS:
         above = f"{name} above {edge} and" if edge else f"{name} that is"
-        ragged = "odd" if block == 2 else f"no multiple of {'it' if block == edge else block}"
+        ragged = "odd" if block == 2 else f"not a multiple of {'it' if block == edge else block}"
         rules[f"{name} that is a multiple of {block}"] = _multiple(block, 0, True)
         rules[f"{above} {ragged}"] = _multiple(block, edge, False)
         rules[f"{above} a multiple of {block}"] = _multiple(block, edge, True)

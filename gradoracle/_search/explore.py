@@ -55,7 +55,7 @@ def _steer(trials: Trials, count: int, seed: int) -> Recipe | None:
 
 
 def shrink(trials: Trials, recipe: Recipe) -> Recipe:
-    """Let Hypothesis lower a failing recipe: first from landmark to landmark, then one by one."""
+    """Let Hypothesis lower a failing recipe: first through the landmark sizes, then through all."""
     limit, outcome = len(trials.done) + _SHRINKS, trials(recipe).outcome
 
     def fails(other: Recipe) -> bool:

@@ -53,7 +53,7 @@ def fair(
 
 
 def with_rounded_inputs(op: Op, space: Space) -> Op | None:
-    """The same operator, for which a kernel may be exact on slightly different inputs instead.
+    """The same operator, with bounds that also allow two roundings of each input.
 
     That is backward stability. It admits exp(x − logsumexp(x)), whose error grows with x, as in
     FlashAttention. It does not admit a one-pass variance, whose error grows with x².

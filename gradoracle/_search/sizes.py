@@ -94,7 +94,7 @@ class Sizes:
         return min(bisect.bisect_left(self.allowed[name], size), len(self.allowed[name]) - 1)
 
     def landmarks(self, name: str) -> list[int]:
-        """The positions of the ends, and of the allowed values around each telling size."""
+        """The positions of the ends, and of the allowed values near sizes that break kernels."""
         around = {self.place(name, size) for size in _LANDMARKS}
         if self.allowed[name][:2] != range(1, 3):
             around |= {max(place - 1, 0) for place in around}

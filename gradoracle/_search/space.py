@@ -47,7 +47,7 @@ def read_domain(op: Op | None, given: Any, sizes: Sizes) -> list[Argument]:
 
 
 def _span(domain: Reals, op: Op | None) -> Span:
-    """A catalogue domain holds ordinary values, not all valid ones. A user's is a limit."""
+    """A search may go beyond a catalogue operator's domain, but never beyond a user's."""
     listed = op and is_listed(op)
     if domain == Reals() or (listed and (domain.signed or domain.low <= -1 <= 1 <= domain.high)):
         return Span(domain)

@@ -34,7 +34,7 @@ class Trial(NamedTuple):
 
 
 class Trials:
-    """Calls `check` on the inputs of recipes. It returns None for an unfair input."""
+    """Calls `check` on the inputs of recipes. `check` returns None for an excused failure."""
 
     def __init__(self, space: Space, check: Callable[[list[Any]], Report | None]) -> None:
         self.space, self._check = space, check

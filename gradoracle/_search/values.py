@@ -44,7 +44,7 @@ class Span(NamedTuple):
     low: float = -np.inf
     high: float = np.inf
     elementwise: bool = False
-    """Whether the operator is. It then has no sum whose order decides an overflow."""
+    """Whether the operator is elementwise, and so has no sum that could overflow."""
     maskable: bool = False
     """Whether the operator is of the kind in which −inf hides an element, as softmax is."""
 
@@ -121,7 +121,7 @@ def mask(kind: str, shape: tuple[int, ...], seed: list[int]) -> np.ndarray:
 
 
 def _draw(shape: tuple[int, ...], seed: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As a matrix of rows: numbers in [0, 1), a third of the elements, and every other row."""
+    """Draw numbers in [0, 1), and masks for a third of them and for every other row."""
     matrix = (int(np.prod(shape[:-1])), shape[-1] if shape else 1)
     both = np.random.default_rng(seed).random((*matrix, 2))
     some = both[..., 1] < 1 / 3

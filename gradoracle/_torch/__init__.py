@@ -1,7 +1,8 @@
 """PyTorch functions as definitions.
 
 A function is run once on the inputs of a call, while `record` notes each ATen operator on a
-`Tape`. Replaying the tape through the lowerings in `table` is a jax.numpy function like any other.
+`Tape`. Replaying the tape gives a jax.numpy function like any other, because `table` holds a
+*lowering* for each operator: the same computation in jax.numpy.
 This file imports no PyTorch, and the others are loaded only when they are needed.
 """
 
@@ -22,7 +23,7 @@ def from_torch(function: Callable[..., Any]) -> Op:
         function: Takes tensors, and returns a tensor or a tuple, dict or dataclass of them.
 
     Returns:
-        An `Op`, for `compare`, `reference`, `fixtures.write` and `testing.sweep`.
+        An `Op`, for `compare`, `search`, `reference`, `fixtures.write` and `testing.sweep`.
 
     Example:
         >>> import gradoracle, torch

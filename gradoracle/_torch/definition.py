@@ -1,4 +1,4 @@
-"""Record a PyTorch function on the inputs of one call, and make sure that the tape is true."""
+"""Record a PyTorch function on the inputs of one call, and check that the tape matches it."""
 
 import sys
 import warnings
@@ -37,7 +37,7 @@ def in_order(x: Any, order: Sequence[int]) -> Any:
 
 
 def _matching(found: "_Recording", seed: int, function: Function) -> Function:
-    """A function that draws the recording's random numbers, and may change what that changed."""
+    """Wrap a function to draw the recording's random numbers, and copy inputs that it changes."""
 
     @wraps(function, updated=())
     def call(*inputs: Any, **params: Any) -> Any:
@@ -123,7 +123,7 @@ def _weights(recorder: Recorder, outputs: list[Any]) -> list[float] | None:
     narrow = any(node.narrow for node in recorder.memory.nodes)
     narrow |= any(y.dtype.to_real() != torch.float64 for y in outputs)
     if narrow or (marked and (recorder.stops or recorder.scalar_stop)):
-        return None  # Differences see every rounding step, and do not see a `detach`.
+        return None  # Finite differences are upset by a cast, and ignore a `detach`.
     return [float(y.requires_grad or not marked) for y in outputs]
 
 
@@ -178,7 +178,7 @@ def specialize(op: Op, point: Point) -> Specialized:
     record = partial(_record, op.function, honour_detach=True)
     found = record(point)
     if op._forward_only and not any(y.active for y in found.tape.outputs):
-        # A function with no gradient at all has lost it, since nobody checks that on purpose.
+        # Nobody checks a function without any gradient on purpose, so look past its `detach`.
         record = partial(_record, op.function, honour_detach=False)
         found = record(point)
     traced, problem = _traced(found.tape, op.name, op.formulas), found.problem

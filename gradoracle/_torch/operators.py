@@ -137,7 +137,7 @@ class Call:
         from torch._decomp import decomposition_table
 
         if "norm" in self.name and "backward" in self.name:
-            return None  # It would take the saved statistics for constants.
+            return None  # The decomposition would treat the saved statistics as constants.
         if self.op in decomposition_table:
             return partial(decomposition_table[self.op], *self.args, **self.kwargs)
         generic = _has_kernel(self.op, _Key.CompositeExplicitAutograd)

@@ -59,11 +59,11 @@ class _Origin(Enum):
     """How a tensor was made, which decides whether a gradient flows through it."""
 
     COMPUTED = auto()
-    """By an ordinary operator: always. One that runs below autograd leaves no `grad_fn` to ask."""
+    """Made by an ordinary operator. A gradient always flows, even if it left no `grad_fn`."""
     FORWARD = auto()
-    """Inside `Function.forward`: always while that lasts, and afterwards if autograd says so."""
+    """Made in `Function.forward`. A gradient flows within it, and later if autograd says so."""
     DETACHED = auto()
-    """By `detach`, or as a view of such a tensor: only if autograd says so."""
+    """Made by `detach`, or a view of such a tensor. A gradient flows only if autograd says so."""
 
 
 class _Exits(TorchFunctionMode):

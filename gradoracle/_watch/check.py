@@ -13,7 +13,7 @@ from gradoracle._watch.replay import Reads, replay
 from gradoracle._watch.results import Result, Unchecked
 
 _LARGE_TABLE = 2**20
-"""The elements from which an embedding is cut down to the rows that were looked up."""
+"""An embedding with this many elements is cut down to the rows that were looked up."""
 
 
 class _Plan(NamedTuple):
@@ -41,13 +41,14 @@ def _plan(segment: Segment, modules: Mapping[str, Any]) -> _Plan:
         y, own = found.get(place), segment.owns(saved)
         if y is None:
             if own and saved.edge in segment.cotangents:
-                raise Unchecked("it hands on a tensor that its definition does not")
+                raise Unchecked("it returns, or gives a child, a tensor that its definition lacks")
         elif severed and y.requires_grad and not place[0]:
-            # No cotangent reaches this result, which is the fault. Any other shows it as well.
+            # The module has cut this result off from the graph, so no cotangent reaches it.
+            # Any made-up cotangent will show the missing gradient.
             outputs.setdefault(saved, place)
             segment.cotangents[saved] = torch.linspace(0.5, 1.5, y.numel()).to(y).view(y.shape)
         elif not own and y.requires_grad != bool(saved.edge):
-            raise Unchecked("it hands on a tensor that only one of it and its definition detaches")
+            raise Unchecked("it and its definition differ in whether a tensor is detached")
         elif own or (saved.edge and not torch.equal(y, saved.value)):
             outputs.setdefault(saved, place)
     read = reads.seen.keys() | {id(found[place]) for place in outputs.values()}
@@ -104,7 +105,9 @@ def check(segment: Segment, modules: Mapping[str, Any], precision: Any, result: 
         if not judged or not judged.report.ok:
             judged = judge(recorded, result.kind, precision)
     except Untraceable as error:
-        hint = "pass a plain model as reference=" if is_own else "the reference must be plain"
+        hint = (
+            "pass a plain model as reference=" if is_own else "the reference must be plain PyTorch"
+        )
         raise Unchecked(f"{error.problem or error}; {hint}") from None
     if not plan.repeats and any(not found.order for found in judged.report.findings):
         if is_own:

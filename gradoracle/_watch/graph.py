@@ -1,6 +1,7 @@
 """Find a call's own steps in the autograd graph, and read the gradients that pass through them.
 
-The graph gets hooks only. An added step would change the order in which gradients are summed.
+A *step* is a node of that graph. The graph gets hooks only. An added step would change the order
+in which gradients are summed.
 """
 
 from collections.abc import Callable

@@ -186,7 +186,7 @@ class Watcher:
         return result
 
     def _await(self, segment: Segment) -> None:
-        # A call without steps can still be wrong, if its reference has some.
+        # A call that made no autograd step is still wrong if its reference makes one.
         if segment.steps or (self.references and any(x.edge for x in segment.inputs)):
             self.open[segment] = None
             self.bar.total = (self.bar.total or 0) + 1

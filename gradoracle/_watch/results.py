@@ -7,7 +7,7 @@ from gradoracle._core.report import FAILURES, Report, worst
 
 
 class Unchecked(Exception):
-    """A call cannot be judged, for the reason that this holds."""
+    """A call cannot be judged. The message gives the reason."""
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Result:
     reason: str = ""
     """Why some call went unchecked."""
     position: int | None = None
-    """How many calls ended before its first one did, which is its depth in the model."""
+    """The module's depth in the model: how many calls ended before its first call did."""
     error: float | None = None
     """The largest relative error of a gradient, in the 2-norm."""
     picture: list[list[float]] = field(default_factory=list)

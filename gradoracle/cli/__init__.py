@@ -17,7 +17,7 @@ _COMMANDS = {
     "ops": "List the built-in operators, with their parameters.",
     "check": "Check a framework's own operators, as in: check torch --ops sin",
     "fixtures": "Store expected gradients in files, or check against such files.",
-    "bench": "Time the oracle and the frameworks.",
+    "bench": "Time the gradients of gradoracle and of the frameworks.",
 }
 """Each subcommand's help line. The command `ops` is the function `ops` in ops.py, and so on."""
 

@@ -42,7 +42,9 @@ def _read_frameworks(text: str | None, has_candidate: bool) -> list[str]:
     names = list(dict.fromkeys((text or "").lower().replace(",", " ").split()))
     for name in names:
         if name not in known:
-            raise ValueError(f"{name!r} is no installed framework; choose from {', '.join(known)}")
+            raise ValueError(
+                f"{name!r} is not an installed framework; choose from {', '.join(known)}"
+            )
     if has_candidate and len({name.removesuffix(".jit") for name in names}) != 1:
         raise click.UsageError(
             "--candidate needs the one framework that it is written in, as in --frameworks torch"
@@ -71,12 +73,16 @@ def _read_frameworks(text: str | None, has_candidate: bool) -> list[str]:
     metavar="MODULE:FUNCTION",
     help="Also time and check your own kernel for the operator. MODULE may be a .py file.",
 )
-@click.option("--dtype", default="float64", metavar="D", help="Of the inputs.  [default: float64]")
-@click.option("--frameworks", metavar="A,B", help="Beside the oracle.  [default: all installed]")
+@click.option(
+    "--dtype", default="float64", metavar="D", help="The inputs' dtype.  [default: float64]"
+)
+@click.option("--frameworks", metavar="A,B", help="Frameworks to time.  [default: all installed]")
 @options.device
-@click.option("--timeout", default=60.0, metavar="SECONDS", help="For each row.  [default: 60]")
+@click.option(
+    "--timeout", default=60.0, metavar="SECONDS", help="Time limit for each row.  [default: 60]"
+)
 @click.option("--json", "json_file", type=options.OutputFile(), help="Write the rows as JSON.")
-@click.option("--plot", type=options.OutputFile(), help="Draw them, as PNG, SVG or PDF.")
+@click.option("--plot", type=options.OutputFile(), help="Plot the times, as PNG, SVG or PDF.")
 def bench(
     ops: "list[Op]",
     order: int,
@@ -90,10 +96,11 @@ def bench(
     json_file: Path | None,
     plot: Path | None,
 ) -> None:
-    """Time the gradients of an operator in each framework, at each order. Default: on arcsin.
+    """Time the gradients of an operator in each framework, at each order.
 
-    With --candidate, or with a --dtype other than float64, each row also gets a verdict. The exit
-    status is 1 if the candidate fails, 2 if it or everything could not be timed, and else 0.
+    The default operator is arcsin. With --candidate, or with a --dtype other than float64, each
+    row also gets a verdict. The exit status is 1 if the candidate fails, 2 if the candidate or
+    every row could not be timed, and otherwise 0.
     """
     from rich.console import Console
 

@@ -72,8 +72,8 @@ def check(
     adapter of your own. For a kernel of your own, call gradoracle.gradcheck from Python.
     By default every operator is checked in every dtype, which takes minutes.
 
-    The exit status is 1 if a case is wrong, imprecise or an error, and is no known failure. It is
-    2 if the command could not do its job, was interrupted or checked nothing. Otherwise it is 0.
+    The exit status is 1 if a case is wrong, imprecise or an error, unless --known lists it. It
+    is 2 if the command could not do its job, was interrupted or checked nothing. Otherwise it is 0.
     """
     from gradoracle._render import data, page, terminal
     from gradoracle._sweep import known_failures, opinfo

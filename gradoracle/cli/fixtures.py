@@ -33,7 +33,7 @@ def write(
     """Write one file into DIR for each operator, dtype and sample.
 
     By default every operator is written in every dtype. With --check, the exit status is 1 if a
-    file is missing, damaged or stale, or no longer agrees with the oracle.
+    file is missing, damaged or out of date, or is one that this command would not write.
     """
     import numpy as np
 

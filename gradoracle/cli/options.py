@@ -108,7 +108,9 @@ jobs = click.option(
     "--jobs", type=click.IntRange(min=1), metavar="N", help="Worker processes.  [default: 1]"
 )
 python = click.option(
-    "--python", metavar="PATH", help="Run the framework in another Python, which needs only NumPy."
+    "--python",
+    metavar="PATH",
+    help="Run the framework in another Python, which needs only it and NumPy.",
 )
 device = click.option("--device", metavar="D", help="Where to compute, such as cuda:0.")
 

@@ -151,7 +151,7 @@ def test_a_crash_costs_a_row(tmp_path):
         ("--sizes inf", "whole numbers"),
         ("--sizes 1e12", "too many"),
         ("--ops tanhh", "did you mean 'tanh'"),
-        ("--frameworks theano", "no installed framework"),
+        ("--frameworks theano", "not an installed framework"),
         ("--device cuda:99", "cannot use the device"),
         ("--candidate sine --ops sin", "module:function"),
         ("--candidate a:b --frameworks jax", "the one operator"),

@@ -47,7 +47,7 @@ def test_references_stay_float64(device):
 @pytest.mark.parametrize("op", [lambda x: jnp.abs(x - X[0, 0].item()) * jnp.exp(x), attention_like])
 def test_verdicts_on_a_device(op, device):
     report = compare(op, [X], device=device)
-    assert report.ok and report.device == device and f"ran on {device}" in str(report), report
+    assert report.ok and report.device == device and f"computed on {device}" in str(report), report
     faulty = jax.custom_jvp(op)
     faulty.defjvp(lambda x, t: (op(*x), 1.02 * jax.jvp(op, x, t)[1]))
     assert compare(op, [X], candidate=faulty, device=device).verdict == "wrong"

@@ -58,7 +58,7 @@ def test_the_labels_agree_with_float64_autograd(case):
 @pytest.mark.parametrize(
     ("bug", "shape", "needs"),
     [
-        ("ragged_tail", (1, 129), "d above 128 and no multiple of it"),
+        ("ragged_tail", (1, 129), "d above 128 and not a multiple of it"),
         ("grid_limit", (65536, 1), "n above 65535"),
         ("vector_path", (1, 256), "d that is a multiple of 256"),
         ("square_transposed", (2, 2), "d equal to n"),
