@@ -162,7 +162,7 @@ def _arithmetic(interpreter: Any) -> None:
 
 
 def _scalars(interpreter: Any) -> None:
-    """Make float arguments and loop counters tensors, as they are in a compiled kernel."""
+    """Give float arguments, loop counters and comparisons the types of a compiled kernel."""
     tl, convert, patch = interpreter.tl, interpreter._implicit_cvt, interpreter._patch_lang_core
 
     def argument(x: Any) -> Any:
@@ -175,6 +175,13 @@ def _scalars(interpreter: Any) -> None:
 
         def __getattr__(self, name: str) -> Any:
             return getattr(convert(int(self)), name)
+
+    def closed(operator: Callable[[int, Any], Any]) -> Callable[[int, Any], Any]:
+        return lambda a, b: Counter(y) if type(y := operator(a, b)) is int else y
+
+    for name in ("add", "sub", "mul", "floordiv", "mod"):
+        for method in (f"__{name}__", f"__r{name}__"):
+            setattr(Counter, method, closed(getattr(int, method)))
 
     def count(*bounds: Any, step: Any = None, **hints: Any) -> Iterator[Counter]:
         if step is not None:
@@ -191,6 +198,13 @@ def _scalars(interpreter: Any) -> None:
             call.func.id = "_counting_range"  # Kernels see the names of the interpreter's module.
         return node
 
+    def binary(self: Any, *arguments: Any) -> Any:
+        # A comparison keeps its operands' dtype, so a scalar one would be broadcast as a number.
+        found = binary_op(self, *arguments)
+        return interpreter.TensorHandle(found.data, tl.int1) if found.data.dtype == bool else found
+
+    binary_op = interpreter.InterpreterBuilder.binary_op
+    interpreter.InterpreterBuilder.binary_op = binary
     interpreter._implicit_cvt, interpreter._patch_lang_core = argument, patch_core
     interpreter._counting_range, interpreter.ASTTransformer.visit_For = count, visit_for
 

@@ -67,3 +67,15 @@ def bessel(x_ptr):
 def test_a_function_without_a_stand_in_is_named():
     with pytest.raises(triton.TritonError, match=r"libdevice\.j0 cannot run on the CPU"):
         bessel[(1,)](torch.ones(1))
+
+
+@triton.jit
+def first_rows(out_ptr, rows, size):
+    for row in range(3):
+        at = tl.arange(0, 4)
+        tl.store(out_ptr + (row * 4).to(tl.int64) + at, 1.0, (at < size) & (rows > row))
+
+
+def test_a_scalar_comparison_joins_a_mask_and_a_counter_stays_a_tensor(device):
+    first_rows[(1,)](out := torch.zeros(3, 4, device=device), 2, 3)
+    assert out.tolist() == [[1, 1, 1, 0], [1, 1, 1, 0], [0, 0, 0, 0]]
