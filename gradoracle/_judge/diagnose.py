@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradoracle._core.answers import ELEMENT_SIGMAS, NOISE_SIGMAS, RMS_SIGMAS
+from gradoracle._core.blocks import sample
 from gradoracle._core.case import Arrays, Case, Part
 from gradoracle._core.formats import REAL_DTYPES, format_of, widen
 from gradoracle._core.report import Cause, Finding, Verdict
@@ -252,7 +253,7 @@ def _narrower_format(
             close = (
                 np.median(abs(got - expected) / abs(expected)) < limits.CAST_ROUNDINGS * format.unit
             )
-            return name if close and len(np.unique(got)) >= 4 else None
+            return name if close and len(np.unique(sample(got))) >= 4 else None
     return None
 
 

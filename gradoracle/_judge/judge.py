@@ -25,7 +25,7 @@ _ZERO_COTANGENT = Diagnosis(
 )
 _LAYOUT = Diagnosis(Cause.LAYOUT, "right only if the cotangent is contiguous in memory")
 _INPUT_LAYOUT = Diagnosis(Cause.LAYOUT, "right only if the inputs are contiguous in memory")
-_TOGETHER = Diagnosis(Cause.UNKNOWN, "each of these uses passes alone; is there a race?")
+_TOGETHER = Diagnosis(Cause.UNKNOWN, "each of these probes passes alone; is there a race?")
 _UNSURE = Diagnosis(Cause.UNKNOWN, "not looked into, since more runs will decide")
 _TIES = Diagnosis(Cause.INVALID_SUBGRADIENT, "the shares of tied elements do not add up")
 _CERTAIN = (Way.DIFFERENTIATED, Way.REPEATED)
@@ -227,7 +227,8 @@ class _Judge:
             # The wider bound must still check most elements, or passing it would mean nothing.
             if wider.passes and (np.all(wider.checked) or 2 * wider.count > measured.count):
                 verdict = Verdict.IMPRECISE
-        if not self.candidate:  # Recorded results allow no experiments.
+        # Recorded results allow no experiments, and provisional answers are not worth any.
+        if not self.candidate or self.answers.provisional:
             unsure = _UNSURE if self.answers.provisional else None
             return finding(self.case, part, measured, verdict, known=unsure)
         if probe and probe.uses:  # The use that fails alone will be the cause.
