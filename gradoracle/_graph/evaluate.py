@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from gradoracle._graph import host
+from gradoracle._graph import convolution, host
 from gradoracle._graph.program import Program, Step, bind, flatten
 from gradoracle._graph.types import Array, Namespace, Type
 
@@ -17,6 +17,9 @@ def evaluate(xp: Namespace, step: Step, *values: Array) -> list[Array]:
     if xp is np and step.name in host.PRIMITIVES:
         result = host.PRIMITIVES[step.name](*values, **step.params)
         return result if isinstance(result, list) else [result]
+    if step.name == "conv_general_dilated" and convolution.suits(xp, step, *values):
+        with jax.default_matmul_precision("highest"):
+            return [convolution.convolve(xp, step, *values)]
     if "precision" in step.params and np.dtype(values[0].dtype).kind in "fc":
         exact = {"precision": (lax.Precision.HIGHEST,) * 2, "preferred_element_type": None}
         step = step._replace(params=step.params | exact)
