@@ -113,8 +113,8 @@ def probe_repeated(name: str, device: str) -> list[float]:
     return side_by_side(*checks(name, device), repeats=5)
 
 
-def probe_scaling(name: str, device: str) -> list[float]:
-    return side_by_side(checks(name, device, 10)[0], checks(name, device)[0], repeats=1)
+def probe_scaling(name: str, device: str, side: int) -> list[float]:
+    return side_by_side(checks(name, device, 10)[side], checks(name, device)[side], repeats=2)
 
 
 def lines(name: str, device: str) -> Iterator[Line]:
@@ -124,8 +124,10 @@ def lines(name: str, device: str) -> Iterator[Line]:
     yield Line(f"Repeated check, {title}", ours, "the usual check", usual, 4)
     yield Line("… first check", first, "the usual check", usual, 15)
     yield Line("… added memory", added, "the usual check", usual_added, 1.5, unit=mebibytes)
-    tenfold, single = fresh(probe_scaling, name, device)
+    tenfold, single = fresh(probe_scaling, name, device, 0)
     yield Line("… ten times the batch", tenfold, "one batch", single, 12)
+    tenfold, single = fresh(probe_scaling, name, device, 1)
+    yield Line("… the same for the usual check", tenfold, "one batch", single, None)
 
 
 def main() -> None:

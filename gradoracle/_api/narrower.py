@@ -7,7 +7,7 @@ consulted last: a kernel that does not use the permission is checked as tightly 
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -72,8 +72,10 @@ def _mildest(runs: Runs, oracle: Oracle, check: Check) -> Precision | None:
     if not oracle.under or not (usual := oracle.ask(Model.USUAL, False)):
         return None
     for precision in _plausible(runs.case, _relative_error(runs, usual)):
-        other = oracle.under(precision)
-        if not (other and _main_passes(runs, other.ask(Model.USUAL, False) or usual)):
+        if not (other := oracle.under(precision)):
+            continue
+        other = other._replace(ask=lru_cache(maxsize=1)(other.ask))
+        if not _main_passes(runs, other.ask(Model.USUAL, False) or usual):
             continue
         if check(replace(runs.case, precision=precision.name), other)[0].ok:
             return precision
