@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,10 @@ import pytest
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 # Tests run in parallel processes, among which thread pools only compete.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection visits each object of each imported framework.
 
 
 @pytest.hookimpl(wrapper=True)

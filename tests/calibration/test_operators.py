@@ -29,9 +29,9 @@ def faulty(framework):
     [
         ("torch", "bfloat16"),
         ("torch", "float32"),
-        pytest.param("torch", "float16", marks=pytest.mark.slow),
+        pytest.param("torch", "float16", marks=pytest.mark.exhaustive),
         pytest.param("torch", "float64", marks=pytest.mark.slow),
-        pytest.param("jax", "float32", marks=pytest.mark.slow),
+        pytest.param("jax", "float32", marks=pytest.mark.exhaustive),
     ],
 )
 def test_every_operator(framework, dtype):

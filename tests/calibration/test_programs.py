@@ -30,6 +30,7 @@ IN_JAX, IN_TORCH = network(jax.lax.rsqrt, jax.nn.silu), network(torch.rsqrt, F.s
     ("framework", "dtype"),
     [("torch", "bfloat16"), ("torch", "float16"), ("torch", "float32"), ("jax", "bfloat16")],
 )
+@pytest.mark.slow
 def test_by_depth(framework, dtype, depth):
     random = np.random.default_rng(depth)
     arrays = [random.normal(size=(32, 32)), random.normal(size=(depth, 32, 32)) / 6]

@@ -11,6 +11,7 @@ KNOWN = Path(__file__).parents[2] / "known"
 
 
 @pytest.mark.parametrize(("framework", "ops"), [("torch", "power,sinc,ldexp"), ("jax", "i0")])
+@pytest.mark.slow
 def test_some_entries(framework, ops, tmp_path):
     command = f"-m gradoracle check {framework} --ops {ops} --order 3 --dtypes float32".split()
     files = ["--known", KNOWN / f"{framework}.toml", "--json", tmp_path / "results.json"]

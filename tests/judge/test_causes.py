@@ -51,6 +51,7 @@ def test_each_kind_of_fault_gets_its_cause(cause, op, inputs, faulty, dtype):
     assert causes(report) == {cause}, report
 
 
+@pytest.mark.slow
 def test_most_faulty_kernels_get_a_true_cause():
     results = [cause_of(case, case.dtypes[-1])[1] for case in CASES if case.faulty]
     assert sum(results) >= 0.8 * len(results) > 0

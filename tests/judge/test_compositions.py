@@ -9,6 +9,7 @@ from tests.kernels import DTYPES, scaled
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_random_compositions(seed):
     definition, sound, arrays, steps = compose(seed)
     for dtype in DTYPES:

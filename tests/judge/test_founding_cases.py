@@ -73,6 +73,7 @@ def test_mod_off_by_one_is_wrong_away_from_a_jump():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.slow
 def test_activations_beside_a_kink(dtype):
     x = torch.tensor([-1e-7, 0, 1e-7], dtype=dtype)
     leaks = kernel(torch.relu, lambda grad, y, x: grad * (x > -1e-3))

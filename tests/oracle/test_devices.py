@@ -45,6 +45,7 @@ def test_references_stay_float64(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("op", [lambda x: jnp.abs(x - X[0, 0].item()) * jnp.exp(x), attention_like])
+@pytest.mark.slow
 def test_verdicts_on_a_device(op, device):
     report = compare(op, [X], device=device)
     assert report.ok and report.device == device and f"computed on {device}" in str(report), report

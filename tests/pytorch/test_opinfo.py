@@ -13,6 +13,7 @@ import gradoracle
 KNOWN = Path(__file__).parents[2] / "known" / "torch-opinfo.toml"
 
 
+@pytest.mark.slow
 def test_a_sweep_with_a_known_failure(tmp_path):
     pytest.importorskip("expecttest")
     ops = "fft.rfft,linalg.svd,nn.functional.max_unpool1d,to_sparse"

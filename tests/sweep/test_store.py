@@ -115,6 +115,7 @@ def test_the_folder_is_trimmed_as_it_grows(tmp_path, monkeypatch):
     assert 25_000 < sum(path.stat().st_size for path in tmp_path.iterdir()) < 50_000 * 9 / 8
 
 
+@pytest.mark.slow
 def test_the_command_keeps_answers_unless_told_not_to(tmp_path):
     (tmp_path / "site").mkdir()
     site, cache = Site(tmp_path / "site"), tmp_path / "cache"

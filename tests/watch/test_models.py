@@ -17,19 +17,25 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
+def first(count, values):
+    """Parameters of which CI runs only the first `count`."""
+    rest = [pytest.param(x, marks=pytest.mark.exhaustive) for x in values[count:]]
+    return [*values[:count], *rest]
+
+
 def watched(model, batch):
     with gradoracle.watch(model) as run:
         model(batch).backward()
     return run
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", first(3, range(20)))
 def test_twelve_sound_layers_raise_no_alarm(seed):
     run = watched(*transformer(seed, torch.bfloat16, layers=12))
     assert run.ok and len(run.reports) == 12 * 9 + 3, str(run)
 
 
-@pytest.mark.parametrize("layer", range(12))
+@pytest.mark.parametrize("layer", first(4, [0, 11, *range(1, 11)]))
 def test_five_percent_in_any_of_twelve_layers_names_that_module(layer):
     model, batch = transformer(layer, torch.bfloat16, layers=12)
     path = f"blocks.{layer}"
@@ -40,7 +46,7 @@ def test_five_percent_in_any_of_twelve_layers_names_that_module(layer):
     assert (run.failures, run.unchecked) == ([path], {}), str(run)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", first(1, [torch.bfloat16, torch.float32]))
 def test_distilgpt2_on_real_text(dtype):
     transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
