@@ -167,6 +167,7 @@ def main() -> None:
     print(row("Trials, sound / faulty", Counter((d, c.faulty) for c, d, _ in trials)))
     print("\n".join(row(check, counts) for check, counts in mistakes.items()))
     print(f"\ngradoracle was inconclusive in {verdicts['inconclusive']} of {len(trials):,} trials.")
+    print("Its limits were set on both corpora, so neither is a held-out test.")
 
 
 if __name__ == "__main__":
