@@ -7,10 +7,8 @@ import pytest
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 # Tests run in parallel processes, among which thread pools only compete.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Otherwise every full collection visits each object of each imported framework.
+# A full garbage collection visits every object of every imported framework, so make them rare.
+gc.set_threshold(10_000)
 
 
 @pytest.hookimpl(wrapper=True)
