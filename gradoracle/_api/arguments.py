@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from gradoracle._core.op import Op
 
 MAX_ORDER = 6
 """The cost of nested derivatives grows about fourfold with each order."""
-MAX_ELEMENTS = 2**28
 MODES = ("reverse", "forward", "both")
 
 
@@ -90,8 +89,3 @@ def read_wrt(wrt: Any, arrays: Arrays) -> tuple[int, ...]:
         reason = "no input is floating point" if wrt is None else "wrt is empty"
         raise ValueError(f"nothing to differentiate: {reason}")
     return tuple(positions)
-
-
-def check_size(what: str, arrays: Iterable[Any]) -> None:
-    if (count := sum(x.size for x in arrays)) > MAX_ELEMENTS:
-        raise ValueError(f"{what} have {count:,} elements, and the limit is {MAX_ELEMENTS:,}")

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradoracle._api.arguments import read_whole
-from gradoracle._api.inputs import as_list, read_array
+from gradoracle._api.inputs import as_list, is_floating_array
 from gradoracle._api.pytrees import Arguments, is_array, stands_for_array
 from gradoracle._catalogue import is_listed, resolve
-from gradoracle._core.formats import is_floating
 from gradoracle._core.op import Op
 from gradoracle._core.report import Report
 from gradoracle._torch import from_torch
@@ -128,7 +127,7 @@ def _varied(arguments: Arguments, wrt: Any) -> list[int]:
     floating = [
         k
         for k, (x, name) in enumerate(zip(arguments.arrays, arguments.names))
-        if is_floating(read_array(x, name)[0].dtype)
+        if is_floating_array(x, name)
     ]
     if wrt is None:
         return floating

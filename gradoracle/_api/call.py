@@ -1,5 +1,6 @@
 """Turn a call into a `Case`: check its arguments, trace its definition, and draw cotangents."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,21 +13,25 @@ from gradoracle._api.arguments import (
     MAX_ORDER,
     MODES,
     check_signature,
-    check_size,
     read_params,
     read_seed,
     read_whole,
     read_wrt,
 )
-from gradoracle._api.inputs import as_list, read_array
+from gradoracle._api.inputs import as_list, copy_of, device_of, size_of
 from gradoracle._catalogue import is_listed
-from gradoracle._core.arrays import snapshot
+from gradoracle._core import arrays as kinds
+from gradoracle._core import memory
 from gradoracle._core.case import Arrays, Case
 from gradoracle._core.formats import is_floating
 from gradoracle._core.op import Op, Point, Specialized, Untraceable
 from gradoracle._core.precision import parse_precision
 from gradoracle._core.report import first_line
 from gradoracle.adapters.base import Adapter
+
+_COPIES = 10
+"""How many copies of its inputs and outputs a check may hold: its own, the kernel's in each layout,
+and the gradients under each probe."""
 
 
 class Call(NamedTuple):
@@ -54,13 +59,16 @@ def prepare(
     adapter: Adapter | None = None,
     ones: bool = False,
     max_order: int = MAX_ORDER,
+    device: Any = None,
+    on_device: bool = False,
     accept: Callable[[Specialized], None] | None = None,
 ) -> Call:
     """Build a call's `Case`. Missing cotangents are drawn from the seed, or are 1 with `ones`.
 
     `accept` is told what a definition that must see the inputs has turned out to be. Without it,
     one that is random or cannot be traced is an error. With it, the latter is traced as a stand-in
-    that has only the right shapes.
+    that has only the right shapes. With `on_device`, a large case keeps its arrays in JAX, on
+    the device that the oracle will use.
     """
     order = read_whole("order", order, 0 if ones else 1, max_order)
     if mode not in MODES:
@@ -70,13 +78,25 @@ def prepare(
     precision = parse_precision(precision).name
     seed, given, params = 0 if ones else read_seed(seed), as_list(inputs), read_params(params)
     check_signature(op, given, params)
+
+    def home_for(elements: int, size: int, what: str) -> str | None:
+        home = None
+        if on_device and elements >= kinds.LARGE:
+            shared = adapter.device if adapter else None
+            home = _oracle.devices.choose_device(device, map(device_of, given), shared).name
+        memory.require(
+            _COPIES * size, home, f"checking {op.name} on {what} of {elements:,} elements"
+        )
+        return home
+
+    home = home_for(*map(sum, zip((0, 0), *map(size_of, given))), "inputs")  # type: ignore[call-arg]
     read = [
-        read_array(x, f"input {i}", adapter, op._takes_integers(i)) for i, x in enumerate(given)
+        copy_of(x, f"input {i}", adapter, home, integers=op._takes_integers(i))
+        for i, x in enumerate(given)
     ]
-    arrays = tuple(array for array, _ in read)
-    positions = read_wrt(wrt, arrays)
-    check_size("the inputs", arrays)
-    point = Point(arrays, params, positions, tuple(device for _, device in read), seed)
+    arrays = tuple(copy.array for copy in read)
+    positions, strides = read_wrt(wrt, arrays), tuple(copy.strides for copy in read if home)
+    point = Point(arrays, params, positions, tuple(copy.device for copy in read), seed, strides)
     if op._specialize:
         definition = _specialize(op, point, given, accept)
     else:
@@ -89,18 +109,20 @@ def prepare(
     dtypes = [x.dtype for x in arrays if is_floating(x.dtype)]
     wrt_slots = [slot(arrays[i]) for i in positions]
     slots = [wrt_slots if k else list(map(slot, definition.outputs)) for k in range(order)]
-    source = vectors.ones if ones else vectors.drawn(seed, 0, dtypes)
-    reverse = vectors.complete(cotangents, slots * (mode != "forward"), source, dtypes)
+    elements = sum(math.prod(shape) for shape, _ in map(slot, definition.outputs))
+    home = home_for(elements, elements * min(dtype.itemsize for dtype in dtypes), "outputs") or home
+    source = vectors.ones if ones else vectors.drawn(seed, 0, dtypes, home)
+    reverse = vectors.complete(cotangents, slots * (mode != "forward"), source, dtypes, home)
     forward = [wrt_slots] * order * (mode != "reverse")
     case = Case(
         op=op.name,
-        inputs=tuple(map(snapshot, arrays)),
+        inputs=arrays,
         params=params,
         defaults=op._defaults,
         wrt=positions,
         order=order,
         cotangents=reverse,
-        tangents=vectors.complete(None, forward, vectors.drawn(seed, 1, dtypes), dtypes),
+        tangents=vectors.complete(None, forward, vectors.drawn(seed, 1, dtypes, home), dtypes),
         outputs=len(definition.outputs),
         elementwise=definition.elementwise,
         conjugate=bool(adapter and adapter.conjugate),
@@ -111,6 +133,8 @@ def prepare(
         integers=definition.integers,
         narrows=definition.narrows,
         aliases=_aliases(given),
+        device=home,
+        strides=strides,
     )
     return Call(case, definition, point.devices)
 
@@ -189,5 +213,4 @@ def _trace(
         ) from error
     if not definition.outputs:
         raise ValueError(f"nothing to differentiate: {op.name} returns no floating-point array")
-    check_size("the outputs", definition.outputs)
     return definition

@@ -1,20 +1,18 @@
-"""Run a candidate and judge it. This needs no JAX, so stored answers are checked without it."""
+"""Hand a caller's candidate to the driver. This needs no JAX, as fixtures are checked without it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gradoracle._api import narrower
+from gradoracle._candidate.candidate import Candidate
 from gradoracle._candidate.frameworks import choose
-from gradoracle._candidate.observe import Observer
-from gradoracle._candidate.runs import Runs, run_candidate
 from gradoracle._core.answers import Oracle
 from gradoracle._core.case import Case
 from gradoracle._core.report import Report
-from gradoracle._judge.integers import Integers, with_integers
-from gradoracle._judge.models import verdict
-from gradoracle._judge.reproduce import reproducer
+from gradoracle._diagnosis.reproduce import reproducer
+from gradoracle._driver.check import check
+from gradoracle._judge.integers import Integers
 from gradoracle.adapters import canonical_forms
 from gradoracle.adapters._load import adapter_source
 from gradoracle.adapters.base import Adapter
@@ -51,16 +49,8 @@ def try_candidate(
     kernel = candidate
     if source is None and callable(candidate) and adapter.name in ("jax", "torch"):
         kernel = canonical_forms.WRAPPERS.get(case.op, lambda kernel: kernel)(candidate)
-    observer = partial(Observer, adapter, candidate=kernel, devices=devices)
-
-    def check(case: Case, oracle: Oracle = oracle) -> tuple[Report, Runs]:
-        runs = run_candidate(case, oracle.shapes, observer(case))
-        report = verdict(runs, oracle, adapter.name)
-        if runs.main and candidate is not None and (case.integers or runs.candidate.integers):
-            report = with_integers(report, case, runs.candidate.integers, integers)
-        return report, runs
-
-    report = narrower.checked(case, oracle, check)
+    observer = partial(Candidate, adapter, candidate=kernel, devices=devices)
+    report = check(observer(case), oracle, integers)
     notes = adapter.notes()
     if candidate is None and case.op in adapter.compositions:
         composed = "this checked gradoracle's own composition of its other operators"
@@ -74,9 +64,11 @@ def try_candidate(
     if candidate is not None:
         arguments["candidate"] = source_name(candidate, "my_kernel")
     first = min(report.findings, key=lambda found: found.verdict is not report.verdict)
-    code = reproducer(
-        case, first, source or repr(case.op), arguments, observer, lambda c: check(c)[0]
-    )
+
+    def again(case: Case) -> Report:
+        return check(observer(case), oracle, integers)
+
+    code = reproducer(case, first, source or repr(case.op), arguments, observer, again)
     return replace(report, reproducer=code)
 
 

@@ -71,7 +71,7 @@ def compare(
             and demand 0 where a zero cotangent meets an infinite slope.
         seed: The seed of the cotangents. Default: the environment's GRADORACLE_SEED, else 0.
         device: Where the framework runs, and the reference too if JAX can. Default: where the
-            inputs are.
+            inputs are, but the reference of a small problem is computed on the CPU.
         in_place: Whether a kernel may overwrite its inputs, cotangents or saved tensors without
             telling its framework. If so the report notes it, and if not it is `wrong`.
 
@@ -79,7 +79,7 @@ def compare(
         A `Report`, which is true if the check passed.
 
     Raises:
-        ValueError: An argument is invalid, or the inputs or outputs have over 2²⁸ elements.
+        ValueError: An argument is invalid, or the check would exceed the budget of memory.
         TypeError: An argument has the wrong type, or is a sparse, nested, quantized or complex32
             tensor.
 
@@ -108,6 +108,8 @@ def compare(
             in_place=in_place,
             adapter=adapter,
             accept=found.append,
+            device=device,
+            on_device="dlpack" in adapter.usages,
         )
         bound.notes += found[-1].notes
         return bound.labelled(_check(call, bound, found[-1], adapter, device))
@@ -134,8 +136,8 @@ def _check(
         sides = (own, function), (adapter, candidate)
         oracle = opaque.oracle(case, *sides, devices, specialized.weights)
     else:
-        device = _oracle.devices.choose_device(device, devices, adapter.device)
-        oracle = _oracle.answer.oracle(definition, case, device)
+        place = _oracle.devices.choose_device(device, devices, adapter.device)
+        oracle = _oracle.answer.oracle(definition, case, place)
     source = None if is_listed(op) else source_name(op.function, "my_definition")
     source = f"gradoracle.from_torch({source})" if specialized.framework == "torch" else source
     integers = partial(_oracle.integers.targets, definition, case)

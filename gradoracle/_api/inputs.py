@@ -1,15 +1,17 @@
 """Read whatever a caller passes as an array: a framework's tensor, a NumPy array, or numbers."""
 
+import math
 import re
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradoracle._candidate.frameworks import adapter, owner
-from gradoracle._core.arrays import from_data
+from gradoracle._core import arrays
+from gradoracle._core.arrays import Array, Strides
 from gradoracle._core.formats import COMPLEX_DTYPES, FLOAT8_DTYPES, REAL_DTYPES, is_floating
-from gradoracle.adapters.base import Adapter
+from gradoracle.adapters.base import Adapter, Data
 
 
 def as_list(inputs: Any) -> list[Any]:
@@ -20,6 +22,54 @@ def as_list(inputs: Any) -> list[Any]:
 @cache
 def _reader(framework: str) -> Adapter:
     return adapter(framework)
+
+
+def size_of(given: Any) -> tuple[int, int]:
+    """The elements and the bytes of an array, without reading it. Both are 0 for anything else."""
+    if not hasattr(given, "dtype") or _special_layout(given):
+        return 0, 0
+    count = math.prod(getattr(given, "shape", ()))
+    return count, count * getattr(given.dtype, "itemsize", 4)
+
+
+def device_of(given: Any) -> str | None:
+    """The device of a PyTorch tensor or a JAX array."""
+    return str(given.device) if owner(given) == "torch" else arrays.device_of(given)
+
+
+def is_floating_array(given: Any, what: str) -> bool:
+    """Whether an argument is differentiated by default. A large tensor is not read for this."""
+    if size_of(given)[0] > arrays.SMALL and (name := owner(given)):
+        return _reader(name).is_floating(given)
+    return is_floating(read_array(given, what)[0].dtype)
+
+
+class Copy(NamedTuple):
+    """Our own copy of a caller's array."""
+
+    array: Array
+    device: str | None
+    """Where the caller's array is."""
+    strides: Strides
+
+
+def copy_of(
+    given: Any, what: str, reader: Adapter | None, home: str | None, *, integers: bool = False
+) -> Copy:
+    """Copy an argument into NumPy or, in a large problem, into JAX on the device `home`."""
+    name = owner(given)
+    if home and name and size_of(given)[0] > arrays.SMALL and "dlpack" in _reader(name).usages:
+        with arrays.on_devices().working_on():
+            data = _usable(_reader(name).share(given, home), what)
+        return Copy(arrays.from_shared(data, home), data.device, data.strides)
+    array, device = read_array(given, what, reader, integers)
+    return Copy(arrays.kept_on(arrays.snapshot(array), home), device, arrays.strides_of(array))
+
+
+def _usable(data: Data, what: str) -> Data:
+    if data.floating and data.dtype not in REAL_DTYPES + COMPLEX_DTYPES + FLOAT8_DTYPES:
+        raise TypeError(_unusable(what, data.dtype))
+    return data
 
 
 def read_array(
@@ -40,10 +90,8 @@ def read_array(
                 f"{what} is a {kind} tensor, which gradoracle cannot pass on as it is; pass a "
                 "dense one, and convert it inside the candidate"
             )
-        data = reader.raw(given)
-        if data.floating and data.dtype not in REAL_DTYPES + COMPLEX_DTYPES + FLOAT8_DTYPES:
-            raise TypeError(_unusable(what, data.dtype))
-        return from_data(data), data.device
+        data = _usable(reader.raw(given), what)
+        return arrays.from_data(data), data.device
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._core.answers import Answers, Expected, Model, Oracle, Target
+from gradoracle._core.answers import Answers, Expected, Oracle, Target
 from gradoracle._core.arrays import to_data
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT64, format_of, is_floating
@@ -131,6 +131,7 @@ def oracle(
     weights: Any,
 ) -> Oracle:
     """Order 1 differences the definition. A higher one differences the candidate's order below."""
+    case = case.on_host()
     sides = [_Side(*each, case, devices) for each in (definition, candidate)]
     values = [np.array(y) for y in sides[0].run([case.inputs[i] for i in case.wrt])]
 
@@ -160,4 +161,4 @@ def oracle(
             return Answers(expected(case), broadcast)
 
     shapes = [y.shape for y in values]
-    return Oracle(shapes, lambda model, _: answers() if model is Model.USUAL else None)
+    return Oracle(shapes, lambda asked: [answers()] if asked.precision == case.claimed else None)

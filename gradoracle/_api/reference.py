@@ -94,14 +94,14 @@ def reference(
             ones=True,
             max_order=MAX_TAYLOR_ORDER,
         )
-    device = _oracle.devices.choose_device(device, devices)
+    place = _oracle.devices.choose_device(device, devices)
     if case.order >= _FIRST_TAYLOR_ORDER:
         try:
-            return Reference(_oracle.taylor.values(definition, case, device))
+            return Reference(_oracle.taylor.values(definition, case, place))
         except _oracle.taylor.Declined as reason:
             if case.order > MAX_ORDER:
                 raise ValueError(
                     f"order must be at most {MAX_ORDER} for {case.op}, not {case.order}: higher "
                     f"orders need Taylor mode, which is for elementwise functions, but {reason}"
                 ) from None
-    return Reference(_oracle.answer.values(definition.derivatives(case), case, device))
+    return Reference(_oracle.answer.values(definition.derivatives(case), case, place))

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._api.inputs import read_array
-from gradoracle._core.arrays import snapshot
+from gradoracle._api.inputs import copy_of, read_array, size_of
+from gradoracle._core import arrays, bits
+from gradoracle._core.arrays import Array
 from gradoracle._core.blocks import BLOCK, places
-from gradoracle._core.case import Arrays
+from gradoracle._core.case import Arrays, drawn_on
 from gradoracle._core.formats import format_of, is_floating
 
 Slot = tuple[tuple[int, ...], bool]
@@ -53,12 +54,16 @@ def _rounded(array: np.ndarray, complex: bool, dtypes: Sequence[np.dtype]) -> np
 
 
 def drawn(
-    seed: int, stream: int, dtypes: Sequence[np.dtype]
-) -> Callable[[int, int, Slot], np.ndarray]:
+    seed: int, stream: int, dtypes: Sequence[np.dtype], device: str | None = None
+) -> Callable[[int, int, Slot], Array]:
     """Return a function that draws the vector for an order and position, independent of others."""
 
-    def draw(order: int, place: int, slot: Slot) -> np.ndarray:
+    def draw(order: int, place: int, slot: Slot) -> Array:
         arguments = (seed, stream, order, place), slot, tuple(dtypes)
+        if device and math.prod(slot[0]) > arrays.SMALL:
+            digits = min(24, *(round(-math.log2(format_of(dtype).unit)) for dtype in dtypes))
+            dtype = _rounded(np.zeros(()), slot[1], dtypes).dtype
+            return drawn_on(device, slot[0], dtype, digits, arguments[0])
         small = math.prod(slot[0]) <= _CACHED_SIZE
         return _cached_draw(*arguments).copy() if small else _draw(*arguments)
 
@@ -82,8 +87,9 @@ def ones(order: int, place: int, slot: Slot) -> np.ndarray:
 def complete(
     given: Any,
     slots: Sequence[Sequence[Slot]],
-    source: Callable[[int, int, Slot], np.ndarray],
+    source: Callable[[int, int, Slot], Array],
     dtypes: Sequence[np.dtype],
+    device: str | None = None,
 ) -> tuple[Arrays, ...]:
     """Convert the `cotangents` argument to one tuple per order. `source` supplies missing ones."""
     if given is not None and not isinstance(given, list | tuple):
@@ -106,7 +112,7 @@ def complete(
             raise ValueError(f"{what} must be a tuple of {len(wanted)} arrays, one per {each}")
         entries.append(
             tuple(
-                source(order, k, slot) if v is None else _read(v, what, slot, dtypes)
+                source(order, k, slot) if v is None else _read(v, what, slot, dtypes, device)
                 for k, (v, slot) in enumerate(zip(entry, wanted))
             )
         )
@@ -116,21 +122,27 @@ def complete(
 def _is_wrapped(entry: Any, slot: Slot) -> bool:
     if not isinstance(entry, list | tuple) or len(entry) != 1:
         return False
+    if size_of(entry[0])[0] > arrays.SMALL:
+        return tuple(entry[0].shape) == slot[0]
     return entry[0] is None or read_array(entry[0], "cotangents")[0].shape == slot[0]
 
 
-def _read(given: Any, what: str, slot: Slot, dtypes: Sequence[np.dtype]) -> np.ndarray:
-    (shape, complex), array = slot, read_array(given, what)[0]
+def _read(
+    given: Any, what: str, slot: Slot, dtypes: Sequence[np.dtype], device: str | None
+) -> Array:
+    (shape, complex), (array, _, strides) = slot, copy_of(given, what, None, device)
+    own = hasattr(given, "dtype") and is_floating(array.dtype) and array.dtype in dtypes
+    if arrays.is_jax(array) and (strides or not own):  # NumPy keeps strides, and rounds it below.
+        array = arrays.snapshot(read_array(given, what)[0])
     if array.ndim == 0:
         array = np.full(shape, array)
     if array.shape != shape:
         raise ValueError(f"{what} has shape {array.shape}, but must have shape {shape}")
     if array.dtype.kind == "c" and not complex:
         raise ValueError(f"{what} is complex, but the array that it belongs to is real")
-    own = hasattr(given, "dtype") and is_floating(array.dtype) and array.dtype in dtypes
     if not own or complex != (array.dtype.kind == "c"):
         with np.errstate(over="ignore"):
-            array = _rounded(array, complex, dtypes)
-    if not np.all(np.isfinite(array)):
+            array = _rounded(np.asarray(array), complex, dtypes)
+    if not bits.extent(array).is_finite:
         raise ValueError(f"{what} must be finite in {array.dtype.name}")
-    return snapshot(array)
+    return array

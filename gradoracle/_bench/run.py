@@ -8,7 +8,7 @@ from contextlib import closing
 
 import numpy as np
 
-from gradoracle._api.arguments import MAX_ELEMENTS
+from gradoracle._core import memory
 from gradoracle._bench.plan import draw_shapes, draw_work
 from gradoracle._bench.rows import ORACLE, Options, Row, Work
 from gradoracle._bench.worker import OUT_OF_MEMORY, Request
@@ -20,6 +20,9 @@ from gradoracle._remote.process import WorkerDied
 _EXHAUSTED = ("memory", "timeout", "unsupported")
 """After a row with one of these statuses, the framework's higher orders are skipped."""
 
+_BYTES_PER_ELEMENT = 80
+"""An input with its cotangents and gradients, in float64, here and in a worker."""
+
 
 def run(
     ops: Sequence[Op], sizes: Sequence[int | Sequence[Shape]], options: Options
@@ -30,8 +33,7 @@ def run(
     """
     for op, size in itertools.product(ops, sizes):
         count = size * len(op.domain) if isinstance(size, int) else sum(map(math.prod, size))
-        if count > MAX_ELEMENTS:
-            raise ValueError(f"{count:,} input elements are too many for {op.name}")
+        memory.require(_BYTES_PER_ELEMENT * count, None, f"timing {op.name} on {count:,} elements")
     for op in ops:
         done = set()
         for size in sizes:

@@ -5,15 +5,13 @@ They find faults that a plain call misses, such as a division by the cotangent. 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-import numpy as np
 
 from gradoracle._candidate.uses import Use, Way
-from gradoracle._core.answers import Answers, Expected, Target
-from gradoracle._core.case import Arrays, Case, Part
+from gradoracle._core import arrays, bits
+from gradoracle._core.arrays import Array
+from gradoracle._core.case import Arrays, Part
 
-Observed = dict[Part, np.ndarray | None]
+Observed = dict[Part, "Array | None"]
 """The candidate's result for some parts. None is an absent gradient, which is judged as zero."""
 
 ZERO, BROADCAST = "a zero cotangent", "a broadcast cotangent"
@@ -61,44 +59,23 @@ class Probe:
         free = part.kind == "value" or (part.kind == "cotangent" and self.zeroed == 0)
         return self.zeroed is not None and not free
 
-    def expected(self, answers: Answers) -> Expected:
-        """Return the oracle's answers for this probe, before any cotangent is set to zero."""
-        if self.own_targets:
-            assert answers.broadcast
-            return answers.broadcast
-        return answers.main
 
-    def target(self, case: Case, answers: Answers, part: Part) -> Target:
-        """Return the expected value of a part under this probe."""
-        target = (self.expected(answers) if part.order else answers.main).targets[part]
-        return _zero_target(case, part, target) if self.zeroes(part) else target
+def zeros(entry: Arrays, device: str | None = None) -> Arrays:
+    """Zeros in place of some cotangents."""
+    return tuple(_filled(v, 0, device) for v in entry)
 
 
-class Run(NamedTuple):
-    """The candidate's results for one order. `probe` is None in the main run."""
+def dense(cotangents: Sequence[Arrays], device: str | None) -> list[Arrays]:
+    """Return the cotangents in contiguous memory."""
 
-    observed: Observed
-    probe: Probe | None = None
-    targets: dict[Part, Target] | None = None
-    """What to expect, if that comes from the candidate's other runs and not from the oracle."""
+    def contiguous(v: Array) -> Array:
+        if arrays.is_jax(v) or (device and v.size and arrays.distinct(v).size == 1):
+            return v if arrays.is_jax(v) else _filled(v, bits.first(v), device)
+        return v.copy(order="C")
 
-
-def dense(cotangents: Sequence[Arrays]) -> list[Arrays]:
-    """Return contiguous copies of the cotangents."""
-    return [tuple(np.array(v, order="C") for v in entry) for entry in cotangents]
+    return [tuple(map(contiguous, entry)) for entry in cotangents]
 
 
-def _zero_target(case: Case, part: Part, target: Target) -> Target:
-    """Expect 0, but allow NaN where a kernel multiplies that 0 by a singular derivative."""
-    shape, nan_ok = target.value.shape, target.may_be_nonfinite
-    if target.unchecked is not None:
-        singular = ~np.isfinite(target.value) | ~np.isfinite(target.sigma)
-        if target.no_reference is not None:
-            singular = singular | target.no_reference
-        if case.strict and target.no_reference is not None:
-            singular = singular & ~(target.no_reference & ~np.isfinite(target.value))
-        nan_ok = singular if nan_ok is None else nan_ok | singular
-    value = np.broadcast_to(np.zeros((), target.value.dtype), shape)
-    return Target(
-        value, np.broadcast_to(case.format_of(part).floor, shape), may_be_nonfinite=nan_ok
-    )
+def _filled(like: Array, value: complex, device: str | None) -> Array:
+    device = arrays.device_of(like) or (device if like.size > arrays.SMALL else None)
+    return arrays.full(like.shape, value, like.dtype, device)

@@ -1,88 +1,82 @@
-"""The reference values and error bounds of a case, as plain arrays that need no JAX.
+"""What the oracle is asked, and what it answers: reference values with their error bounds.
 
-σ (sigma) is the scale of the rounding error that a correct kernel may have in one element.
+σ (sigma) is the scale of the rounding error that a correct kernel may have in one element. A large
+array is answered in pieces, each of which is judged and then forgotten.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from enum import Enum
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradoracle._core.arrays import Index
-from gradoracle._core.blocks import sample
-from gradoracle._core.case import Part
+from gradoracle._core.arrays import Array, Index, Place, Shape, cut
+from gradoracle._core.case import Case, Part
+from gradoracle._core.formats import FLOAT32, FLOAT64, TF32, finest
 from gradoracle._core.precision import Precision
 
-# The limits allow a correct kernel one false alarm in a million checks. They assume normal errors
-# whose standard deviation is at most σ. The calibration suite finds about half of that.
 ELEMENT_SIGMAS = 8.0
-"""An element fails beyond this many σ. Of 2²⁸ elements, one does so with probability 3e-7."""
-RMS_SIGMAS, RMS_MARGIN = 2.0, 6
-"""The RMS of n independent errors exceeds 1 + 6 / √n with probability below exp(−6² / 2) = 2e-8.
+"""An element fails beyond this many σ. If errors are normal, with a standard deviation of at most
+σ, one of 2²⁸ elements does so with probability 3e-7. The calibration suite finds about σ / 2."""
+TYPICAL_ERROR = 0.42
+"""The RMS error of rounding to nearest, as a share of the unit roundoff, which σ counts in full."""
 
-Errors that elements share do not average out, so they get one more σ.
-"""
-NOISE_SIGMAS, POWER_MARGIN = 3.0, 1.5
-"""How much of a fault a kernel's own noise may offset: in one element, and in the RMS. Fitted."""
-MIN_FUSED_EVIDENCE = 256
-"""With fewer distinct values, a kernel that rounds every step could look fused by chance."""
-
-
-def rms_limit(count: int) -> float:
-    """The limit of the RMS of error / σ over some elements."""
-    return RMS_SIGMAS + RMS_MARGIN / count**0.5
-
-
-def is_weak(value: np.ndarray, sigma: np.ndarray) -> bool:
-    """Whether an error as large as the array itself could pass the element and RMS tests."""
-    some = sample(value)
-    snr = np.nan_to_num(abs(some) / sample(sigma))[some != 0]
-    if snr.size and np.sqrt(np.mean(snr**2)) > rms_limit(snr.size) + POWER_MARGIN:
-        return False
-    return not np.any(abs(value) > (ELEMENT_SIGMAS + NOISE_SIGMAS) * sigma)
+_NEXT_LOWER = {FLOAT64: replace(FLOAT32, floor=FLOAT64.floor), FLOAT32: TF32}
+"""The next lower precision of each format. The range stays the same."""
+_PER_ELEMENT = ("value", "sigma", "unchecked", "no_reference", "may_be_nonfinite")
+_PER_ELEMENT += ("low", "high", "endpoints_only")  # type: ignore[assignment]
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """The expected value of one `Part`. Arrays have its shape; a mask of None is all false."""
+    """The expected value of one `Part`, or of a piece of it. A mask of None is all false."""
 
-    value: np.ndarray
-    """The reference, in float64 or complex128. Not finite where there is none."""
-    sigma: np.ndarray
-    unchecked: np.ndarray | None = None
+    value: Array
+    """The reference. Not finite where there is none."""
+    sigma: Array
+    unchecked: Array | None = None
     """Where a pass proves nothing, as under too wide a bound. A larger error still fails."""
-    no_reference: np.ndarray | None = None
+    no_reference: Array | None = None
     """Where no right answer exists, so nothing fails. A subset of `unchecked`."""
-    may_be_nonfinite: np.ndarray | None = None
+    may_be_nonfinite: Array | None = None
     """Where a correct kernel may return NaN or infinity."""
-    low: np.ndarray | None = None
-    high: np.ndarray | None = None
+    low: Array | None = None
+    high: Array | None = None
     """The range of valid answers, if any element is on a kink. Equal to `value` off the kinks."""
-    endpoints_only: np.ndarray | None = None
+    endpoints_only: Array | None = None
     """Where the function jumps, so that `low` and `high` are valid but nothing between them is."""
     estimated: bool = False
     """Whether σ rests on a normwise estimate for some step, as it does in linear algebra."""
-    scale_bound: float | None = None
-    """Where flipped branches make σ wide: how far the array's overall scale may be off."""
+    drifts: tuple[np.ndarray, ...] = ()
+    """How far rounding moved each of the oracle's runs along the reference: Σ error · value / σ².
+    Each array has a row for each run. The first sums all elements, and any others each slice along
+    one axis."""
+    place: Place = ()
+    """Where the piece lies in the whole array."""
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Return the arrays that are not None, by field name."""
-        return {
-            k: v
-            for k, v in vars(self).items()
-            if v is not None and k not in ("estimated", "scale_bound")
-        }
+    def arrays(self) -> dict[str, Array]:
+        """Return the arrays that have an entry for each element, by field name."""
+        return {name: x for name in _PER_ELEMENT if (x := getattr(self, name)) is not None}
 
-    def map_arrays(self, change: Callable[[np.ndarray], np.ndarray]) -> "Target":
-        """The same target with `change` applied to every array."""
-        changed = {name: change(array) for name, array in self.arrays().items()}
-        return Target(**changed, estimated=self.estimated, scale_bound=self.scale_bound)
+    def map_arrays(self, change: Callable[[Array], Array]) -> "Target":
+        """The same target with `change` applied to each of those arrays."""
+        return replace(self, **{name: change(array) for name, array in self.arrays().items()})
 
     def at(self, index: Index) -> "Target":
-        """Return the target of the elements at `index`."""
-        return self.map_arrays(lambda array: array[index])
+        """The target of some elements of a NumPy array."""
+        return replace(self.map_arrays(lambda array: array[index]), drifts=())
+
+    def block(self, place: Place) -> "Target":
+        """The target of a block of this piece."""
+        if not place:
+            return self
+        own = self.map_arrays(lambda array: cut(array, place))
+        shifted = [*place, *(slice(0, n) for n in self.value.shape[len(place) :])]
+        for axis, outer in enumerate(self.place):
+            shifted[axis] = slice(
+                outer.start + shifted[axis].start, outer.start + shifted[axis].stop
+            )
+        return replace(own, drifts=(), place=tuple(shifted))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,9 +86,9 @@ class Ties:
     Indices point into the first-order gradients, flattened and concatenated in `wrt` order.
     """
 
-    span_index: np.ndarray
+    span_index: Array
     """(groups, members): elements whose errors are judged together."""
-    span_basis: np.ndarray
+    span_basis: Array
     """(groups, members, rank): orthonormal directions along which error / σ may have any size."""
     sum_index: np.ndarray
     sum_label: np.ndarray
@@ -105,7 +99,7 @@ class Ties:
 
 @dataclass(frozen=True, eq=False)
 class Expected:
-    """The targets of every part under one set of cotangents."""
+    """The targets of some parts under one set of cotangents."""
 
     targets: dict[Part, Target] = field(default_factory=dict)
     ties: Ties | None = None
@@ -119,39 +113,84 @@ class Answers:
     broadcast: Expected | None
     """For `Case.broadcast_probe()`; None without reverse mode."""
     device: str = "cpu"
+    """Where they were computed."""
     provisional: bool = False
     """Whether they come from few runs. Such answers may pass a kernel, but not blame one."""
+    partial: bool = False
+    """Whether they are one of several pieces. Otherwise they replace any that came before."""
 
 
-class Model(Enum):
-    """How a kernel is assumed to round."""
+class Question(NamedTuple):
+    """What the oracle is asked about a case."""
 
-    USUAL = ""
-    """Every step may round to the arrays' dtype, or to the caller's `precision`."""
-    FUSED = "fused."
-    """A 16-bit kernel works in float32, and rounds only its results and the terms of its sums."""
-    RELAXED = "relaxed."
-    """The next lower precision. An error that only this explains is `imprecise`."""
+    precision: Precision
+    """The arithmetic that the kernel is taken to have."""
+    thorough: bool = True
+    """Whether provisional answers are ruled out."""
+    doubts: Mapping[Part, Place] | None = None
+    """If only some parts matter, those, each with the place to answer first."""
+    whole: bool = False
+    """Whether pieces are ruled out."""
 
 
 class Oracle(NamedTuple):
     """The source of the answers to one case, which are computed or loaded on demand."""
 
-    shapes: list[tuple[int, ...]]
+    shapes: list[Shape]
     """The shapes of the operator's floating-point outputs."""
-    ask: Callable[[Model, bool], Answers | None]
-    """Gives None for a model that does not apply. The flag rules out provisional answers."""
-    under: "Callable[[Precision], Oracle | None] | None" = None
-    """Gives the oracle for another `precision`, or None if that could change no bound. Stored
-    answers lack it."""
+    ask: Callable[[Question], Iterable[Answers] | None]
+    """Gives None if it has nothing to say about a precision, as when that changes no bound."""
+    is_stored: bool = False
+    """Whether it knows only the case's own precision and the next lower one."""
 
     @classmethod
-    def stored(cls, answers: Mapping[Model, Answers]) -> "Oracle":
-        """Wrap answers that have already been computed."""
-        targets = answers[Model.USUAL].main.targets
-        shapes = [target.value.shape for part, target in targets.items() if not part.order]
-        return cls(shapes, lambda model, _: answers.get(model))
+    def stored(cls, case: Case, usual: Answers, lower: Answers | None) -> "Oracle":
+        """Wrap the answers in a case's own precision and in the next lower one."""
+        known = {next_lower(case, case.claimed): lower, case.claimed: usual}
+        shapes = [t.value.shape for part, t in usual.main.targets.items() if not part.order]
 
-    def all_answers(self) -> dict[Model, Answers]:
-        """The final answers under every model that applies."""
-        return {model: found for model in Model if (found := self.ask(model, True))}
+        def ask(question: Question) -> list[Answers] | None:
+            return [found] if (found := known.get(question.precision)) else None
+
+        return cls(shapes, ask, is_stored=True)
+
+    def whole(self, precision: Precision | None) -> Answers | None:
+        """The final answers in one piece, in NumPy."""
+        if precision is None or (found := self.ask(Question(precision, whole=True))) is None:
+            return None
+        (answers,) = found
+        main, second = answers.main, answers.broadcast
+        return replace(answers, main=_on_host(main), broadcast=second and _on_host(second))
+
+
+def _on_host(expected: Expected) -> Expected:
+    targets = {part: t.map_arrays(np.asarray) for part, t in expected.targets.items()}
+    return replace(expected, targets=targets)
+
+
+def next_lower(case: Case, precision: Precision) -> Precision | None:
+    """The precision below the given one. An error that only this explains is `imprecise`."""
+    format = precision.compute or finest(map(case.format_of, case.parts()))
+    return precision._replace(compute=_NEXT_LOWER[format]) if format in _NEXT_LOWER else None
+
+
+def slice_sums(xp: Any, terms: Array, rank: int) -> list[Array]:
+    """Add up the last `rank` axes: all of them, and then all but each one if there are several."""
+    if rank < 2:
+        return [xp.sum(terms, tuple(range(-rank, 0)))[..., None]]
+    rows, leading = xp.sum(terms, -1), tuple(range(1 - rank, 0))
+    sums = [xp.sum(rows, tuple(k for k in leading if k != axis)) for axis in leading]
+    columns = xp.sum(terms, tuple(range(-rank, -1)))
+    return [xp.sum(sums[0], -1, keepdims=True), *sums, columns]
+
+
+def add_slice_sums(
+    totals: tuple[np.ndarray, ...], sums: Sequence[np.ndarray], place: Place, shape: Shape
+) -> tuple[np.ndarray, ...]:
+    """Add the `slice_sums` of a piece to those of a whole array. Empty totals start at 0."""
+    if not place or not sums:
+        return tuple(sums) or totals
+    totals = totals or tuple(np.zeros((len(own), n)) for own, n in zip(sums, (1, *shape)))
+    for total, own, start in zip(totals, sums, [0, *(s.start for s in place), *[0] * len(shape)]):
+        total[:, start : start + own.shape[1]] += own
+    return totals

@@ -1,20 +1,43 @@
 """Process a long array in blocks, so that temporaries stay small and in the CPU's cache."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
-from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
 
+from gradoracle._core.arrays import Place, Shape
+
 T = TypeVar("T")
 
 BLOCK = 2**16
-"""Elements in a block."""
+"""Elements in a block in NumPy."""
+COMPILED_BLOCK, GPU_BLOCK = 2**20, 2**27
+"""The same for a compiled program, whose every call has a cost, on the CPU and on a GPU."""
 _THREADS = min(os.cpu_count() or 1, 4)
+
+
+def block_size(device: str | None) -> int:
+    """The elements in a block, on one of JAX's devices or else in NumPy."""
+    return BLOCK if device is None else COMPILED_BLOCK if device.startswith("cpu") else GPU_BLOCK
+
+
+def blocks(shape: Shape, size: int) -> list[Place]:
+    """Split an array into blocks of at most `size` elements, each contiguous, and in order."""
+    if math.prod(shape) <= size:
+        return [()]
+    axis = next(k for k in range(len(shape)) if math.prod(shape[k + 1 :]) <= size)
+    most = size // math.prod(shape[axis + 1 :])
+    step = next((n for n in range(most, most // 2, -1) if shape[axis] % n == 0), most)
+    return [
+        (*(slice(k, k + 1) for k in leading), last)
+        for leading in np.ndindex(shape[:axis])
+        for last in places(shape[axis], step)
+    ]
 
 
 def places(count: int, size: int) -> list[slice]:
@@ -37,6 +60,8 @@ def in_order(work: Callable[[int], T], count: int) -> Iterator[T]:
     The first call runs alone, since the others reuse what it compiles.
     """
     yield work(0)
+    if count == 1:
+        return
     context = copy_context()
     with ThreadPoolExecutor(_THREADS) as pool:
         ahead: deque[Future[T]] = deque()
@@ -50,10 +75,7 @@ def in_order(work: Callable[[int], T], count: int) -> Iterator[T]:
 def sample(array: np.ndarray) -> np.ndarray:
     """An array's elements or, of a large one, enough to estimate a mean or a quantile."""
     flat = array.reshape(-1)
-    return flat if flat.size <= BLOCK else flat[evenly(BLOCK // 4, flat.size)]
-
-
-@lru_cache(maxsize=16)
-def evenly(count: int, size: int) -> np.ndarray:
-    """`count` indices below `size`. Steps of the golden ratio fall in step with no shape."""
-    return (np.arange(count) * 0.6180339887498949 % 1 * size).astype(int)
+    if flat.size <= BLOCK:
+        return flat
+    # Steps of the golden ratio fall in step with no shape.
+    return flat[(np.arange(BLOCK // 4) * 0.6180339887498949 % 1 * flat.size).astype(int)]

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradoracle._core.arrays import Array, Strides, device_of, on_devices, strides_of
+from gradoracle._core.bits import extent, first, is_constant, uniform
 from gradoracle._core.formats import Format, coarsest, format_of, is_floating
 from gradoracle._core.precision import Precision, parse_precision
 
-Arrays = tuple[np.ndarray, ...]
+Arrays = tuple[Array, ...]
 
 
 class Part(NamedTuple):
@@ -48,7 +50,7 @@ class Case:
 
     op: str
     inputs: Arrays
-    """Host arrays with the caller's dtypes and strides."""
+    """Copies of the caller's arrays, in their dtypes."""
     params: Mapping[str, Any]
     """The caller's keyword arguments, which a candidate receives."""
     defaults: Mapping[str, Any]
@@ -77,6 +79,14 @@ class Case:
     """Whether the definition casts to float16 or float8, which limits its gradients' range."""
     aliases: tuple[tuple[int, ...], ...] = ()
     """Groups of positions at which the caller passed one and the same array."""
+    device: str | None = None
+    """For a large problem, where its arrays are kept as JAX's. Otherwise all are NumPy's."""
+    strides: tuple[Strides, ...] = ()
+    """In a large problem, the caller's strides of each input, which a JAX array cannot hold."""
+
+    def strides_of(self, position: int) -> Strides:
+        """The strides that the caller's input had."""
+        return self.strides[position] if self.strides else strides_of(self.inputs[position])
 
     @cached_property
     def claimed(self) -> Precision:
@@ -103,7 +113,7 @@ class Case:
             return self.format_of_array(self.inputs[part.wrt])
         return self._coarsest
 
-    def format_of_array(self, array: np.ndarray) -> Format:
+    def format_of_array(self, array: Array) -> Format:
         """Return an input's format in a kernel. Frameworks cast a 0-d one to the arrays' dtype."""
         scalar = array.ndim == 0 and not self.claimed.compute
         if scalar and any(x.ndim and is_floating(x.dtype) for x in self.inputs):
@@ -119,7 +129,7 @@ class Case:
         vectors = self.tangents if part.mode == "forward" else self.cotangents
         return vectors[1 if part.kind == "cotangent" else 0 : part.order]
 
-    def map_arrays(self, change: Callable[[np.ndarray], np.ndarray]) -> "Case":
+    def map_arrays(self, change: Callable[[Array], Array]) -> "Case":
         """The same case with `change` applied to every input, cotangent and tangent."""
         return replace(
             self,
@@ -127,6 +137,10 @@ class Case:
             cotangents=tuple(tuple(map(change, entry)) for entry in self.cotangents),
             tangents=tuple(tuple(map(change, entry)) for entry in self.tangents),
         )
+
+    def on_host(self) -> "Case":
+        """The same case in NumPy arrays."""
+        return replace(self.map_arrays(np.asarray), device=None) if self.device else self
 
     @cached_property
     def has_uniform_cotangents(self) -> bool:
@@ -155,11 +169,11 @@ class Case:
             )
             return replace(self, cotangents=cotangents, tangents=())
 
-        def constant(v: np.ndarray) -> np.ndarray:
-            value = -1.25 if v.size and v.flat[0].real > 0 else 1.25
+        def constant(v: Array) -> np.ndarray:
+            value = -1.25 if v.size and first(v).real > 0 else 1.25
             return np.broadcast_to(np.array(value, v.dtype), v.shape)
 
-        zeros = self.order > 1 and any((v == 0).any() for entry in self.cotangents for v in entry)
+        zeros = self.order > 1 and any(extent(v).has_zero for vs in self.cotangents for v in vs)
         order = self.order if zeros else 1
         cotangents = tuple(tuple(map(constant, entry)) for entry in self.cotangents[:order])
         return replace(self, order=order, cotangents=cotangents, tangents=())
@@ -167,16 +181,33 @@ class Case:
 
 def _is_uniform(entry: Arrays) -> bool:
     filled = [v for v in entry if v.size]
-    if not filled:
+    if not filled or not all(map(is_constant, filled)):
         return False
-    first = filled[0].flat[0]
-    alike = all(v.flat[-1] == first and (v == first).all() for v in filled)
-    return alike and (first == 0 or sum(v.size for v in filled) > 1)
+    value = first(filled[0])
+    alike = all(first(v) == value for v in filled)
+    return alike and (value == 0 or sum(v.size for v in filled) > 1)
 
 
-def _varied(like: np.ndarray, seed: list[int]) -> np.ndarray:
+def _varied(like: Array, seed: list[int]) -> Array:
     """Draw values of both signs and of magnitude 0.5 to 0.9, which every dtype holds exactly."""
+    if device := device_of(like):
+        return drawn_on(device, like.shape, like.dtype, 7, seed)
     random = np.random.default_rng(seed)
     signs = random.permutation(np.arange(like.size) % 2 * 2 - 1)
     values = signs * random.integers(64, 116, like.size) / 128
     return values.reshape(like.shape).astype(like.dtype)
+
+
+def drawn_on(device: str, shape: tuple[int, ...], dtype: np.dtype, digits: int, seed: Any) -> Array:
+    """Draw a cotangent on a device: random signs, and sizes from 0.5 to 0.9 with few `digits`."""
+    seeds = np.random.SeedSequence(seed).generate_state(2)
+    return on_devices().call(device, _drawn, seeds, shape=shape, dtype=dtype, digits=digits)
+
+
+def _drawn(xp: Any, seeds: Array, *, shape: tuple[int, ...], dtype: np.dtype, digits: int) -> Array:
+    def reals(seed: Array) -> Array:
+        v = np.float32(0.4) * uniform(xp, shape, seed)
+        return xp.round((v + xp.copysign(np.float32(0.5), v)) * 2.0**digits) * 2.0**-digits
+
+    v = reals(seeds[0])
+    return (v + 1j * reals(seeds[1]) if dtype.kind == "c" else v).astype(dtype)

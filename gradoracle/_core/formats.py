@@ -113,21 +113,8 @@ def finest(formats: Iterable[Format]) -> Format:
     return min(formats, key=lambda format: format.unit)
 
 
-def widen(array: np.ndarray) -> np.ndarray:
+def widen(array: Any) -> Any:
     """The same numbers as float64 or complex128. Integers and booleans stay as they are."""
     if not has_format(array.dtype):
         return array
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
-
-
-def largest_magnitude(array: np.ndarray) -> float:
-    """Return max |array|, or 0 if it is empty, without a temporary of a wider dtype."""
-    array = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-    if array.itemsize == 2 and is_floating(array.dtype):  # NumPy is far quicker on their bits.
-        array = np.max(array.view(np.uint16) & 0x7FFF, initial=0).view(array.dtype)
-    array = (
-        abs(array)
-        if array.dtype.kind == "c"
-        else np.asarray(array, np.promote_types(array.dtype, "f"))
-    )
-    return float(np.maximum(array.max(initial=0), -array.min(initial=0)))

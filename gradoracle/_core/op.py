@@ -20,11 +20,13 @@ class Point(NamedTuple):
     """The arguments of one call."""
 
     inputs: tuple[Any, ...]
-    """NumPy arrays in the caller's dtypes."""
+    """NumPy's or JAX's arrays, in the caller's dtypes."""
     params: Mapping[str, Any]
     wrt: tuple[int, ...]
     devices: tuple[str | None, ...]
     seed: int
+    strides: tuple[tuple[int, ...] | None, ...] = ()
+    """As in `Case`."""
 
 
 class Specialized(NamedTuple):

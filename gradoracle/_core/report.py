@@ -82,8 +82,12 @@ class _PartResult:
     name: str | None = None
     """The input's path, if the call had modules or pytrees. `wrt` then counts their arrays."""
 
+    @property
+    def _part(self) -> Part:
+        return Part(self.order, self.mode, self.kind, self.wrt, self.output)
+
     def _title(self) -> str:
-        title = Part(self.order, self.mode, self.kind, self.wrt, self.output).describe()
+        title = self._part.describe()
         return title.replace(f"input {self.wrt}", self.name) if self.name else title
 
 
@@ -266,10 +270,6 @@ class Report:
             return (
                 text
                 + "; the gradients are zero or on kinks, and any other answer would have been seen"
-            )
-        if self.power >= 1:
-            return (
-                text + "; a gradient is below its rounding noise, so only an absolute error shows"
             )
         return f"{text}; an error of {_round_up(100 * self.power):.2g}% would have been seen"
 

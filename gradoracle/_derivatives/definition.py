@@ -41,6 +41,7 @@ class Derivatives:
     """Whether it is elementwise, and so runs on arrays of any one shape."""
     entangled: bool = False
     """Whether, in an elementwise program, one rounding error meets itself again and again."""
+    output_shapes: tuple[tuple[int, ...], ...] = ()
     cache: dict[Hashable, Any] = field(default_factory=dict)
     """What the oracle has made of the program."""
 
@@ -181,8 +182,9 @@ class Definition:
             raise ValueError(f"{self.op.name} is declared elementwise, but its derivative is not")
         if elementwise:  # With its scalars left as scalars, the program runs on any shape.
             program = program.without(lambda step: step.name == "broadcast_in_dim")
+        entangled = elementwise and _is_entangled(self._program)
         return Derivatives(
-            program, parts, elementwise, elementwise and _is_entangled(self._program)
+            program, parts, elementwise, entangled, tuple(y.shape for y in self.outputs)
         )
 
 

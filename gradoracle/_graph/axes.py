@@ -43,6 +43,8 @@ class Dimensions:
         self.shapes.update(zip(program.inputs, inputs, strict=True))
         self.bodies: dict[int, Dimensions] = {}
         """For each loop, by its first result, the dimensions of its body."""
+        self.names: list[list[Names]] = []
+        """For each step, the names of the axes of its operands and results."""
         self._same = DisjointSet()
         roles = [self._join(step) for step in program.steps]
         self.uses = [Use(*(frozenset(map(self._root, axes)) for axes in role)) for role in roles]
@@ -75,6 +77,7 @@ class Dimensions:
         slots = (*step.inputs, *step.outputs)
         shapes = [self.shapes[slot] for slot in slots]
         names = self._loop(step, shapes) if step.name == "scan" else self._names(step, shapes)
+        self.names.append(names)
         in_results = {name for own in names[len(step.inputs) :] for name in own}
         first: dict[Hashable, Hashable] = {}
         roles: tuple[list[Hashable], ...] = [], [], []
@@ -106,6 +109,8 @@ class Dimensions:
                 inner._same.add((after, axis))
                 inner._same.merge((before, axis), (after, axis))
         blocked = set(map(inner._root, blocked))
+        for axes in map(inner.of, inner.shapes):  # As in the outer product of a row with itself.
+            blocked.update(dimension for dimension in axes if axes.count(dimension) > 1)
         names = [
             [None if dimension in blocked else dimension for dimension in inner.of(slot)]
             for slot in (*body.inputs, *body.outputs)
@@ -174,12 +179,17 @@ def _convolution(step: Step, rank: int) -> list[Names]:
 
 
 def _indexing(step: Step, shapes: list[Shape]) -> list[Names]:
-    """A gather or a scatter keeps the axes along which each row has indices of its own."""
-    window, _, _, table_axes, index_axes = step.params["dimension_numbers"]
+    """A gather or a scatter keeps the axes along which each row has indices of its own, and those
+    that it takes whole, as an embedding does its features."""
+    window, dropped, indexed, table_axes, index_axes = step.params["dimension_numbers"]
     names: list[Names] = [[None] * len(shape) for shape in shapes[:3]]
     table, indices, pieces = names
     for k, axis in enumerate(axis for axis in range(len(pieces)) if axis not in window):
         indices[k] = pieces[axis] = k
     for axis, k in zip(table_axes, index_axes):
         table[axis] = k
+    kept = (axis for axis in range(len(table)) if axis not in (*dropped, *table_axes))
+    for axis, own in zip(kept, window):
+        if axis not in indexed and shapes[0][axis] == shapes[2][own]:
+            table[axis] = pieces[own] = ("window", axis)
     return names if step.name == "gather" else [*names, table]

@@ -9,7 +9,7 @@ from jax import lax
 
 from gradoracle._graph import convolution, host
 from gradoracle._graph.program import Program, Step, bind, flatten
-from gradoracle._graph.types import Array, Namespace, Type
+from gradoracle._graph.types import Array, Jaxpr, Namespace, Type
 
 
 def evaluate(xp: Namespace, step: Step, *values: Array) -> list[Array]:
@@ -25,6 +25,12 @@ def evaluate(xp: Namespace, step: Step, *values: Array) -> list[Array]:
         step = step._replace(params=step.params | exact)
     if step.name == "dot_general" and _is_backward(step, *values):
         return [_swapped(step, *values)]
+    if step.name in ("scatter-add", "scatter_add"):
+        layout, mode = step.params["dimension_numbers"], step.params["mode"]
+        return [xp.asarray(lax.scatter_add(*values, layout, mode=mode))]  # type: ignore[call-arg]
+    if any(isinstance(entry, Jaxpr) for entry in step.params.values()):
+        # The function inside the step was traced in float64, and takes nothing else.
+        values = tuple(x.astype(float) if x.dtype == np.float32 else x for x in values)
     results = bind(step, *values)
     if xp is not np:
         return results

@@ -95,6 +95,19 @@ class Program:
             elements += length * body.elements
         return Size(steps, executed, elements)
 
+    @cached_property
+    def most_elements(self) -> int:
+        """The most elements that its steps' results have at any one time."""
+        sizes: dict[int, int] = {}
+        alive = most = 0
+        for step, dead in zip(self.steps, self.last_uses):
+            if step.name != "broadcast_in_dim":  # That takes no memory.
+                sizes.update((s, math.prod(t.shape)) for s, t in zip(step.outputs, step.types))
+                alive += sum(sizes[slot] for slot in step.outputs)
+            most = max(most, alive)
+            alive -= sum(sizes.get(slot, 0) for slot in dead)
+        return most
+
     def only(self, outputs: Sequence[int]) -> "Program":
         """The part of the program that these slots need."""
         needed, steps = set(outputs), []

@@ -1,107 +1,56 @@
-"""Decide whether enough elements were checked for a pass, and write notes on the others."""
+"""Decide whether enough was checked for a pass, and write notes on what was not."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
-from gradoracle._core.answers import Expected, Target
+from gradoracle._candidate.probes import VARIED, ZERO
+from gradoracle._candidate.results import Result, Results
+from gradoracle._core import bits
 from gradoracle._core.case import Case, Part
-from gradoracle._core.report import Check, Finding, Verdict, worst
-from gradoracle._judge.limits import MIN_CHECKED_SHARE
-from gradoracle._judge.measure import Measurement
+from gradoracle._core.report import Check, Verdict
+from gradoracle._judge.summary import Summary
 
-
-def check(part: Part, measured: Measurement) -> Check:
-    """Record how much of one array the main run checked. `conclude` adds any failure later."""
-    return Check(
-        **part._asdict(),
-        verdict=Verdict.INCONCLUSIVE if part.order and measured.unconvincing else Verdict.PASS,
-        size=measured.result.size,
-        checked=measured.count,
-        power=measured.power(),
-        _peak=measured.peak,
-    )
-
-
-def weakest(main: Check, part: Part, measured: Measurement) -> Check:
-    """Limit a record made under all-equal cotangents to what random ones were able to check."""
-    varied, singular = check(part, measured), _count(measured.target.no_reference)
-    return replace(
-        main,
-        verdict=worst([main.verdict, varied.verdict]),
-        checked=min(main.checked, varied.checked + singular),
-        power=varied.power or main.power,
-    )
-
-
-def luckier(main: Check, part: Part, measured: Measurement) -> Check:
-    """Take a second set of cotangents' record, if the first set cancelled in a small gradient."""
-    if main.verdict is Verdict.PASS and main.checked < main.size and _is_blind(main):
-        second = check(part, measured)
-        return main if _is_blind(second) else second
-    return main
-
-
-def _is_blind(found: Check) -> bool:
-    """Whether the absence, the negation or the double of a gradient could pass."""
-    return found.power is None or found.power >= 1
-
-
-def _count(mask: np.ndarray | None) -> int:
-    return 0 if mask is None else int(np.count_nonzero(mask))
-
-
-def _on_kinks(part: Part, target: Target) -> np.ndarray | None:
-    """Find where a derivative of order 2 or more is on a kink, and so has no right answer."""
-    if part.order < 2 or target.unchecked is None or target.low is None:
-        return None
-    on_kink = target.unchecked & (target.low < target.high)
-    if target.no_reference is None:
-        return on_kink
-    return on_kink | (target.no_reference & np.isfinite(target.value))
+MIN_CHECKED_SHARE = 0.25
+"""A pass must check this share of the elements that have an answer. This is a policy."""
 
 
 def conclude(
-    case: Case, checks: dict[Part, Check], expected: Expected, findings: dict[Part, Finding]
+    results: Results, summaries: Mapping[Result, Summary], failed: Mapping[Part, Verdict]
 ) -> tuple[list[Check], list[str]]:
-    """Return the checks with their final verdicts, and notes on what went unchecked."""
-    concluded, notes = [], []
+    """Return a check for each part, and notes. `failed` has the verdicts of the parts that fail."""
+    case, notes = results.case, []
+    main = {r.part: summary for r, summary in summaries.items() if r.probe is None}
+    checks = {part: _check(part, summary) for part, summary in main.items()}
+    for result, summary in summaries.items():
+        if result.is_second_set and result.part in main:
+            checks[result.part], main[result.part] = _with_second_set(
+                result, checks[result.part], main[result.part], summary
+            )
+        if summary.counts["nan_for_zero"] and _has_zero_cotangent(case, result):
+            notes.append(
+                "the candidate is not finite under a zero cotangent where the derivative is "
+                "singular or overflows; strict=True demands 0 at a singular point"
+            )
+    concluded = []
     for part in case.parts():
         found = checks.get(part)
-        if part in findings:
-            found = found or Check(**part._asdict(), verdict=Verdict.WRONG)
-            concluded.append(replace(found, verdict=findings[part].verdict))
-        elif found and found.verdict is Verdict.PASS and (part.order or found.size):
-            target = expected.targets[part]
-            if reason := _shortfall(case, part, found, target, checks):
+        if part in failed:
+            found = replace(found, verdict=failed[part]) if found else _bare(part, failed[part])
+        elif part in results.declined:
+            found = _bare(part, Verdict.UNSUPPORTED)
+        elif found and (part.order or found.size):
+            if reason := _shortfall(case, part, found, main[part], checks):
                 found = replace(found, verdict=Verdict.INCONCLUSIVE)
                 notes.append(
                     f"{part.describe()}: {found.checked:,} of {found.size:,} checked; {reason}"
                 )
-            elif (
-                part.order
-                and _is_blind(found)
-                and not _count(target.no_reference)
-                and target.low is None
-            ):
-                notes.append(
-                    f"{part.describe()}: it is 0 or next to it, as in a saturated tail, so only "
-                    "an absolute error would have shown"
-                )
-            elif part.order and (count := _count(target.no_reference)):
+            elif part.order and (count := main[part].counts["no_reference"]):
                 notes.append(
                     f"{part.describe()}: {count:,} of {found.size:,} elements are on a "
                     "singularity, a kink or a branch of the definition, and have no reference"
                 )
-            concluded.append(found)
-        elif found:
-            if found.verdict is Verdict.INCONCLUSIVE:
-                notes.append(
-                    f"{part.describe()}: off by about its own size, which rounding in this dtype "
-                    "could just explain; use a wider dtype, or pass precision= or strict=True"
-                )
-            concluded.append(found)
-    if any(target.estimated for target in expected.targets.values()):
+        concluded += [found] if found else []
+    if any(summary.estimated for summary in summaries.values()):
         notes.append(
             "the bounds are estimates: the rounding error of a step, such as a factorisation, was "
             "estimated from the size of the whole array"
@@ -109,37 +58,80 @@ def conclude(
     return concluded, notes
 
 
+def _bare(part: Part, verdict: Verdict) -> Check:
+    return Check(**part._asdict(), verdict=verdict)
+
+
+def _check(part: Part, summary: Summary) -> Check:
+    return Check(
+        **part._asdict(),
+        verdict=Verdict.PASS,
+        size=summary.size,
+        checked=summary.checked,
+        power=summary.power,
+        _peak=summary.peaks.get("peak", 0.0),
+    )
+
+
+def _with_second_set(
+    result: Result, check: Check, main: Summary, second: Summary
+) -> tuple[Check, Summary]:
+    """Choose the set of cotangents by which a gradient counts as checked."""
+    if result.probe and result.probe.name == VARIED:
+        # All-equal cotangents can hide a fault, so only what random ones checked counts.
+        checked = min(check.checked, second.checked + second.counts["no_reference"])
+        power = second.power or check.power
+        return replace(check, checked=checked, power=power), second if second.power else main
+    if _is_blind(check.power) and not _is_blind(second.power):
+        # By chance, the terms of a small gradient have cancelled under the first set.
+        return _check(result.part, second), second
+    return check, main
+
+
+def _has_zero_cotangent(case: Case, result: Result) -> bool:
+    if not result.part.order or result.probe:
+        return bool(result.part.order and result.probe and result.probe.name == ZERO)
+    return any(bits.extent(v).has_zero for entry in case.vectors_of(result.part) for v in entry)
+
+
+def _is_blind(power: float | None) -> bool:
+    """Whether the absence, the negation or the double of a gradient could pass."""
+    return power is None or power >= 1
+
+
 def _shortfall(
-    case: Case, part: Part, found: Check, target: Target, checks: dict[Part, Check]
+    case: Case, part: Part, found: Check, summary: Summary, checks: dict[Part, Check]
 ) -> str | None:
     """Say why too little of a part was checked and what to change, or return None if enough was."""
-    if found.checked == found.size > 0:
-        return None
+    counts = summary.counts
     if part.order == 0:
-        no_value = np.all(np.isnan(target.value))
+        no_value = counts["undefined"] == found.size
         return "the function has no value here: choose inputs in its domain" if no_value else None
-    kinks = _on_kinks(part, target)
-    unanswerable = max(_count(target.no_reference), _count(kinks))
-    # Without power, a gradient passes only if all of it vanishes, and so could be checked.
-    share = 1.0 if _is_blind(found) and target.low is None else MIN_CHECKED_SHARE
-    if found.checked and found.checked >= share * (found.size - unanswerable):
-        return None
-    same_order = sum(c.checked for p, c in checks.items() if p[:2] == part[:2])
-    if same_order and _count(kinks) == found.size:
-        return None
     if not found.size:
         return "the arrays are empty: choose inputs with elements"
+    kinks = counts["unchecked_kink"] if part.order > 1 else 0
+    unanswerable, blind = max(counts["no_reference"], kinks), _is_blind(found.power)
+    # Without power, a gradient passes only if it is 0, or on kinks, and all of it was checked.
+    share = 1.0 if blind and not summary.has_ranges else MIN_CHECKED_SHARE
+    enough = found.checked and found.checked >= share * (found.size - unanswerable)
+    if enough and not (blind and summary.sums[0][0, 0]):
+        return None
+    if kinks == found.size and any(c.checked for p, c in checks.items() if p[:2] == part[:2]):
+        return None
     # Name the cause that accounts for at least half of the elements.
-    if 2 * _count(~np.isfinite(target.value)) >= found.size - found.checked:
+    if not enough and 2 * counts["nonfinite"] >= found.size - found.checked:
         return (
             "the steps of the definition give no derivative here, though the function may still "
             "have one: choose inputs inside the domain and off singular points and ties, write "
             "the definition another way, or leave this input out of wrt="
         )
-    ranged = 0 if target.low is None else _count(target.low < target.high)
-    if target.low is not None and 2 * (ranged + unanswerable) >= found.size:
+    if summary.has_ranges and 2 * (counts["on_kink"] + unanswerable) >= found.size:
         return "the inputs are on or too near kinks: move them away, or use a wider dtype"
-    if 0 < np.max(abs(target.value)) < (format := case.format_of(part)).floor / format.unit:
+    format = case.format_of(part)
+    if (
+        summary.window
+        and 0 < bits.extent(summary.window.value).largest < format.floor / format.unit
+    ):
         return (
             f"it underflows in {format.name}: scale the loss, as training does, by passing larger "
             "cotangents="

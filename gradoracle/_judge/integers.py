@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from gradoracle._core import arrays
 from gradoracle._core.answers import Target
+from gradoracle._core.arrays import Array
 from gradoracle._core.case import Case, Part
 from gradoracle._core.report import Cause, Check, Finding, Report, Verdict, worst
-from gradoracle._judge.diagnose import shape_finding
-from gradoracle._judge.limits import MIN_CHECKED_SHARE
+from gradoracle._judge.coverage import MIN_CHECKED_SHARE
 
-Integers = Callable[[Sequence[np.ndarray]], Sequence[Target]]
+Integers = Callable[[Sequence[Array]], Sequence[Target]]
 """Gives the targets for a candidate's integer outputs, each with a `low` and a `high`."""
 _MISSED_TIES = 0.01
 """Ties are found by sampling. Among very many, this share may go unfound."""
@@ -20,7 +22,7 @@ _MISSED_TIES = 0.01
 def with_integers(
     report: Report,
     case: Case,
-    results: Sequence[np.ndarray],
+    results: Sequence[Array],
     targets: Integers | None,
 ) -> Report:
     """Add the integer outputs to a report. They are numbered after the floating ones."""
@@ -52,27 +54,37 @@ def with_integers(
     )
 
 
-def _compare(case: Case, part: Part, got: np.ndarray, target: Target) -> tuple[Finding | None, int]:
+def _compare(case: Case, part: Part, got: Array, target: Target) -> tuple[Finding | None, int]:
     """Return the finding if there is one, and how many elements were checked."""
-    value = target.value
+    value, known = target.value, {**part._asdict(), "verdict": Verdict.WRONG}
     if got.shape != value.shape:
-        return shape_finding(part, got.shape, value.shape), 0
-    failing = np.flatnonzero((got < target.low) | (got > target.high))
-    differing = got != value
-    checked = got.size - int(np.count_nonzero(differing & (target.low == -np.inf)))
-    if len(failing) <= _MISSED_TIES * np.count_nonzero(differing):
-        return None, checked - len(failing)
+        detail = f"got shape {got.shape}, expected {value.shape}"
+        return Finding(
+            **known, cause=Cause.SHAPE, detail=detail, got=got.shape, expected=value.shape
+        ), 0
+    if not got.size:
+        return None, 0
+    counts = arrays.measure(_differences, got, value, target.low, target.high)
+    failing, differing, free, first, own, right = map(int, counts)
+    if failing <= _MISSED_TIES * differing:
+        return None, got.size - free - failing
     which = (part.output or 0) - case.outputs
     found = Finding(
-        **part._asdict(),
-        verdict=Verdict.WRONG,
+        **known,
         cause=Cause.FORWARD,
         detail=f"integer or boolean output {which} differs, and no tie explains it",
-        index=tuple(map(int, np.unravel_index(failing[0], got.shape))),
-        got=int(got.flat[failing[0]]),
-        expected=int(value.flat[failing[0]]),
+        index=tuple(map(int, np.unravel_index(first, got.shape))),
+        got=own,
+        expected=right,
         allowed=0.0,
-        failed=len(failing),
+        failed=failing,
         size=got.size,
     )
-    return found, checked
+    return found, got.size - free
+
+
+def _differences(xp: Any, got: Array, value: Array, low: Array, high: Array) -> list[Array]:
+    failing, differing = (got < low) | (got > high), got != value
+    counts = map(xp.sum, (failing, differing, differing & (low == -np.inf)))
+    first = xp.argmax(failing)
+    return [*counts, first, got.reshape(-1)[first], value.reshape(-1)[first]]

@@ -1,39 +1,63 @@
-"""The judge's thresholds. Those that the oracle also uses are derived in `_core/answers.py`.
+"""How large an error rounding can explain: in one element, and in a group such as a row.
 
-"Fitted" means set by judgement, and tuned with the bounds until the kernels of
-benchmarks/accuracy.py had no false alarm and no miss. No such number has a derivation.
+Errors are in units of σ. An element's *signal* is its reference, also in units of σ. The *slope* of
+a group is the relative error that its elements share: Σ error · signal / Σ signal².
+
+The limits allow a correct kernel about one false alarm in a million checks, if its errors are
+normal with a standard deviation of at most σ.
 """
 
-RMS_SAMPLE = 4096  # The test samples this many elements, at which the margin is under 5% of 2.
-# It runs on all, and on the 1/4 and 1/16 with the best SNR if that is 32 elements or more. Fitted.
-RMS_DIVISORS, MIN_SUBSET = (1, 4, 16), 32
-LINE_SIGMAS = 3.0  # A row may share one error, so its RMS limit starts here, and not at 2. Fitted.
-LINE_QUANTILE = 0.75  # Rows are also tested above this quantile of SNR. Fitted to bfloat16 softmax.
+import math
+from typing import Any
 
-MIN_CHECKED_SHARE = 0.25  # A pass must check this share of the elements with an answer. A policy.
-NO_CORRECT_DIGIT = 0.9  # A pass whose best element has this relative error is inconclusive. Policy.
-REFINE_POWER_ABOVE = 1e-4  # Below this power, the RMS test's better figure is not worth its sort.
+import numpy as np
 
-# Tied elements split a gradient. One that is off an even split by a third of its range gets its
-# full σ. Equal shares round alike, so their sum may be off by 2 Σσ. Set by judgement.
-TIE_SHARE_SLOPE, TIE_SUM_SIGMAS = 3, 2
-PROJECTION_ERROR = 2.0**-48  # Our own error in projecting tied errors: 32 roundings of float64.
+from gradoracle._core.answers import ELEMENT_SIGMAS, TYPICAL_ERROR
+from gradoracle._core.arrays import Array
+from gradoracle._core.formats import BFLOAT16
 
-# These choose a failure's stated cause, never its verdict: the most roundings that a cast to a
-# narrower format, or a narrow accumulator, is taken to explain. Set by judgement.
-CAST_ROUNDINGS, ACCUMULATOR_ROUNDINGS = 16, 32
-# Likewise, the fewest failing elements that show whether an error is rounding, and the share of a
-# sum's square below which the sum as a whole counts as missing. A sum of two, less one, holds 0.5.
-MIN_PATTERN, MISSING_SUM_SHARE = 3, 0.6
-MIN_FORMULA_SHARE = 0.02  # Fewer wrong elements than this are too scattered for a wrong formula.
-SCALE_POWER_MARGIN = (
-    1.3  # A kernel's own error in scale is a fraction of its bound, and may offset a fault.
-)
-# A kernel counts as fused if the RMS of its value's error / σ is below this. Code that rounds every
-# step has about 0.42, and PyTorch's operators, which fuse a few steps each, have over half of that.
-FUSED_EVIDENCE = 0.12
-STRETCHES = 64  # The RMS test also runs on the best elements of this many stretches of a block.
+GROUP_MARGIN = 6
+"""The mean or RMS of n independent errors is 6 / √n too large with probability exp(−6² / 2) = 2e-8."""
+SHARED_IN_ARRAY, SHARED_IN_SLICE = 2.0, 3.0
+"""Errors that elements share do not average out. All elements of an array may share this many σ,
+and those of a row more, since they share the error of a normaliser such as softmax's."""
+NOISE_SIGMAS = 3.0
+"""How much of a fault a kernel's own rounding may offset, when the power is worked out."""
+UNKNOWN_FACTOR = BFLOAT16.unit
+"""A slope that is always allowed. A kernel may round a factor such as 1/n to bfloat16, or truncate."""
+SLOPE_SPREADS = 7
+"""Student's t for the spread of 16 runs exceeds this with probability 4e-6."""
 
-# A failure is tried again in a narrower format only if its relative error is within this factor of
-# one rounding (or the second, for a running sum), and below the third. They only save time.
-MOST_ROUNDINGS, MOST_SUMMED_ROUNDINGS, MAX_ROUNDING_ERROR = 256, 1024, 0.25
+
+def element_limit(size: int) -> float:
+    """The limit of one error in an array of this size. It grows to keep the rate of false alarms."""
+    return math.sqrt(ELEMENT_SIGMAS**2 + 2 * math.log(max(size / 2**28, 1)))
+
+
+def excess(xp: Any, sums: Array, shared: float) -> Array:
+    """For each group, its RMS error or its slope over what σ allows. Above 1, it fails."""
+    count, squares, along, energy, signal = sums
+    count = xp.maximum(count, 1)
+    rms = xp.sqrt(squares / count) / (shared + GROUP_MARGIN / xp.sqrt(count))
+    return xp.maximum(rms, abs(along) / (shared * signal + GROUP_MARGIN * xp.sqrt(energy) + 1e-30))
+
+
+def slope_limit(sums: np.ndarray, shared: float) -> np.ndarray:
+    """The slope at which `excess` reaches 1."""
+    *_, energy, signal = sums
+    return (shared * signal + GROUP_MARGIN * np.sqrt(energy)) / energy
+
+
+def measured_slope_limit(sums: np.ndarray, drifts: np.ndarray) -> np.ndarray:
+    """The largest slope of each group, from the slopes that the oracle's runs have in it.
+
+    This is far tighter than `slope_limit`, since most errors do average out.
+    """
+    energy = sums[3]
+    variance = np.var(drifts, 0, ddof=1)
+    # Few runs may agree by chance in one of many slices, so each has at least the spread of all.
+    pooled = np.sum(variance) / np.sum(energy**2)
+    spread = np.sqrt(
+        np.maximum(np.maximum(variance / energy**2, pooled), TYPICAL_ERROR**2 / energy)
+    )
+    return UNKNOWN_FACTOR + abs(np.mean(drifts, 0)) / energy + SLOPE_SPREADS * spread

@@ -1,7 +1,6 @@
 """The oracle's entry points: `oracle` for `compare`, and `values` for `reference`."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,131 +9,195 @@ import numpy as np
 
 from gradoracle._core.answers import (
     ELEMENT_SIGMAS,
-    MIN_FUSED_EVIDENCE,
     Answers,
     Expected,
-    Model,
     Oracle,
+    Question,
 )
+from gradoracle._core.arrays import Place
+from gradoracle._core.blocks import block_size, blocks
 from gradoracle._core.case import Case, Part
-from gradoracle._core.formats import FLOAT32, FLOAT64, TF32, finest, widen
-from gradoracle._core.precision import Precision
+from gradoracle._core.formats import TF32, widen
 from gradoracle._derivatives.definition import Definition, Derivatives
 from gradoracle._graph.settings import own_settings
 from gradoracle._oracle import effort, passes, targets
-from gradoracle._oracle.blocks import Joined, map_blocks
+from gradoracle._oracle.blocks import Joined, flattened, map_blocks
 from gradoracle._oracle.constants import MAX_ABSOLUTE_ERROR, MAX_RELATIVE_ERROR
+from gradoracle._oracle.devices import CPU, Device
 from gradoracle._oracle.problem import Care, Problem
 from gradoracle._oracle.subgradients import sampling
 from gradoracle._rounding.sums import PRODUCTS, SUMS
 
-_NEXT_LOWER = {FLOAT64: replace(FLOAT32, floor=FLOAT64.floor), FLOAT32: TF32}
-"""The next lower precision of each format. The range stays the same."""
 _JUMPS = {"ceil", "division", "floor", "round"}
 
 
 @contextmanager
-def _on_host() -> Iterator[None]:
+def _oracle_settings() -> Iterator[None]:
     with own_settings(), np.errstate(all="ignore"):
         yield
 
 
-def _expect(problems: list[Problem]) -> list[Expected]:
-    with _on_host():
-        return targets.expect(problems)
+def oracle(
+    definition: Definition, case: Case, device: Device = CPU, *, second_set: bool = True
+) -> Oracle:
+    """Return an `Oracle` that answers on demand.
+
+    Raise now if the definition has no derivative, or needs more memory than the budget. Without
+    `second_set`, it gives no `Answers.broadcast`.
+    """
+    problem = Problem.of(definition.derivatives(case), case, *device)
+    probe = case.broadcast_probe() if case.cotangents and second_set else None
+    if effort.is_large(problem):
+        with _oracle_settings():
+            problems = _problems(replace(problem, care=Care.QUICK), probe)
+            passes.require_memory(problems, passes.Options(flip=True), whole=False)
+    shapes = list(map(problem.shape, case.parts()[: case.outputs]))
+    return Oracle(shapes, partial(_ask, problem, probe))
 
 
-def _elementwise(problem: Problem, probe: Case | None) -> tuple[Expected, Expected | None]:
-    """Compute the targets in blocks, and the probe's too if they can be had by rescaling those."""
+def _ask(problem: Problem, probe: Case | None, question: Question) -> Iterable[Answers] | None:
+    if question.precision != problem.precision and not _changes_bounds(problem, question):
+        return None
+    care = Care.THOROUGH if question.thorough else Care.QUICK
+    problem = replace(problem, precision=question.precision, care=care)
+    if problem.derivatives.elementwise and problem.case.device and not question.whole:
+        return _in_blocks(problem, probe, question)
+    if effort.is_large(problem) and not question.whole:
+        return _in_pieces(problem, probe, question)
+    return [whole(problem, probe)]
+
+
+def _changes_bounds(problem: Problem, question: Question) -> bool:
+    """Whether another precision is worth a try."""
+    names, asked = problem.derivatives.program.names(), question.precision
+    # In tf32 a quotient of 400 may be off by one. That is a wrong answer, not an imprecise one.
+    if asked.compute is TF32 and names & _JUMPS:
+        return False
+    matters = (names, names & PRODUCTS, names & SUMS)
+    return any(
+        steps and new is not old for steps, new, old in zip(matters, asked, problem.precision)
+    )
+
+
+def whole(problem: Problem, probe: Case | None = None) -> Answers:
+    """Answer for all of every part at once. `probe` has the second set of cotangents."""
+    if not problem.derivatives.elementwise:
+        return _answer(problem, probe)
+    if problem.case.device:
+        problem = replace(problem, case=problem.case.on_host())
+        probe = probe and probe.on_host()
     shape = problem.case.inputs[0].shape
     main, broadcast = Joined(shape), Joined(shape)
+    raveled = probe and flattened(replace(problem, case=probe))
 
-    def work(place: slice, block: Problem) -> bool:
-        main.add(place, expected := _expect([block])[0])
-        if rescaled := probe and targets.rescaled(block, expected, probe):
-            broadcast.add(place, rescaled)
-        return bool(rescaled)
+    def work(place: slice, block: Problem) -> str:
+        is_all = block.case.inputs[0].size == problem.case.inputs[0].size
+        found = _answer(block, raveled and (raveled if is_all else raveled.subset(place)).case)
+        main.add(place, found.main)
+        if found.broadcast:
+            gradients = {p: target for p, target in found.broadcast.targets.items() if p.order}
+            broadcast.add(place, replace(found.broadcast, targets=gradients))
+        return found.device
 
-    follows = all(map_blocks(problem, work, passes.block_size(problem.device)))
-    whole = main.expected()
-    if not follows:
-        return whole, None
-    values = {part: target for part, target in whole.targets.items() if not part.order}
-    return whole, Expected(values | broadcast.expected().targets)
+    device, *_ = map_blocks(problem, work, passes.block_size(problem))
+    first, second = main.expected(), broadcast.expected() if probe else None
+    return Answers(first, _with_values(second, first), device)
 
 
-def _answer(problem: Problem) -> Answers:
-    case, broadcast = problem.case, None
-    probe = case.broadcast_probe() if case.cotangents else None
-    second = [replace(problem, case=probe)] if probe else []
-    if problem.derivatives.elementwise:
-        main, broadcast = _elementwise(problem, probe)
-        if second and not broadcast:
-            broadcast = _elementwise(second[0], None)[0]
-    elif probe and effort.is_large(problem) and [v.size for v in case.cotangents[0]] == [1]:
-        (main,) = _expect([problem])  # A loss has one cotangent, and its gradients scale with it.
-        rescaled = targets.rescaled(problem, main, probe)
-        values = {part: target for part, target in main.targets.items() if not part.order}
-        broadcast = Expected(values | rescaled.targets) if rescaled else _expect(second)[0]
-    else:
-        main, broadcast, *_ = *_expect([problem, *second]), None
+def _with_values(second: Expected | None, main: Expected) -> Expected | None:
+    """The second set's targets, with the outputs, which no cotangent changes."""
+    values = {part: target for part, target in main.targets.items() if not part.order}
+    return second and replace(second, targets=values | second.targets)
+
+
+def _problems(problem: Problem, probe: Case | None) -> list[Problem]:
+    """The problems to run: the main one, and the second set's unless rescaling gives its targets."""
+    if probe is None:
+        return [problem]
+    is_loss = effort.is_large(problem) and problem.case.cotangents[0][0].size == 1
+    if (is_loss or problem.derivatives.elementwise) and targets.can_rescale(problem.case, probe):
+        return [problem]
+    return [problem, replace(problem, case=probe)]
+
+
+@_oracle_settings()
+def _answer(problem: Problem, probe: Case | None) -> Answers:
+    problems, found = passes.settle(_problems(problem, probe), flips=True)
+    main, *second = targets.expected(problems, found)
+    if probe and not second:
+        if rescaled := targets.rescaled(problem, main, found[0], probe):
+            second = [rescaled]
+        else:
+            second = targets.expected(*passes.settle([replace(problem, case=probe)], flips=True))
     provisional = problem.care is not Care.THOROUGH and effort.is_large(problem)
-    return Answers(main, broadcast, problem.device, provisional)
+    return Answers(
+        main, _with_values(second[0], main) if second else None, found[0].device, provisional
+    )
 
 
-def oracle(definition: Definition, case: Case, device: str = "cpu") -> Oracle:
-    """Return an `Oracle` that answers on demand. Raise now if the definition has no derivative."""
-    problem = Problem.of(definition.derivatives(case), case, device)
-    shapes = [(case.inputs[0] if case.elementwise else y).shape for y in definition.outputs]
-    return _oracle_of(problem, shapes)
+def _in_blocks(problem: Problem, probe: Case | None, question: Question) -> Iterator[Answers]:
+    """Answer a large elementwise problem block by block, each of which is a problem of its own."""
+    copies = 16 if problem.is_sampled else 2
+    places = blocks(problem.case.inputs[0].shape, block_size(problem.device) // copies)
+    doubtful = list((question.doubts or {}).values())
+    for place in sorted(
+        places, key=lambda place: not any(own[: len(place)] == place for own in doubtful)
+    ):
+        block = problem.block(place)
+        found = _answer(block, probe and replace(problem, case=probe).block(place).case)
+        main, second = (_at(place, expected) for expected in (found.main, found.broadcast))
+        yield replace(found, main=main, broadcast=second, partial=True)
 
 
-def _oracle_of(problem: Problem, shapes: list[tuple[int, ...]]) -> Oracle:
-    def under(precision: Precision) -> Oracle | None:
-        names, before = problem.derivatives.program.names(), problem.case.claimed
-        matters = (names, names & PRODUCTS, names & SUMS)
-        if not any(steps and new is not old for steps, new, old in zip(matters, precision, before)):
-            return None
-        case = replace(problem.case, precision=precision.name)
-        return _oracle_of(Problem.of(problem.derivatives, case, problem.device), shapes)
-
-    return Oracle(shapes, partial(_ask, problem, shapes), under)
+def _at(place: Place, expected: Expected | None) -> Expected | None:
+    if expected is None:
+        return None
+    placed = {part: replace(target, place=place) for part, target in expected.targets.items()}
+    return replace(expected, targets=placed)
 
 
-def _ask(
-    problem: Problem, shapes: list[tuple[int, ...]], model: Model, thorough: bool
-) -> Answers | None:
-    problem = replace(problem, care=Care.THOROUGH if thorough else Care.QUICK)
-    formats = list(map(problem.case.format_of, problem.parts()))
-    if model is Model.FUSED:
-        applies = any(format.is_half for format in formats) and not problem.claimed
-        telling = sum(math.prod(shape) for shape in shapes) >= MIN_FUSED_EVIDENCE
-        if not (applies and telling and problem.is_sampled):
-            return None
-        problem = replace(problem, fused=True)
-    if model is Model.RELAXED:
-        format = problem.claimed or finest(formats)
-        # In tf32 a quotient of 400 may be off by one. That is a wrong answer, not an imprecise one.
-        jumps = format is FLOAT32 and problem.derivatives.program.names() & _JUMPS
-        if format not in _NEXT_LOWER or jumps:
-            return None
-        problem = replace(problem, claimed=_NEXT_LOWER[format])
-    return _answer(problem)
+def _in_pieces(problem: Problem, probe: Case | None, question: Question) -> Iterator[Answers]:
+    """Answer a large problem tile by tile, unless some tile cannot be judged without the others."""
+    options, problems = passes.Options(flip=True, doubts=question.doubts), _problems(problem, probe)
+    with _oracle_settings():
+        passes.require_memory(problems, options, whole=False)
+    running, estimated = passes.pieces(problems, options), False
+    while True:
+        with _oracle_settings():  # These must not last while the caller has a piece.
+            if not (found := next(running, None)):
+                return
+            if not all(map(targets.stands_alone, problems, found)):
+                break
+            for each in found:
+                each.estimated = estimated = estimated or each.estimated
+            main, *second = targets.expected(problems, found)
+            if probe and not second:
+                if not (rescaled := targets.rescaled(problem, main, found[0], probe)):
+                    break
+                second = [rescaled]
+        yield Answers(
+            main,
+            second[0] if second else None,
+            found[0].device,
+            not question.thorough,
+            partial=True,
+        )
+    running.close()
+    yield _answer(problem, probe)
 
 
-def values(derivatives: Derivatives, case: Case, device: str = "cpu") -> dict[Part, np.ndarray]:
+def values(derivatives: Derivatives, case: Case, device: Device = CPU) -> dict[Part, np.ndarray]:
     """Compute every part's reference value, without its bound. NaN means undetermined."""
 
+    @_oracle_settings()
     def determine(problem: Problem) -> dict[Part, np.ndarray]:
-        with _on_host():
-            return _determined(problem, passes.settle([problem])[1][0])
+        return _determined(problem, passes.settle([problem], flips=False)[1][0])
 
-    problem = replace(
-        Problem.of(derivatives.unrounded, case.map_arrays(widen), device), care=Care.PRECISE
-    )
+    problem = Problem.of(derivatives.unrounded, case.map_arrays(widen), *device)
+    problem = replace(problem, care=Care.PRECISE)
     if not problem.derivatives.elementwise:
         return determine(problem)
-    pieces = map_blocks(problem, lambda _, block: determine(block), passes.block_size(device))
+    pieces = map_blocks(problem, lambda _, block: determine(block), passes.block_size(problem))
     shape = case.inputs[0].shape
     return {part: np.concatenate([p[part] for p in pieces]).reshape(shape) for part in pieces[0]}
 
@@ -143,7 +206,7 @@ def _determined(problem: Problem, found: passes.Pass) -> dict[Part, np.ndarray]:
     """Put NaN wherever cancellation, a kink or the function's domain leaves no certain value."""
     surveyed = sampling.survey(problem, found)
     results, outside = {}, np.False_
-    for part, (value, sigma, _) in found.readings.items():
+    for part, (value, sigma, *_) in found.readings.items():
         if part.order == 0 and problem.derivatives.elementwise:
             outside = outside | np.isnan(value)
         # Cancellation in the definition itself can leave few correct digits.

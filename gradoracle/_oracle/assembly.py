@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
+from gradoracle._core.arrays import Array
 from gradoracle._core.case import Part
 from gradoracle._core.formats import FLOAT64, is_floating
 from gradoracle._graph.axes import SUMS, Dimensions
@@ -23,8 +24,7 @@ from gradoracle._rounding import ELEMENTWISE, Arithmetic, ErrorInterpreter
 from gradoracle._rounding.boundary import Source
 from gradoracle._rounding.sampled import is_normwise
 
-POINTWISE = {"load", "store"}
-_PRIMITIVES = {name: Primitive(name) for name in ("load", "measure", "store")}
+_PRIMITIVES = {name: Primitive(name) for name in ("load", "measure")}
 _UNROUNDED = replace(FLOAT64, unit=0.0)
 
 
@@ -40,6 +40,10 @@ class Recipe(NamedTuple):
     zero_vectors: bool = False
     every_part: bool = False
     """Whether to compute also the parts that have another arithmetic."""
+    parts: frozenset[Part] | None = None
+    """If given, no other parts are computed."""
+    with_runs: bool = False
+    """Whether measured results keep their runs."""
 
 
 class Assembly(NamedTuple):
@@ -48,10 +52,10 @@ class Assembly(NamedTuple):
     program: Program
     constants: list[np.ndarray]
     """The definition's own arrays, such as masks. They are passed after the problems' arrays."""
-    results: list[dict[Part, slice]]
-    """For each problem, where its parts are among the program's outputs."""
+    results: list[dict[Part, tuple[int, ...]]]
+    """For each problem, the slots of its parts."""
 
-    def arguments(self, problems: Sequence[Problem]) -> list[np.ndarray]:
+    def arguments(self, problems: Sequence[Problem]) -> list[Array]:
         """The arrays to call the program with."""
         count = len(problems[0].case.inputs)
         others = (v for problem in problems[1:] for v in problem.arrays()[count:])
@@ -66,6 +70,7 @@ def assemble(problems: Sequence[Problem], recipe: Recipe) -> Assembly:
             part
             for part in p.parts()
             if recipe.every_part or p.arithmetic(part) == recipe.arithmetic
+            if recipe.parts is None or part in recipe.parts
         )
         for p in problems
     )
@@ -91,7 +96,7 @@ def _assemble(
     ) -> tuple[int, ...]:
         return builder.write(Step(name, _PRIMITIVES[name], params, (), (), tuple(results)), *slots)
 
-    def load(slot: int, array: np.ndarray, source: Source) -> int:
+    def load(slot: int, array: Array, source: Source) -> int:
         inputs.append(builder.fresh())
         types[slot] = Type(array.shape, array.dtype)
         return write("load", inputs[-1:], [types[slot]], source=source)[0]
@@ -118,7 +123,7 @@ def _assemble(
     forward = {step.outputs for step in original.only(values).steps}
     axes, depth = _room_for_algebra(problems[0])
     outputs: list[int] = []
-    results: list[dict[Part, slice]] = []
+    results: list[dict[Part, tuple[int, ...]]] = []
     for parts, slots in zip(wanted, loaded):
         chosen = {
             part: list(dict.fromkeys(derivatives.formulas(part)[slice(*recipe.formulas)]))
@@ -131,10 +136,10 @@ def _assemble(
             if idle and step.outputs not in forward:
                 params = {"dimensions": step.params["axes"]}
                 step = step._replace(name="squeeze", primitive=lax.squeeze_p, params=params)
-            slots.update(zip(step.outputs, builder.write(step, *(slots[s] for s in step.inputs))))
-            for slot in step.outputs if recipe.arithmetic.fused else ():
-                if slot in values:
-                    (slots[slot],) = write("store", [slots[slot]], [types[slot]])
+            operands = [slots[slot] for slot in step.inputs]
+            if step.name == "iota" and len(step.params["shape"]) > 1:
+                step, operands = _spread_ramp(builder, step)
+            slots.update(zip(step.outputs, builder.write(step, *operands)))
         results.append({})
         for part, own in chosen.items():
             found: Sequence[int] = [slots[slot] for slot in own]
@@ -147,10 +152,21 @@ def _assemble(
                     axes=axes.get(part, ()),
                     depth=depth,
                     smooth=recipe.smooth,
+                    with_runs=recipe.with_runs and part.order > 0,
                 )
-            results[-1][part] = slice(len(outputs), len(outputs) + len(found))
+            results[-1][part] = tuple(found)
             outputs += found
     return Assembly(builder.program(inputs, outputs), list(arrays.values()), results)
+
+
+def _spread_ramp(builder: Builder, step: Step) -> tuple[Step, list[int]]:
+    """An `iota` as the broadcast of a vector, which a tile can take a slice of, as of a mask."""
+    shape, axis = step.params["shape"], step.params["dimension"]
+    params = step.params | {"shape": (shape[axis],), "dimension": 0}
+    ramp = step._replace(params=params, types=(Type((shape[axis],), step.types[0].dtype),))
+    params = {"shape": shape, "broadcast_dimensions": (axis,), "sharding": None}
+    spread = step._replace(name="broadcast_in_dim", primitive=lax.broadcast_in_dim_p, params=params)
+    return spread, list(builder.write(ramp))
 
 
 def _constant(array: np.ndarray, arithmetic: Arithmetic) -> Source:

@@ -17,7 +17,8 @@ from gradoracle._oracle.subgradients.ties import no_ties
 T = TypeVar("T")
 
 
-def _flattened(problem: Problem) -> Problem:
+def flattened(problem: Problem) -> Problem:
+    """The same problem in one-dimensional arrays."""
     if problem.case.inputs[0].ndim == 1:
         return problem
     return replace(problem, case=problem.case.map_arrays(lambda array: array.reshape(-1)))
@@ -25,13 +26,13 @@ def _flattened(problem: Problem) -> Problem:
 
 def blocks(problem: Problem, size: int) -> Iterator[tuple[slice, Problem]]:
     """Yield the slice and the subproblem of each block."""
-    raveled = _flattened(problem)
+    raveled = flattened(problem)
     return ((place, raveled.subset(place)) for place in places(raveled.case.inputs[0].size, size))
 
 
 def map_blocks(problem: Problem, work: Callable[[slice, Problem], T], size: int | None) -> list[T]:
     """Call `work` with the slice and the subproblem of each block, on several threads."""
-    raveled, count = _flattened(problem), problem.case.inputs[0].size
+    raveled, count = flattened(problem), problem.case.inputs[0].size
 
     def block(place: slice) -> T:
         return work(place, raveled if place == slice(0, count) else raveled.subset(place))

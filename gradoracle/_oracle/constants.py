@@ -18,33 +18,22 @@ MAX_RELATIVE_ERROR, MAX_ABSOLUTE_ERROR = 1e-4, 1e-9
 # A given member of a tie never wins with probability (4/5)⁶² = 1e-6, or with few (1/2)¹⁴ = 6e-5.
 MANY_SAMPLES, FEW_SAMPLES = (64, 5, 1.0), (16, 2, 2.0)
 LARGE_SURVEY = 250_000  # Above this many elements it takes few samples, to save time and memory.
-MAX_ENUMERATED_BRANCHES = 5  # If elementwise, it tries all 2⁵ combinations, fewer than 64 samples.
 COMPLEX_SPREAD_SIGMAS = 4  # The spread of complex samples counts as 4σ, half an element's bound.
 MIN_RANGE, SAME_SAMPLE = 1e-14, 1e-12  # Smaller relative differences are float64's own rounding.
 MIN_DIRECTION_SIGMAS = 0.5  # Samples that vary by less in some direction do not make it valid.
 MAX_SURVEYED_BRANCHES = 16  # With more branches open through rounding, flips count as noise.
 
-# σ from flips is the larger of these shares of the runs' mean and largest change. One flip that
-# half of the runs take is then 1.8σ, which passes the RMS test even if it reaches every element.
-# One that a single run takes is 2.5σ.
-FLIP_SHARES = 1.1, 0.4
-# A gradient's scale may be off by 1.5 times the most that a run moved it, since the runs flip
-# several times as many branches as a kernel. Rounding adds twice that again, and 50% for the small
-# terms that a kernel loses in every element alike, but never more than the RMS test allows.
-SCALE_SHARES = 1.5, 2.0, 0.5
 MAX_DEPTH = 256  # A kernel restarts a long recurrence from float32 at least every so many steps.
-MIN_SCALE_ELEMENTS = 64
-VANISHING_SIGMAS = 1 / 32  # A reference below this is 0 as far as the kernel's arithmetic can tell.
 CANCELLED_SIGMAS = 3  # A gradient within this many σ of float64 arithmetic throughout is exactly 0.
 
 # Effort. These trade time for memory or for a steadier σ, and were set with benchmarks/speed.py.
 QUICK_BUDGET = 2**26  # Elements written in all runs together, up to which a problem is small.
 QUICK_RUNS, THOROUGH_RUNS = (2, QUICK_BUDGET), (8, 2**28)  # The fewest runs, and their budget.
 MAX_FLOAT32_INPUT = 2.0**30  # Its fourth power still fits float32.
-HOST_TILE, DEVICE_TILE = 2**20, 2**27  # Elements in a tile's largest array, over all its runs.
+LARGEST_STORED = 2**27  # Elements over all runs. A larger array is computed again when needed.
 MIN_TILED_STEP = 2**13  # Elements that the average step of a tile should still write.
 # What NumPy takes for a step and for an element of one run, and what XLA takes to compile a step.
 STEP_SECONDS, ELEMENT_SECONDS, COMPILE_SECONDS = 1.5e-4, 4e-9, 0.015
-MIN_COMPILED_PIECE = 2**20  # Elements in all, below which NumPy runs a piece of such a program.
-MAX_COMPILED_STEPS = 600  # A longer program runs on JAX arrays one step at a time.
-COMPILED_PROGRAMS = 64
+MIN_COMPILED_PART = 2**20  # Elements in all, up to which NumPy runs a stage of such a program.
+MAX_COMPILED_STEPS = 300  # A longer program is compiled in parts.
+COMPILED_PROGRAMS = 256

@@ -4,17 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradoracle._core.formats import FLOAT16, FLOAT64, is_floating, largest_magnitude
+from gradoracle._core.bits import extent
+from gradoracle._core.formats import FLOAT64, is_floating
 from gradoracle._graph.program import Program
 from gradoracle._oracle import constants
 from gradoracle._oracle.assembly import has_normwise_steps
 from gradoracle._oracle.problem import Care, Problem
-from gradoracle._rounding import (
-    Arithmetic,
-    ErrorInterpreter,
-    ProductInterpreter,
-    SampledInterpreter,
-)
+from gradoracle._rounding import Arithmetic, ErrorInterpreter, SampledInterpreter
 from gradoracle._rounding.constants import MAX_RUNS
 
 
@@ -30,49 +26,55 @@ class Effort(NamedTuple):
 
 
 def is_large(problem: Problem) -> bool:
-    """Whether `Problem.care` makes a difference."""
-    work = problem.derivatives.program.size.elements
-    return not problem.derivatives.elementwise and work * MAX_RUNS > constants.QUICK_BUDGET
+    """Whether a problem is too much work for many runs, and for a survey of its ties."""
+    work = problem.derivatives.program.size.elements * MAX_RUNS
+    large = problem.case.device is not None or work > constants.QUICK_BUDGET
+    return large and not problem.derivatives.elementwise
 
 
-def choose(problem: Problem, arithmetic: Arithmetic, track_zeros: bool) -> Effort:
+def choose(problem: Problem, arithmetic: Arithmetic, *, track_zeros: bool = False) -> Effort:
     """Choose the effort for the parts of a problem that have this arithmetic."""
     derivatives, program = problem.derivatives, problem.derivatives.program
-    device = problem.device if problem.device != "cpu" and _suits_xla(problem, arithmetic) else None
     if not problem.is_sampled:
-        # The shortcut for products rarely applies in float16, where most come near underflow.
-        fast = not (device or track_zeros or arithmetic.target is FLOAT16)
-        kind = ProductInterpreter if fast else ErrorInterpreter
-        return Effort(kind(arithmetic, track_zeros=track_zeros), device)
-    large, working = is_large(problem), arithmetic.working(())
-    least, budget = (
-        constants.THOROUGH_RUNS if problem.care is Care.THOROUGH else constants.QUICK_RUNS
-    )
+        interpreter = ErrorInterpreter(arithmetic, track_zeros=track_zeros)
+        return Effort(interpreter, _device(problem, arithmetic, pays=False))
+    large, thorough = is_large(problem), problem.care is Care.THOROUGH
+    least, budget = constants.THOROUGH_RUNS if thorough else constants.QUICK_RUNS
     count = int(np.clip(budget // program.size.elements, least, MAX_RUNS)) if large else MAX_RUNS
-    plain = FLOAT64 not in (working, arithmetic.target) and not has_normwise_steps(program)
-    quick = plain and large and problem.care is Care.QUICK
-    narrow = quick and arithmetic.target.is_half and (working.is_half or arithmetic.fused)
-    dtype = np.float32 if narrow and _suits_float32(problem) else np.float64
-    formulas = int(quick and len(program.outputs) > len(derivatives.parts)), None
-    if plain and not derivatives.elementwise and _compiling_pays(program, count):
-        device = problem.device
-    interpreter = SampledInterpreter(
-        arithmetic, track_zeros=track_zeros, dtype=dtype, provisional=quick, count=count
+    plain = FLOAT64 not in (arithmetic.claimed, arithmetic.target) and not has_normwise_steps(
+        program
     )
-    return Effort(interpreter, device, formulas, count < MAX_RUNS)
+    quick = plain and large and problem.care is Care.QUICK
+    narrow = quick and arithmetic.target.is_half and _suits_float32(problem)
+    interpreter = SampledInterpreter(
+        arithmetic,
+        track_zeros=track_zeros,
+        dtype=np.float32 if narrow else np.float64,
+        provisional=quick,
+        count=count,
+    )
+    # XLA's float64 functions are less accurate than NumPy's, which a CPU has no reason to accept.
+    pays = (plain or problem.device != "cpu") and _compiling_pays(program, count)
+    device = _device(problem, arithmetic, pays=pays and not derivatives.elementwise)
+    formulas = int(quick and len(program.outputs) > len(derivatives.parts)), None
+    return Effort(interpreter, device, formulas, smooth=count < MAX_RUNS)
 
 
 def _compiling_pays(program: Program, runs: int) -> bool:
     """Whether NumPy would take longer than compiling does. A later call then costs far less."""
     steps, executed, elements = program.size
     in_numpy = executed * constants.STEP_SECONDS + elements * (runs + 3) * constants.ELEMENT_SECONDS
-    return in_numpy > steps * constants.COMPILE_SECONDS and "while" not in program.names()
+    return in_numpy > steps * constants.COMPILE_SECONDS
 
 
-def _suits_xla(problem: Problem, arithmetic: Arithmetic) -> bool:
-    """XLA may flush float64 subnormals to 0. Those of narrower dtypes are normal in float64."""
-    flushed = any(s.flushed and s.stored is FLOAT64 for s in problem.sources(arithmetic, False))
-    return bool(problem.case.inputs[0].size) and not flushed
+def _device(problem: Problem, arithmetic: Arithmetic, *, pays: bool) -> str | None:
+    """Where JAX runs a problem, or None if NumPy does."""
+    if not (pays or problem.pinned or problem.case.device) or not problem.case.inputs[0].size:
+        return None
+    # XLA may flush float64 subnormals to 0, and cannot show the roundings inside a while loop.
+    sources = problem.sources(arithmetic, zero_vectors=False)
+    flushed = any(source.flushed and source.stored is FLOAT64 for source in sources)
+    return None if flushed or "while" in problem.derivatives.program.names() else problem.device
 
 
 def _suits_float32(problem: Problem) -> bool:
@@ -81,4 +83,4 @@ def _suits_float32(problem: Problem) -> bool:
     if any(np.issubdtype(t.dtype, np.complexfloating) for s in program.steps for t in s.types):
         return False
     floating = [x for x in problem.case.inputs if is_floating(x.dtype)]
-    return all(largest_magnitude(x) < constants.MAX_FLOAT32_INPUT for x in floating)
+    return all(extent(x).largest < constants.MAX_FLOAT32_INPUT for x in floating)

@@ -1,7 +1,7 @@
 """Run an assembled program: in tiles if it is large, and compiled if that pays."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache, reduce
 from operator import or_
@@ -12,197 +12,244 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from gradoracle._core.blocks import in_order
-from gradoracle._graph import jax_compat
+from gradoracle._core import arrays
+from gradoracle._core.arrays import Array, Place
+from gradoracle._core.blocks import block_size, in_order
+from gradoracle._graph import device as devices
 from gradoracle._graph.axes import Dimensions, Shape
 from gradoracle._graph.program import Program
 from gradoracle._graph.settings import own_settings
-from gradoracle._graph.tiling import Tiling, tile
-from gradoracle._oracle import constants
-from gradoracle._oracle.assembly import POINTWISE
+from gradoracle._graph.tiling import Stage, part_of, plan
+from gradoracle._oracle import constants, tiles
 from gradoracle._rounding import ELEMENTWISE, ErrorInterpreter, Tracked
-from gradoracle._rounding.tracked import quadrature
-from gradoracle.adapters.jax import find_device
+from gradoracle._rounding.choices import BranchChoice
 
 
-class Outcome(NamedTuple):
-    """A program's results, and what the interpreter met on the way."""
+class Met(NamedTuple):
+    """What the interpreter met on its way through a program."""
 
-    outputs: list[Tracked]
-    opened: Any
-    """Whether a branch is open: per element if the program is elementwise."""
-    near_misses: Any
+    branches: list[Any]
+    """For each branch, whether it is open anywhere."""
+    opened: Any = None
+    """In an elementwise program, the elements at which some branch is open."""
+    near_misses: Any = 0
     """How many branches are open through rounding."""
-    estimated: Any
+    estimated: Any = False
+
+
+class Piece(NamedTuple):
+    """Some of a program's results, by their slots. Those with a place are one tile of an array."""
+
+    outputs: dict[int, Tracked]
+    places: dict[int, Place]
+    met: list[Met]
+    """All that was met since the last piece."""
 
 
 @dataclass(frozen=True)
 class Executor:
-    """Runs programs with fresh copies of an interpreter. Arrays come and go as NumPy's."""
+    """Runs programs with fresh copies of an interpreter. Results stay where they were computed."""
 
     interpreter: ErrorInterpreter
     device: str | None
     """Where JAX computes. None leaves it all to NumPy."""
-    elementwise: bool
+    elementwise: bool = False
+    """Whether the program is, in which case the caller has cut it into blocks."""
 
-    def __call__(
-        self, program: Program, inputs: Sequence[Tracked], nested: bool = False
-    ) -> Outcome:
-        if self.elementwise:  # The caller has cut it into blocks.
-            return self._whole(program, inputs)
-        limit = constants.HOST_TILE if self.device in (None, "cpu") else constants.DEVICE_TILE
-        limit //= getattr(self.interpreter, "count", 0) + 1
-        shapes = tuple(x.value.shape for x in inputs)
-        if program.size.elements < limit or not (tiling := _tiling(program, shapes, limit)):
-            return self._whole(program, inputs)
-        known = dict(zip(program.inputs, inputs))
-        known |= {slot: self.interpreter.constant(c) for slot, c in program.constants.items()}
-        outcomes = []
-        for part in (tiling.head, tiling.body, tiling.tail):
-            given = [known[slot] for slot in part.inputs]
-            tiled = part is tiling.body
-            outcomes.append(
-                self._tiles(tiling, given, nested) if tiled else self(part, given, nested)
-            )
-            known.update(zip(part.outputs, outcomes[-1].outputs))
-        return _combined([known[slot] for slot in program.outputs], outcomes)
+    def pieces(
+        self, program: Program, inputs: Sequence[Array], first: Mapping[int, Place] | None = None
+    ) -> Iterator[Piece]:
+        """Yield a program's results as they are computed, starting with the places in `first`."""
+        given = [Tracked(arrays.kept_on(x, self.device)) for x in inputs]
+        return self._run(program, given, first or {})
 
-    def _tiles(self, tiling: Tiling, inputs: Sequence[Tracked], nested: bool) -> Outcome:
-        body, tiles = tiling.body, tiling.tiles
-        axes = [list(map(tiling.axis, slots)) for slots in (body.inputs, body.outputs)]
-
-        def work(k: int) -> Outcome:
-            place, program = tiles[k]
-            with own_settings():
-                return self(
-                    program, [_cut(x, axis, place) for x, axis in zip(inputs, axes[0])], True
-                )
-
-        running: Iterable[Outcome] = map(work, range(len(tiles)))
-        if not nested:
-            running = in_order(work, len(tiles))
-            running = tqdm(running, "gradoracle", len(tiles), leave=False, disable=None, delay=2)
-        joined: list[Any] = [None] * len(body.outputs)
-        outcomes = []
-        for (place, _), outcome in zip(tiles, running, strict=True):
-            for k, (y, axis) in enumerate(zip(outcome.outputs, axes[1])):
-                joined[k] = (
-                    _added(joined[k], y)
-                    if axis is None
-                    else _pasted(joined[k], y, axis, place, tiling.length)
-                )
-            outcomes.append(outcome._replace(outputs=[]))
-        return _combined(joined, outcomes)
-
-    def _whole(self, program: Program, inputs: Sequence[Tracked]) -> Outcome:
-        small = (
-            self.device == "cpu"
-            and program.size.elements < constants.MIN_COMPILED_PIECE
-            and "scan" not in program.names()
+    def bytes_needed(self, program: Program, shapes: tuple[Shape, ...]) -> int:
+        """Estimate the memory that a program takes, with its results handed on in pieces."""
+        copies = getattr(self.interpreter, "count", 0) + 2
+        return (
+            self._most_elements(program, shapes)
+            * copies
+            * np.dtype(self.interpreter.dtype).itemsize
         )
-        if self.device is None or small or not program.steps:
-            return _interpret(
-                self.interpreter.fresh(), program, [replace(x) for x in inputs], self.elementwise
-            )
-        device = find_device(self.device, "the oracle")
-        with jax.default_device(device):
-            outcome = self.function(program)(jax.device_put(list(inputs), device))
-        return jax.tree.map(np.asarray, outcome)
 
-    def function(self, program: Program) -> Callable[[list[Tracked]], Outcome]:
-        """The program as a function of JAX arrays. A long one is not worth compiling whole."""
+    def _most_elements(self, program: Program, shapes: tuple[Shape, ...]) -> int:
+        if not (stages := self._stages(program, shapes)):
+            return program.most_elements
+        known, most = dict(zip(program.inputs, shapes)), 0
+        known |= {slot: np.shape(value) for slot, value in program.constants.items()}
+        known |= {s: t.shape for step in program.steps for s, t in zip(step.outputs, step.types)}
+        stored: set[int] = set()
+        for stage, later in zip(stages, _read_later(stages)):
+            own = stage.program.most_elements
+            if stage.cuts:
+                stored |= later.intersection(stage.program.outputs)
+                tile = [stage.shape(slot, known, stage.tile) for slot in stage.program.inputs]
+                own = self._most_elements(stage.bodies[stage.tile], tuple(tile))
+            most = max(most, own + sum(math.prod(known[slot]) for slot in stored))
+            stored = later & stored.union(stage.program.outputs)
+        return most
+
+    def _stages(self, program: Program, shapes: tuple[Shape, ...]) -> list[Stage] | None:
+        copies = getattr(self.interpreter, "count", 0) + 1
+        limit = block_size(self.device or "cpu") // copies
+        if self.elementwise or program.size.elements < limit:
+            return None
+        return _plan(program, shapes, limit, max(constants.LARGEST_STORED // copies, 4 * limit))
+
+    def _run(
+        self, program: Program, inputs: list[Tracked], first: Mapping[int, Place] | None
+    ) -> Iterator[Piece]:
+        """Without `first`, the program is itself a tile's, and its results are given whole."""
+        if not (stages := self._stages(program, tuple(x.value.shape for x in inputs))):
+            yield self._whole(program, inputs)
+            return
+        known, final = dict(zip(program.inputs, inputs)), set(program.outputs)
+        for stage, later in zip(stages, _read_later(stages)):
+            if stage.cuts:
+                streamed = set() if first is None else final - later
+                piece = yield from self._tiles(stage, known, streamed, first)
+            else:
+                given = [known[slot] for slot in stage.program.inputs]
+                piece = self._for_part(stage.program, given)._whole(stage.program, given)
+            known = {slot: x for slot, x in (known | piece.outputs).items() if slot in later}
+            yield piece._replace(outputs={s: y for s, y in piece.outputs.items() if s in final})
+
+    def _for_part(self, program: Program, inputs: list[Tracked]) -> "Executor":
+        """NumPy runs a small part of a program, such as the last steps of a loss."""
+        small = (
+            program.size.elements <= constants.MIN_COMPILED_PART and "scan" not in program.names()
+        )
+        if small and all(x.value.size <= arrays.SMALL for x in inputs):
+            inputs[:] = jax.device_get(inputs)
+            return replace(self, device=None)
+        return self
+
+    def _tiles(
+        self,
+        stage: Stage,
+        known: dict[int, Tracked],
+        streamed: set[int],
+        first: Mapping[int, Place] | None,
+    ) -> Any:
+        """Yield each tile of the `streamed` results, and return a piece with the others."""
+        order = stage.starting_at(first or {})
+
+        def work(k: int) -> Piece:
+            tile = order[k]
+            given = [
+                tiles.cut(known[stage.source(slot)], stage.place(slot, tile))
+                for slot in stage.program.inputs
+            ]
+            pieces = list(self._run(stage.bodies[len(tile)], given, None))
+            outputs = {slot: y for piece in pieces for slot, y in piece.outputs.items()}
+            return Piece(outputs, {}, [met for piece in pieces for met in piece.met])
+
+        running: Iterable[Piece] = map(work, range(len(order)))
+        if first is not None:
+            running = in_order(work, len(order)) if self.device in (None, "cpu") else running
+            running = tqdm(running, "gradoracle", len(order), leave=False, disable=None, delay=2)
+        joined: dict[int, Tracked] = {}
+        met: list[Met] = []
+        for tile, piece in zip(order, running):
+            places = {slot: stage.place(slot, tile) for slot in streamed & stage.cuts.keys()}
+            for slot in piece.outputs.keys() - places.keys():
+                y, before = piece.outputs[slot], joined.get(slot)
+                if slot in stage.cuts:
+                    joined[slot] = tiles.pasted(
+                        before, y, stage.place(slot, tile), stage.cuts[slot].shape
+                    )
+                else:
+                    joined[slot] = tiles.added(before, y)
+            met += piece.met
+            if places:
+                yield Piece({slot: piece.outputs[slot] for slot in places}, places, met)
+                met = []
+        return Piece(joined, {}, met)
+
+    def _whole(self, program: Program, inputs: list[Tracked]) -> Piece:
+        if self.device is None or not program.steps:
+            with own_settings(), np.errstate(all="ignore"):
+                copies = [replace(x) for x in inputs]
+                outputs, met = interpret(
+                    self.interpreter.fresh(), program, copies, self.elementwise
+                )
+            return Piece(dict(zip(program.outputs, outputs)), {}, [met])
+        known, choice, found = dict(zip(program.inputs, inputs)), self.interpreter.branch_choice, []
+        with devices.working_on(self.device):
+            for part in [program] if self.elementwise else _short_parts(program):
+                given = [known[slot] for slot in part.inputs]
+                outputs, met = self.compiled(part)(given, choice and choice.signs)
+                known.update(zip(part.outputs, outputs))
+                found.append(met)
+        return Piece({slot: known[slot] for slot in program.outputs}, {}, found)
+
+    def compiled(self, program: Program) -> Callable[..., tuple[list[Tracked], Met]]:
+        """The program as a function of its inputs, and of the signs of a `BranchChoice`."""
         interpreter, elementwise = replace(self.interpreter, xp=jnp), self.elementwise
 
-        def run(inputs: list[Tracked]) -> Outcome:
-            return _interpret(interpreter.fresh(), program, inputs, elementwise)
+        def run(inputs: list[Tracked], signs: Array | None) -> tuple[list[Tracked], Met]:
+            choice = None if signs is None else BranchChoice(0, signs=signs, xp=jnp)
+            own = replace(interpreter.fresh(), branch_choice=choice)
+            return interpret(own, program, inputs, elementwise)
 
-        if program.size.steps > constants.MAX_COMPILED_STEPS and not elementwise:
-            return run
         settings = [getattr(interpreter, field.name) for field in fields(interpreter)]
-        options = jax_compat.cpu_compiler_options() if str(self.device).startswith("cpu") else {}
         key = (
             program.key,
             elementwise,
-            *options,
+            self.device,
             *(s for s in settings if isinstance(s, Hashable)),
         )
-        return _compiled(key).setdefault(None, jax.jit(run, compiler_options=options))
+        if not (place := _compiled(key)):
+            place.append(devices.jit(run, self.device or "cpu"))
+        return place[0]
 
 
 @lru_cache(maxsize=constants.COMPILED_PROGRAMS)
-def _compiled(key: Hashable) -> dict[None, Callable[[list[Tracked]], Outcome]]:
+def _compiled(key: Hashable) -> list[Callable[..., Any]]:
     """A place for a program's jitted function, which an equal program finds again."""
-    return {}
+    return []
 
 
 @lru_cache(maxsize=32)
-def _tiling(program: Program, shapes: tuple[Shape, ...], limit: int) -> Tiling | None:
+def _short_parts(program: Program) -> list[Program]:
+    """A long program in parts, since the time to compile grows faster than the length."""
+    count = math.ceil(len(program.steps) / constants.MAX_COMPILED_STEPS)
+    if count == 1:
+        return [program]
+    needed, parts, length = set(program.outputs), [], math.ceil(len(program.steps) / count)
+    for start in reversed(range(0, len(program.steps), length)):
+        parts.append(part_of(program, program.steps[start : start + length], needed))
+        needed.update(parts[-1].inputs)
+    return parts[::-1]
+
+
+@lru_cache(maxsize=64)
+def _plan(
+    program: Program, shapes: tuple[Shape, ...], limit: int, largest_stored: int
+) -> list[Stage] | None:
     largest = max((math.prod(t.shape) for step in program.steps for t in step.types), default=0)
     # Tiles of a program whose steps are mostly small would only multiply the cost of each step.
     _, executed, elements = program.size
     limit = max(limit, largest * executed * constants.MIN_TILED_STEP // max(elements, 1))
     if largest < 2 * limit:
         return None
-    return tile(Dimensions(program, shapes, ELEMENTWISE | POINTWISE), limit)
+    stages = plan(Dimensions(program, shapes, ELEMENTWISE | {"load"}), limit, largest_stored)
+    return stages if any(stage.cuts for stage in stages) else None
 
 
-def _interpret(
+def _read_later(stages: list[Stage]) -> list[set[int]]:
+    """For each stage, the slots that the stages after it read."""
+    read: list[set[int]] = [set()]
+    for stage in stages[:0:-1]:
+        read.append(read[-1] | set(map(stage.source, stage.program.inputs)))
+    return read[::-1]
+
+
+def interpret(
     interpreter: ErrorInterpreter, program: Program, inputs: list[Tracked], elementwise: bool
-) -> Outcome:
-    outputs = interpreter.run(program, inputs)
-    if elementwise:
-        return Outcome(outputs, reduce(or_, interpreter.branches.values(), np.False_), 0, False)
-    count, near_misses = interpreter.openings()
-    return Outcome(outputs, count > 0, near_misses, interpreter.estimated)
-
-
-def _combined(outputs: list[Tracked], outcomes: Sequence[Outcome]) -> Outcome:
-    _, opened, near_misses, estimated = zip(*outcomes)
-    return Outcome(outputs, np.any(opened), sum(near_misses), any(estimated))
-
-
-def _index(axis: int, rank: int, place: slice) -> tuple[Any, ...]:
-    """Counted from the end, so that it also fits an array of runs."""
-    return (..., place, *[slice(None)] * (rank - axis - 1))
-
-
-def _cut(x: Tracked, axis: int | None, place: slice) -> Tracked:
-    if axis is None:
-        return x
-    index, shape = _index(axis, x.value.ndim, place), x.value.shape
-    sigma, zero = (
-        None if a is None else np.broadcast_to(a, shape)[index] for a in (x.sigma, x.zero)
-    )
-    runs = None if x.runs is None else x.runs[index]
-    return replace(x, value=x.value[index], sigma=sigma, runs=runs, zero=zero)
-
-
-def _pasted(whole: Tracked | None, y: Tracked, axis: int, place: slice, length: int) -> Tracked:
-    """Write a tile into its place. A tile may lack errors that another has."""
-    index = _index(axis, y.value.ndim, place)
-    if whole is None:
-        shape = (*y.value.shape[:axis], length, *y.value.shape[axis + 1 :])
-        whole = replace(y, value=np.empty(shape, y.value.dtype), sigma=None, runs=None, zero=None)
-    whole.value[index] = y.value
-    for name in ("sigma", "zero"):
-        if (piece := getattr(y, name)) is not None:
-            if getattr(whole, name) is None:
-                setattr(whole, name, np.zeros(whole.value.shape, np.result_type(piece)))
-            getattr(whole, name)[index] = piece
-    if whole.runs is None and y.runs is not None:
-        whole.runs = np.repeat(whole.value[None], len(y.runs), 0)
-    if whole.runs is not None:
-        whole.runs[index] = y.value if y.runs is None else y.runs
-    return whole
-
-
-def _added(total: Tracked | None, y: Tracked) -> Tracked:
-    """Add a tile's partial sum to those before it."""
-    if total is None:
-        return y
-    runs = None
-    if total.runs is not None or y.runs is not None:
-        runs = np.add(*(x.value if x.runs is None else x.runs for x in (total, y)))
-    zero = None if total.zero is None or y.zero is None else total.zero & y.zero
-    sigma = quadrature(np, total.sigma, y.sigma)
-    return replace(y, value=total.value + y.value, sigma=sigma, runs=runs, zero=zero)
+) -> tuple[list[Tracked], Met]:
+    """Run a program once, in NumPy or while JAX traces it."""
+    outputs, branches = interpreter.run(program, inputs), interpreter.branches.values()
+    opened = reduce(or_, branches) if elementwise and branches else None
+    found = [interpreter.xp.any(near) for near in branches]
+    return outputs, Met(found, opened, interpreter.near_misses, interpreter.estimated)

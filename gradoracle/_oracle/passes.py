@@ -1,140 +1,278 @@
-"""Run a problem's program: once always, and again if a result is not finite or a branch is open.
+"""Run a problem's program: once always, and again if a result is not finite or branches are open.
 
 Each function takes a list of problems that differ only in their cotangents, and runs them as one.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import numpy as np
 
+from gradoracle._core import arrays, memory
+from gradoracle._core.arrays import Array, Place
+from gradoracle._core.bits import extent
 from gradoracle._core.case import Part
-from gradoracle._oracle import effort
-from gradoracle._oracle.assembly import Recipe, assemble
-from gradoracle._oracle.execute import Executor
+from gradoracle._core.formats import FLOAT16, coarsest
+from gradoracle._oracle import constants, effort, readings
+from gradoracle._oracle.assembly import Assembly, Recipe, assemble
+from gradoracle._oracle.execute import Executor, Piece
 from gradoracle._oracle.problem import Care, Problem
-from gradoracle._rounding import Arithmetic, ErrorInterpreter, Tracked
+from gradoracle._oracle.readings import Reading
+from gradoracle._rounding import Arithmetic, ErrorInterpreter, SampledInterpreter, Tracked
 
-_DEVICE_BLOCKS = (2**12, 2**16, 2**20)
-"""An elementwise problem is padded to one of these sizes, so that a new shape compiles nothing."""
-
-
-class Reading(NamedTuple):
-    """The value and σ of one part."""
-
-    value: Any
-    stable: Any
-    """σ if the kernel uses the numerically stable formula."""
-    sigma: Any
-    """The largest σ under any accepted formula."""
+_PADDED_SIZES = (2**12, 2**16, 2**20)
+"""A small elementwise problem on a device gets one of these, so that a new shape compiles nothing."""
 
 
 @dataclass
 class Pass:
-    """The results of running a problem's program."""
+    """The results of running a problem's program, or one piece of them."""
 
     readings: dict[Part, Reading] = field(default_factory=dict)
-    opened: Any = np.False_
-    """Whether a branch could go either way: per element if the problem is elementwise."""
+    device: str = "cpu"
+    """Where they were computed."""
+    is_open: bool = False
+    """Whether a branch could go either way, and its effect is not yet in σ."""
+    opened: Array | None = None
+    """In an elementwise problem, at which elements."""
     near_misses: int = 0
     """How many branches are open through rounding, and not through an exact tie."""
     estimated: bool = False
     track_zeros: bool = False
-    rescued: dict[Part, np.ndarray] | None = None
+    rescued: dict[Part, Array] | None = None
     """Where a part is finite only because a cotangent is zero."""
-    scale_bounds: dict[Part, float] = field(default_factory=dict)
-    """See `Target.scale_bound`."""
 
     def is_finite(self) -> bool:
         """Whether every value and σ is finite."""
-        return all(np.isfinite(r.sigma.max(initial=0.0)) for r in self.readings.values())
+        return all(reading.overview.is_finite for reading in self.readings.values())
 
 
-def block_size(device: str) -> int | None:
-    """The block size for an elementwise problem. None stands for the host's usual size."""
-    return None if device == "cpu" else _DEVICE_BLOCKS[-1]
+@dataclass(frozen=True)
+class Options:
+    """What a pass does beyond computing values and σ."""
+
+    track_zeros: bool = False
+    """Whether 0 × ∞ counts as 0 for masks and literals."""
+    zero_vectors: bool = False
+    """Whether it does so for cotangents too."""
+    flip: bool = False
+    """Whether the runs take open branches both ways, so that the effect becomes part of σ."""
+    doubts: Mapping[Part, Place] | None = None
+    """As in `Question`."""
 
 
-def _arithmetics(problem: Problem) -> list[Arithmetic]:
-    return list(dict.fromkeys(map(problem.arithmetic, problem.parts())))
+def block_size(problem: Problem) -> int | None:
+    """The block size for an elementwise problem in NumPy arrays. None is the usual size."""
+    return _PADDED_SIZES[-1] if problem.pinned else None
 
 
-def _reading(problem: Problem, results: Sequence[Tracked]) -> Reading:
-    first, shape = results[0], np.shape(results[0].value)
-    arrays = [first.value, results[1].value if len(results) > 1 else first.sigma, first.sigma]
-    if problem.derivatives.elementwise:  # A device has padded it, and a constant is a scalar.
-        shape = problem.case.inputs[0].shape
-        arrays = [a if np.ndim(a) == 0 or a.shape == shape else a[: shape[0]] for a in arrays]
-    return Reading(
-        *(
-            a if a is None or (shape and a.shape == shape) else np.broadcast_to(a, shape)
-            for a in arrays
+def _programs(problems: Sequence[Problem], options: Options) -> Iterator[tuple[Executor, Assembly]]:
+    """Yield a program and its executor for each arithmetic among the parts."""
+    first = problems[0]
+    # A quick pass has the same program whatever is in doubt, so that it is compiled only once.
+    parts = options.doubts if first.care is Care.THOROUGH else None
+    for arithmetic in dict.fromkeys(map(first.arithmetic, options.doubts or first.parts())):
+        interpreter, device, formulas, smooth = effort.choose(
+            first, arithmetic, track_zeros=options.track_zeros
         )
-    )
-
-
-def run(
-    problems: Sequence[Problem], *, track_zeros: bool = False, zero_vectors: bool = False
-) -> list[Pass]:
-    """Run the program, once for each arithmetic among its parts."""
-    first, passes = problems[0], [Pass(track_zeros=track_zeros) for _ in problems]
-    elementwise, size = first.derivatives.elementwise, first.case.inputs[0].size
-    for arithmetic in _arithmetics(first):
-        interpreter, device, formulas, smooth = effort.choose(first, arithmetic, track_zeros)
-        assembly = assemble(problems, Recipe(arithmetic, formulas, True, smooth, zero_vectors))
-        arrays = assembly.arguments(problems)
-        if elementwise and device:
-            padded = next(block for block in _DEVICE_BLOCKS if block >= size)
-            arrays = [np.pad(array, (0, padded - size), "edge") for array in arrays]
-        outcome = Executor(interpreter, device, elementwise)(
-            assembly.program, list(map(Tracked, arrays))
+        if isinstance(interpreter, SampledInterpreter):
+            interpreter.flip = options.flip
+        recipe = Recipe(
+            arithmetic,
+            formulas,
+            smooth=smooth,
+            zero_vectors=options.zero_vectors,
+            parts=frozenset(parts) if parts else None,
+            with_runs=not first.derivatives.elementwise,
         )
-        opened = outcome.opened[:size] if device and np.ndim(outcome.opened) else outcome.opened
-        for problem, found, results in zip(problems, passes, assembly.results):
-            found.readings |= {
-                p: _reading(problem, outcome.outputs[at]) for p, at in results.items()
-            }
-            found.opened = found.opened | opened
-            found.near_misses = max(found.near_misses, int(outcome.near_misses))
-            found.estimated |= bool(outcome.estimated)
-    for problem, found in zip(problems, passes):
-        found.readings = {part: found.readings[part] for part in problem.parts()}
+        executor = Executor(interpreter, device, first.derivatives.elementwise)
+        yield executor, assemble(problems, recipe)
+
+
+def require_memory(problems: Sequence[Problem], options: Options, *, whole: bool) -> None:
+    """Raise `ValueError` if a pass would exceed the budget. With `whole`, its results are kept."""
+    for executor, assembly in _programs(problems, options):
+        program, itemsize = assembly.program, np.dtype(executor.interpreter.dtype).itemsize
+        needed = executor.bytes_needed(
+            program, tuple(x.shape for x in assembly.arguments(problems))
+        )
+        if whole:  # Each has a value, a σ and some masks.
+            types = (t for step in program.steps if step.name == "measure" for t in step.types)
+            needed += 3 * itemsize * sum(math.prod(t.shape) for t in types)
+        memory.require(needed, executor.device, f"the reference for {problems[0].case.op}")
+
+
+def pieces(problems: Sequence[Problem], options: Options) -> Iterator[list[Pass]]:
+    """Run the program, and yield each problem's readings as they are computed."""
+    first = problems[0]
+    for executor, assembly in _programs(problems, options):
+        places = {
+            slot: options.doubts[part]
+            for results in assembly.results
+            for part in results.keys() & (options.doubts or {})
+            for slot in results[part]
+            if options.doubts
+        }
+        given = assembly.arguments(problems)
+        if executor.elementwise and executor.device and not first.case.device:
+            padded = next(size for size in _PADDED_SIZES if size >= given[0].size)
+            given = [np.pad(array, (0, padded - array.size), "edge") for array in given]
+        for piece in executor.pieces(assembly.program, given, places):
+            met = (
+                jax.device_get([m._replace(opened=None) for m in piece.met])
+                if executor.device
+                else piece.met
+            )
+            shared = Pass(
+                device=executor.device or "cpu",
+                is_open=not options.flip and any(any(m.branches) for m in met),
+                near_misses=sum(int(m.near_misses) for m in met),
+                estimated=any(m.estimated for m in met),
+                track_zeros=options.track_zeros,
+            )
+            if shared.is_open and executor.elementwise:
+                shared.opened = _placed(first, piece.met[0].opened, whole=True)
+            yield [
+                replace(shared, readings=_readings(problem, piece, results, options))
+                for problem, results in zip(problems, assembly.results)
+            ]
+
+
+def _readings(
+    problem: Problem, piece: Piece, results: Mapping[Part, Sequence[int]], options: Options
+) -> dict[Part, Reading]:
+    found = {}
+    for part, slots in results.items():
+        if slots[0] in piece.outputs:
+            place = piece.places.get(slots[0], ())
+            y, *stable = (piece.outputs[slot] for slot in slots)
+            drifts = options.flip or _is_coarse(problem.arithmetic(part))
+            given = (
+                y.value,
+                y.sigma,
+                stable[0].value if stable else None,
+                y.runs if drifts else None,
+            )
+            value, sigma, own, runs = (_placed(problem, x, whole=not place) for x in given)
+            found[part] = readings.of(value, sigma, own, runs, place)
+    return found
+
+
+def _is_coarse(arithmetic: Arithmetic) -> bool:
+    """Whether some step rounds so coarsely that the runs' drifts can sharpen a test."""
+    formats = arithmetic.target, arithmetic.claimed, arithmetic.matmul, arithmetic.accumulate
+    return coarsest(filter(None, formats)).unit >= FLOAT16.unit
+
+
+def _placed(problem: Problem, array: Array | None, *, whole: bool) -> Array | None:
+    """A result as its problem holds arrays: in NumPy, unless both it and the problem are large."""
+    if array is None:
+        return None
+    if not problem.case.device or (whole and array.size <= arrays.SMALL):
+        array = np.asarray(array)
+    shape = problem.case.inputs[0].shape
+    if not problem.derivatives.elementwise or array.shape == shape:
+        return array
+    # A constant is a scalar, and a small problem was padded on a device.
+    return array[: shape[0]] if array.ndim else np.broadcast_to(array, shape)
+
+
+def run(problems: Sequence[Problem], options: Options) -> list[Pass]:
+    """Run the program, and return each problem's whole readings."""
+    if effort.is_large(problems[0]):
+        require_memory(problems, options, whole=True)
+    passes = [Pass(track_zeros=options.track_zeros) for _ in problems]
+    for found in pieces(problems, options):
+        for problem, whole, piece in zip(problems, passes, found):
+            for part, reading in piece.readings.items():
+                if reading.place:
+                    reading = readings.joined(
+                        whole.readings.get(part), reading, problem.shape(part)
+                    )
+                whole.readings[part] = reading
+            whole.device = piece.device
+            whole.is_open |= piece.is_open
+            whole.near_misses = max(whole.near_misses, piece.near_misses)
+            whole.estimated |= piece.estimated
+            if piece.opened is not None:
+                whole.opened = piece.opened if whole.opened is None else whole.opened | piece.opened
+    for problem, whole in zip(problems, passes):
+        whole.readings = {part: whole.readings[part] for part in problem.parts()}
     return passes
 
 
-def read(problem: Problem, interpreter: ErrorInterpreter) -> dict[Part, Reading]:
-    """Run every part in NumPy, with an interpreter that the caller wants to look at afterwards."""
-    formulas, measured = (None, None if interpreter.track_error else 1), interpreter.track_error
-    assembly = assemble(
-        [problem], Recipe(interpreter.arithmetic, formulas, measured, False, True, True)
+def read(
+    problem: Problem, interpreter: ErrorInterpreter, device: str | None
+) -> tuple[dict[Part, Reading], list[bool]]:
+    """Run every part in one arithmetic, and also return which branches are open.
+
+    In NumPy the interpreter itself runs, so that the caller can look at it afterwards.
+    """
+    recipe = Recipe(
+        interpreter.arithmetic,
+        formulas=(None, None if interpreter.track_error else 1),
+        measured=interpreter.track_error,
+        zero_vectors=True,
+        every_part=True,
     )
-    outputs = interpreter.run(assembly.program, list(map(Tracked, assembly.arguments([problem]))))
-    return {part: _reading(problem, outputs[at]) for part, at in assembly.results[0].items()}
+    assembly = assemble([problem], recipe)
+    program, given = assembly.program, assembly.arguments([problem])
+    if device:
+        (piece,) = Executor(interpreter, device, elementwise=True).pieces(program, given)
+        outputs, opened = piece.outputs, piece.met[0].branches
+    else:
+        outputs = dict(zip(program.outputs, interpreter.run(program, list(map(Tracked, given)))))
+        opened = [np.any(near) for near in interpreter.branches.values()]
+    found = {}
+    for part, (slot, *_) in assembly.results[0].items():
+        value, sigma = (
+            _placed(problem, x, whole=True) for x in (outputs[slot].value, outputs[slot].sigma)
+        )
+        found[part] = Reading(value, sigma, sigma)
+    return found, list(map(bool, opened))
 
 
-def settle(problems: Sequence[Problem]) -> tuple[Sequence[Problem], list[Pass]]:
-    """Run until all that can be finite is. Return the problems as they were last run."""
+def settle(problems: Sequence[Problem], *, flips: bool) -> tuple[Sequence[Problem], list[Pass]]:
+    """Run until all that can be finite is. Return the problems as they were last run.
+
+    With `flips`, open branches become part of σ if they are too many for a survey of each.
+    """
 
     def finite(passes: list[Pass]) -> bool:
         return all(found.is_finite() for found in passes)
 
-    if finite(plain := run(problems)):
-        return problems, plain
-    if problems[0].care is Care.QUICK and effort.is_large(problems[0]):
-        return settle([replace(problem, care=Care.PRECISE) for problem in problems])
-    passes = run(problems, track_zeros=True)
-    vectors = [v for problem in problems for v in problem.arrays()[len(problem.case.inputs) :]]
-    if not finite(passes) and not all(v.all() for v in vectors):
-        earlier, passes = passes, run(problems, track_zeros=True, zero_vectors=True)
-        for before, found in zip(earlier, passes):
-            found.rescued = {
-                part: ~np.isfinite(before.readings[part].sigma) & np.isfinite(reading.sigma)
-                for part, reading in found.readings.items()
-            }
-    for first, found in zip(plain, passes):
+    options = Options(flip=flips and effort.is_large(problems[0]))
+    passes = plain = run(problems, options)
+    if not finite(plain):
+        passes = run(problems, options := replace(options, track_zeros=True))
+    if not finite(passes) and problems[0].care is Care.QUICK and effort.is_large(problems[0]):
+        return settle([replace(problem, care=Care.PRECISE) for problem in problems], flips=flips)
+    earlier, count = passes, len(problems[0].case.inputs)
+    vectors = (v for problem in problems for v in problem.arrays()[count:])
+    if not finite(passes) and any(extent(v).has_zero for v in vectors):
+        passes = run(problems, options := replace(options, zero_vectors=True))
+    many = passes[0].is_open and passes[0].near_misses > constants.MAX_SURVEYED_BRANCHES
+    if flips and many and not problems[0].derivatives.elementwise:
+        passes = run(problems, replace(options, flip=True))
+    for first, before, found in zip(plain, earlier, passes) if options.track_zeros else ():
+        found.rescued = {} if options.zero_vectors else None
         for part, reading in found.readings.items():
-            if part.order == 0:  # The forward value follows IEEE arithmetic, where 0 × ∞ is NaN.
-                lost = np.isnan(first.readings[part].value)
-                found.readings[part] = reading._replace(value=np.where(lost, np.nan, reading.value))
+            if found.rescued is not None:
+                found.rescued[part] = arrays.run(
+                    _rescued, before.readings[part].sigma, reading.sigma
+                )
+            if not part.order:  # The forward value follows IEEE arithmetic, where 0 × ∞ is NaN.
+                value = arrays.run(_with_nans, first.readings[part].value, reading.value)
+                found.readings[part] = reading._replace(value=value)
     return problems, passes
+
+
+def _rescued(xp: Any, before: Array, now: Array) -> Array:
+    return ~xp.isfinite(before) & xp.isfinite(now)
+
+
+def _with_nans(xp: Any, plain: Array, value: Array) -> Array:
+    return xp.where(xp.isnan(plain), np.nan, value)

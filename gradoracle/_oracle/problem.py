@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
-import numpy as np
-
-from gradoracle._core.arrays import Index
+from gradoracle._core.arrays import Array, Index, Place, cut
+from gradoracle._core.bits import extent
 from gradoracle._core.case import Case, Part
-from gradoracle._core.formats import FLOAT16, Format, format_of, is_floating
+from gradoracle._core.formats import FLOAT16, format_of, is_floating
+from gradoracle._core.precision import Precision
 from gradoracle._derivatives.definition import Derivatives
 from gradoracle._rounding import Arithmetic
 from gradoracle._rounding.boundary import Source
@@ -26,20 +26,23 @@ class Care(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """A case with the program of its derivatives. `claimed` is the format of every step."""
+    """A case, with the program of its derivatives and the precision that a kernel may have."""
 
     derivatives: Derivatives
     case: Case
-    claimed: Format | None
+    precision: Precision
     device: str = "cpu"
+    """Where JAX runs the program, if it is compiled."""
+    pinned: bool = False
+    """Whether it is compiled however small it is, because the caller has named the device."""
     care: Care = Care.THOROUGH
-    fused: bool = False
-    """Whether 16-bit parts are held to `Arithmetic.fused`."""
 
     @classmethod
-    def of(cls, derivatives: Derivatives, case: Case, device: str = "cpu") -> "Problem":
+    def of(
+        cls, derivatives: Derivatives, case: Case, device: str = "cpu", pinned: bool = False
+    ) -> "Problem":
         """Make the problem for a case, in the precision that the case names."""
-        return cls(derivatives, case, case.claimed.compute, device)
+        return cls(derivatives, case, case.claimed, device, pinned)
 
     @property
     def is_sampled(self) -> bool:
@@ -55,13 +58,18 @@ class Problem:
             if part.order <= case.order and (part.mode == "reverse" or case.tangents)
         ]
 
+    def shape(self, part: Part) -> tuple[int, ...]:
+        """The shape of a part."""
+        if part.output is None or self.derivatives.elementwise:
+            return self.case.inputs[part.wrt or 0].shape
+        return self.derivatives.output_shapes[part.output]
+
     def arithmetic(self, part: Part) -> Arithmetic:
         """Return the arithmetic in which a kernel is assumed to compute a part."""
-        format, (_, matmul, accumulate) = self.case.format_of(part), self.case.claimed
-        fused = self.fused and format.is_half
-        return Arithmetic(format, self.claimed, self.case.strict, fused, matmul, accumulate)
+        compute, matmul, accumulate = self.precision
+        return Arithmetic(self.case.format_of(part), compute, self.case.strict, matmul, accumulate)
 
-    def arrays(self) -> list[np.ndarray]:
+    def arrays(self) -> list[Array]:
         """The program's arguments, in their own dtypes."""
         vectors = (*self.case.cotangents, *self.case.tangents)
         return [*self.case.inputs, *(v for entry in vectors for v in entry)]
@@ -71,12 +79,12 @@ class Problem:
         case, count = self.case, len(self.case.inputs)
         heads = range(count, count + case.outputs * bool(case.cotangents))
 
-        def source(k: int, array: np.ndarray) -> Source:
+        def source(k: int, array: Array) -> Source:
             if not is_floating(array.dtype):
                 return Source()
             held = arithmetic.target if k in heads else case.format_of_array(array)
             stored, vector = format_of(array.dtype), k >= count
-            flushed = stored is not FLOAT16 and _has_subnormals(array)
+            flushed = stored is not FLOAT16 and extent(array).smallest < stored.floor
             return Source(stored, held, k in case.wrt, vector, zero_vectors and vector, flushed)
 
         return tuple(source(k, array) for k, array in enumerate(self.arrays()))
@@ -85,18 +93,6 @@ class Problem:
         """Return the problem for some elements of an elementwise problem."""
         return replace(self, case=self.case.map_arrays(lambda array: array[index]))
 
-
-def _has_subnormals(array: np.ndarray) -> bool:
-    if array.dtype.kind == "c":
-        return _has_subnormals(array.real) or _has_subnormals(array.imag)
-    unsigned = f"uint{8 * array.itemsize}"
-    normal = np.array(format_of(array.dtype).floor, array.dtype).view(unsigned)
-    # Doubling the bits drops the sign, and subtracting 1 makes a zero the largest.
-    bits = (
-        array[tuple(slice(None) if stride else slice(1) for stride in array.strides)][None].view(
-            unsigned
-        )
-        * 2
-    )
-    bits -= 1
-    return bool(bits.size and bits.min() < 2 * normal - 1)
+    def block(self, place: Place) -> "Problem":
+        """Return the problem for a block of an elementwise problem."""
+        return replace(self, case=self.case.map_arrays(lambda array: cut(array, place)))

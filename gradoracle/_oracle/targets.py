@@ -2,69 +2,90 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from gradoracle._core.answers import (
-    ELEMENT_SIGMAS,
-    RMS_SIGMAS,
-    Expected,
-    Target,
-    is_weak,
-    rms_limit,
-)
-from gradoracle._core.arrays import Mask, Shape
-from gradoracle._core.blocks import BLOCK, in_blocks, sample
+from gradoracle._core import arrays, bits
+from gradoracle._core.answers import ELEMENT_SIGMAS, Expected, Target
+from gradoracle._core.arrays import Array
 from gradoracle._core.case import Case, Part
-from gradoracle._core.formats import FLOAT32, FLOAT64, coarsest, finest, largest_magnitude, widen
-from gradoracle._oracle import constants, passes, second_look
+from gradoracle._core.formats import FLOAT32, FLOAT64, coarsest, finest, format_of
+from gradoracle._oracle import constants, readings
 from gradoracle._oracle.passes import Pass
 from gradoracle._oracle.problem import Problem
+from gradoracle._oracle.readings import Reading
 from gradoracle._oracle.subgradients import sampling
 from gradoracle._oracle.subgradients.ranges import open_kinks
 
 
-def expect(problems: Sequence[Problem]) -> list[Expected]:
-    """Compute the targets of problems that differ only in their cotangents."""
-    problems, found = passes.settle(problems)
-    second_look.refine(problems, found)
-    return [_expected(*each, problems[0], found[0]) for each in zip(problems, found)]
+def expected(problems: Sequence[Problem], passes: Sequence[Pass]) -> list[Expected]:
+    """Make the targets of problems that differ only in their cotangents. The first is the main one."""
+    results = []
+    for problem, found in zip(problems, passes):
+        for part, reading in found.readings.items():
+            if _cancels(problem, part, reading, is_main=found is passes[0]):
+                # Other algebra need not cancel as neatly, and then errs as under the main cotangents.
+                main = passes[0].readings.get(part, reading)
+                main = main if main.place == reading.place else reading
+                ratio = scale(problem, part) / (scale(problems[0], part) or 1.0)
+                value, sigma = arrays.run(_zeroed, reading.value, reading.sigma, main.sigma, ratio)
+                found.readings[part] = readings.of(
+                    value, sigma, reading.stable, None, reading.place
+                )
+        targets = {
+            part: Target(
+                r.value, r.sigma, estimated=found.estimated, drifts=r.drifts, place=r.place
+            )
+            for part, r in found.readings.items()
+        }
+        ties = None
+        if surveyed := sampling.survey(problem, found):
+            targets, ties = open_kinks(problem, targets, *surveyed)
+        results.append(Expected(_classify(problem, targets, found), ties))
+    return results
 
 
-def _expected(problem: Problem, found: Pass, main: Problem, main_found: Pass) -> Expected:
-    targets = {}
-    for part, (value, _, sigma) in found.readings.items():
-        if _cancels(problem, part, value, sigma):
-            # Other algebra need not cancel as neatly, and then errs as under the main cotangents.
-            usual = main_found.readings[part].sigma * scale(problem, part) / scale(main, part)
-            sigma = np.maximum(sigma, np.where(np.isfinite(usual), usual, 0.0))
-            value, sigma = np.zeros_like(value), sigma + abs(value)
-        scale_bound = found.scale_bounds.get(part)
-        targets[part] = Target(value, sigma, estimated=found.estimated, scale_bound=scale_bound)
-    shared = None
-    if surveyed := sampling.survey(problem, found):
-        targets, shared = open_kinks(problem, targets, *surveyed)
-    return Expected(_classify(problem, targets, found), shared)
+def stands_alone(problem: Problem, found: Pass) -> bool:
+    """Whether a piece can be judged alone. An overflow or a NaN also excuses elements elsewhere."""
+    overflows = (_may_overflow(problem, part, reading) for part, reading in found.readings.items())
+    return found.is_finite() and not any(overflows)
 
 
-def _cancels(problem: Problem, part: Part, *arrays: np.ndarray) -> bool:
-    """Whether all of a gradient is float64's own noise, as that of a bias before a norm is."""
-    if not part.order or problem.derivatives.elementwise:
+def _may_overflow(problem: Problem, part: Part, reading: Reading) -> bool:
+    most = problem.case.format_of(part).largest * constants.MIN_COTANGENT**part.order
+    return not reading.overview.largest < most / 2
+
+
+def _cancels(problem: Problem, part: Part, reading: Reading, *, is_main: bool) -> bool:
+    """Whether all of a gradient is the oracle's own noise, as that of a bias before a norm is."""
+    if not part.order or (reading.overview.signal and problem.case.format_of(part) is not FLOAT64):
         return False
-    ratio = FLOAT64.unit / finest([problem.case.format_of(part), FLOAT32]).unit
+    if reading.overview.largest_resolved:
+        return False
+    own, kernel = format_of(reading.value.dtype), problem.case.format_of(part)
+    if own is FLOAT32 and is_main:  # A quick pass cannot tell 0 from a small gradient.
+        return False
+    ratio = own.unit / (kernel if own is FLOAT32 else finest([kernel, FLOAT32])).unit
     noise = constants.CANCELLED_SIGMAS * ratio
-    # A sample settles the usual case.
-    return all(np.all(abs(v) < noise * sigma) for v, sigma in (map(sample, arrays), arrays))
+    return bool(arrays.measure(_is_below, reading.value, reading.stable, noise, kernel.floor))
 
 
-def _mask_or_none(mask: Mask, shape: Shape) -> np.ndarray | None:
-    return np.broadcast_to(mask, shape) if mask.any() else None
+def _is_below(xp: Any, value: Array, stable: Array, noise: float, floor: float) -> Array:
+    return xp.all(abs(value) <= noise * xp.maximum(stable - floor, 0.0))
+
+
+def _zeroed(xp: Any, value: Array, sigma: Array, main: Array, ratio: float) -> tuple[Array, Array]:
+    usual = xp.where(xp.isfinite(main), main * ratio, 0.0)
+    return xp.zeros_like(value), xp.maximum(sigma, usual) + abs(value)
 
 
 def scale(problem: Problem, part: Part) -> float:
     """Multiply the largest magnitudes of the cotangents or tangents that a part depends on."""
-    entries = problem.case.vectors_of(part)
-    return float(np.prod([max(map(largest_magnitude, e)) for e in entries]))
+    found = 1.0
+    for entry in problem.case.vectors_of(part):
+        found *= max(bits.extent(v).largest for v in entry)
+    return found
 
 
 def _negligible(problem: Problem, part: Part) -> float:
@@ -79,163 +100,143 @@ def _negligible(problem: Problem, part: Part) -> float:
     return relative * scale(problem, part) + underflow
 
 
-def _uncancelled(problem: Problem, part: Part, elements: int) -> float:
-    """The size that a gradient of exactly 0 would have if its terms did not cancel.
-
-    Each element stands for its share of the cotangent's elements, whose signs are random.
-    """
-    return scale(problem, part) * max(_terms(problem, part, elements), 1) ** 0.5
-
-
-def _terms(problem: Problem, part: Part, elements: int) -> float:
-    """How many elements of the cotangent there are for each of a gradient's."""
-    return sum(v.size for v in problem.case.vectors_of(part)[0]) / max(elements, 1)
-
-
-def _collective(target: Target) -> float:
-    """Return the bound under which an element helps the RMS test to see an error of typical size.
-
-    Elements that are mostly noise set no such size for the others.
-    """
-    size, sigma = abs(sample(target.value)), sample(target.sigma)
-    typical = np.sum(size, where=sigma < size) / size.size
-    return float(typical) * ELEMENT_SIGMAS / rms_limit(target.value.size)
-
-
-def _is_all_checked(problem: Problem, part: Part, target: Target) -> bool:
-    """Settle the usual case for a large array block by block, without masks of the full size."""
-    if target.low is not None or target.estimated or is_weak(target.value, target.sigma):
-        return False
-    value, sigma = target.value.reshape(-1), target.sigma.reshape(-1)
-    negligible = max(_negligible(problem, part), _collective(target))
-    limit = problem.case.format_of(part).largest * constants.MIN_COTANGENT**part.order / 2
-
-    def is_checked(place: slice) -> bool:
-        size = np.maximum(abs(value[place]), negligible)
-        return bool(size.max() < limit and np.all(ELEMENT_SIGMAS * sigma[place] <= size))
-
-    return all(in_blocks(is_checked, value.size))
-
-
-def _enough(
-    problem: Problem, part: Part, target: Target, size: np.ndarray, stable: np.ndarray
-) -> np.ndarray:
-    """Return, for each element, the widest bound under which it counts as checked."""
-    sigma, negligible = target.sigma, _negligible(problem, part)
-    if part.kind == "input" and target.scale_bound is None and is_weak(size, sigma):
-        # Not even its absence would show. Only a gradient that really vanishes can pass then: one
-        # that is 0, underflows, or is in a saturated tail, where the stable formula resolves it.
-        format = problem.case.format_of(part)
-        sigmas = ELEMENT_SIGMAS if format is FLOAT64 else constants.VANISHING_SIGMAS
-        zero = np.maximum(stable - format.floor, 0.0) * sigmas
-        # A mean makes each element's gradient small, though together they move the loss.
-        share = min(_terms(problem, part, size.size), 1.0)
-        underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.floor * share
-        if not (problem.derivatives.elementwise or size.any()):
-            negligible = max(negligible, _uncancelled(problem, part, size.size))
-        vanishes = (size <= zero + underflow) | (RMS_SIGMAS * stable <= np.minimum(size, sigma))
-        return np.where(vanishes, np.maximum(size, negligible), size)
-    if target.estimated:  # A normwise bound is as wide at a zero as at the largest element.
-        largest = size.max(initial=0.0, where=ELEMENT_SIGMAS * sigma <= size)
-        negligible = max(negligible, constants.NORMWISE_NEGLIGIBLE * largest)
-    elif not problem.derivatives.elementwise:
-        negligible = max(negligible, _collective(target))
-    return np.maximum(size if target.scale_bound is None else ELEMENT_SIGMAS * size, negligible)
-
-
-def _overflows(problem: Problem, part: Part, size: np.ndarray, bound: np.ndarray) -> Mask:
-    """Find where a part overflows its dtype, either before or after the cotangent scales it."""
-    largest = problem.case.format_of(part).largest
-    weight = constants.MIN_COTANGENT**part.order
-    if size.max(initial=0.0) < largest * weight / 2:
-        return np.False_
+def _beside_others(problem: Problem, part: Part, target: Target, reading: Reading) -> float:
+    """The same, for an element that counts as checked because it is tested along with the others."""
+    overview = reading.overview
     if problem.derivatives.elementwise:
-        weight = 1.0
-        for entry in problem.case.vectors_of(part):
-            smallest = np.min([abs(widen(v)) for v in entry], 0)
-            weight = weight * np.clip(smallest, constants.MIN_COTANGENT, 1.0)
-    return np.isfinite(size) & (size + bound / 2 > largest * weight)
+        return 0.0
+    if part.order and not overview.largest:
+        # This is the size that it would have if its terms, whose signs are random, did not cancel.
+        terms = sum(v.size for v in problem.case.vectors_of(part)[0])
+        return scale(problem, part) * max(terms / max(np.prod(problem.shape(part)), 1), 1) ** 0.5
+    if target.estimated:  # A normwise bound is as wide at a zero as at the largest element.
+        return constants.NORMWISE_NEGLIGIBLE * overview.largest_resolved
+    return ELEMENT_SIGMAS * overview.signal / max(target.value.size, 1)
 
 
 def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dict[Part, Target]:
-    elementwise, case, classified = problem.derivatives.elementwise, problem.case, {}
-    overflowed: dict[int, Mask] = {}
-    outside = np.False_  # Where the function itself has no value.
+    case, classified = problem.case, {}
+    overflowed: dict[int, list[Array]] = {}
+    outside: Array = False  # Where the function itself has no value.
     for part, target in targets.items():
-        ordinary = not (found.track_zeros or any(mask.any() for mask in overflowed.values()))
-        if ordinary and target.value.size > BLOCK and _is_all_checked(problem, part, target):
+        reading = found.readings[part]
+        lower = [
+            mask for order, masks in overflowed.items() if order < part.order for mask in masks
+        ]
+        rare = found.track_zeros or lower or _may_overflow(problem, part, reading)
+        rare = rare or target.unchecked is not None
+        if not (rare or reading.overview.widest_unresolved):
             classified[part] = target
             continue
-        value, size, bound = target.value, abs(target.value), ELEMENT_SIGMAS * target.sigma
-        if target.low is not None and target.high is not None:
-            size = np.maximum(abs(target.low), abs(target.high))
-        overflow = _overflows(problem, part, size, bound)
-        nan_ok = overflow if target.may_be_nonfinite is None else overflow | target.may_be_nonfinite
-        for order, lower in overflowed.items():
-            nan_ok = nan_ok | lower if order < part.order else nan_ok
-        overflowed[part.order] = overflowed.get(part.order, np.False_) | (
-            overflow if elementwise else overflow.any()
+        negligible = _negligible(problem, part)
+        enough = max(negligible, _beside_others(problem, part, target, reading))
+        if not rare and reading.overview.widest_unresolved <= enough:
+            classified[part] = target
+            continue
+        excused = [*lower, *([found.rescued[part]] if found.rescued and not case.strict else [])]
+        masks, value, overflow, outside, present = arrays.run(
+            _masks,
+            target.arrays() | {"stable": reading.stable, "outside": outside},
+            excused,
+            [list(entry) for entry in case.vectors_of(part) if problem.derivatives.elementwise],
+            (negligible, enough, case.format_of(part).largest),
+            order=part.order,
+            elementwise=problem.derivatives.elementwise,
+            track_zeros=found.track_zeros,
         )
-
-        unchecked: Mask = np.False_
-        if not (bound <= size).all():
-            enough = _enough(problem, part, target, size, found.readings[part].stable)
-            unchecked = ~(bound <= enough)
-        no_reference = np.False_ if target.no_reference is None else target.no_reference
-        if unchecked.any():
-            # Where even the stable formula is mostly noise, a correct kernel may divide by 0.
-            tolerable = np.maximum(size, _negligible(problem, part))
-            mostly_noise = unchecked & ~(ELEMENT_SIGMAS * found.readings[part].stable <= tolerable)
-            nan_ok = nan_ok | (mostly_noise & np.isfinite(value))
-        if found.track_zeros:
-            if part.order == 0:
-                outside = outside | (np.isnan(value) if elementwise else np.isnan(value).any())
-            elif elementwise:
-                value = np.where(outside, np.nan, value)
-            no_reference = no_reference | (~np.isfinite(value) & ~outside)
-            unchecked = unchecked | ~np.isfinite(value)
-        if found.rescued and not case.strict:
-            nan_ok = nan_ok | found.rescued[part]
-        if overflow.any():
-            unchecked = unchecked | (size > case.format_of(part).largest)
-        if target.unchecked is not None:
-            unchecked = unchecked | target.unchecked | no_reference
-        classified[part] = replace(
-            target,
-            value=value,
-            unchecked=_mask_or_none(unchecked, value.shape),
-            no_reference=_mask_or_none(no_reference, value.shape),
-            may_be_nonfinite=_mask_or_none(nan_ok, value.shape),
-        )
+        *kept, overflows = np.asarray(present)
+        if overflows:
+            overflowed.setdefault(part.order, []).append(overflow)
+        masks = {name: masks[name] if keep else None for name, keep in zip(sorted(masks), kept)}
+        classified[part] = replace(target, value=target.value if value is None else value, **masks)
     return classified
 
 
-@np.errstate(all="ignore")
-def rescaled(problem: Problem, main: Expected, probe: Case) -> Expected | None:
-    """Derive the broadcast probe's targets from the main ones, or return None if that is unsafe.
+def _masks(
+    xp: Any,
+    given: dict[str, Array],
+    excused: list[Array],
+    vectors: list[list[Array]],
+    sizes: tuple[float, float, float],
+    *,
+    order: int,
+    elementwise: bool,
+    track_zeros: bool,
+) -> Any:
+    """Find a target's masks, where it overflows, and where the function has no value."""
+    negligible, enough, largest = sizes
+    value, bound, outside = given["value"], ELEMENT_SIGMAS * given["sigma"], given["outside"]
+    size = xp.maximum(abs(given["low"]), abs(given["high"])) if "low" in given else abs(value)
+    none = xp.zeros(value.shape, bool)
+
+    # A kernel may overflow before the cotangent scales its result down.
+    weight = 1.0 if elementwise else constants.MIN_COTANGENT**order
+    for entry in vectors:
+        smallest = xp.min(xp.stack([abs(v).astype(float) for v in entry]), 0)
+        weight = weight * xp.clip(smallest, constants.MIN_COTANGENT, 1.0)
+    most = largest * weight
+    overflow = xp.isfinite(size) & (size >= most / 2) & (size + bound / 2 > most)
+
+    unchecked = ~(bound <= xp.maximum(size, enough))
+    # Where even the stable formula is mostly noise, a correct kernel may divide by 0.
+    noisy = unchecked & ~(ELEMENT_SIGMAS * given["stable"] <= xp.maximum(size, negligible))
+    nan_ok = given.get("may_be_nonfinite", none) | overflow | (noisy & xp.isfinite(value))
+    for mask in excused:
+        nan_ok = nan_ok | mask
+    no_reference, changed = given.get("no_reference", none), None
+    if track_zeros:
+        if not order:
+            outside = outside | (xp.isnan(value) if elementwise else xp.any(xp.isnan(value)))
+        elif elementwise:
+            value = changed = xp.where(outside, np.nan, value)
+        no_reference = no_reference | (~xp.isfinite(value) & xp.logical_not(outside))
+        unchecked = unchecked | ~xp.isfinite(value)
+    unchecked = unchecked | (size > largest) | given.get("unchecked", none) | no_reference
+    masks = {"may_be_nonfinite": nan_ok, "no_reference": no_reference, "unchecked": unchecked}
+    present = xp.stack([xp.any(mask) for mask in (*masks.values(), overflow)])
+    return masks, changed, overflow if elementwise else xp.any(overflow), outside, present
+
+
+def can_rescale(case: Case, probe: Case) -> bool:
+    """Whether the second set's targets are the main ones times a modest factor.
 
     In an elementwise problem or a loss, each element of a gradient is linear in one cotangent.
     """
-    case, cotangent = problem.case, widen(problem.case.cotangents[0][0])
-    constant = probe.cotangents[0][0]
-    if case.outputs > 1 or probe.order > 1 or cotangent.dtype != float or not cotangent.size:
-        return None
-    if constant.size > 1 and any(constant.strides):  # This probe is random, not constant.
-        return None
-    factor = float(constant.flat[0]) / (cotangent.item() if cotangent.size == 1 else cotangent)
-    size = abs(factor)
-    if not 1 <= np.min(size) <= np.max(size) <= constants.MAX_RESCALE:
-        return None
+    cotangent, constant = case.cotangents[0][0], probe.cotangents[0][0]
+    if case.outputs > 1 or probe.order > 1 or cotangent.dtype.kind == "c" or not cotangent.size:
+        return False
+    if arrays.distinct(constant).size > 1:  # This probe is random, not constant.
+        return False
+    size, own = abs(float(bits.first(constant))), bits.extent(cotangent)
+    return not own.has_zero and own.largest <= size <= constants.MAX_RESCALE * own.smallest
+
+
+def rescaled(problem: Problem, main: Expected, found: Pass, probe: Case) -> Expected | None:
+    """Derive the second set's targets from the main ones, or return None if that is unsafe."""
+    cotangent, constant = problem.case.cotangents[0][0], float(bits.first(probe.cotangents[0][0]))
     targets = {}
-    for part in probe.parts():
-        target, format = main.targets[part], case.format_of(part)
-        if not (target.no_reference is target.may_be_nonfinite is target.low is None):
+    for part in filter(main.targets.__contains__, probe.parts()):
+        target, format = main.targets[part], problem.case.format_of(part)
+        if not all(x is None for x in (target.no_reference, target.may_be_nonfinite, target.low)):
             return None
         if part.order:
-            value, sigma = target.value * factor, target.sigma * size
-            if not (magnitude := abs(value)).max() < format.largest / constants.MAX_RESCALE:
+            if (
+                not found.readings[part].overview.largest
+                < format.largest / constants.MAX_RESCALE**2
+            ):
                 return None
-            if format is FLOAT64:
-                sigma += constants.RESCALE_ERROR * magnitude
+            error = constants.RESCALE_ERROR if format is FLOAT64 else 0.0
+            value, sigma = arrays.run(
+                _times, target.value, target.sigma, cotangent, constant, error=error
+            )
             targets[part] = replace(target, value=value, sigma=sigma)
     return Expected(targets)
+
+
+def _times(
+    xp: Any, value: Array, sigma: Array, cotangent: Array, constant: float, *, error: float
+) -> tuple[Array, Array]:
+    factor = constant / cotangent.astype(sigma.dtype)
+    factor = factor.reshape(()) if factor.size == 1 else factor
+    value, sigma = value * factor, sigma * abs(factor)
+    return value, sigma + error * abs(value) if error else sigma

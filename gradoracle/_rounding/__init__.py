@@ -10,7 +10,6 @@ only each step's own error from them, and measures what becomes of it.
 
 from gradoracle._rounding import boundary, control, elementwise, estimate, moves, sums  # noqa: F401
 from gradoracle._rounding.interpreter import ELEMENTWISE, Arithmetic, ErrorInterpreter
-from gradoracle._rounding.products import ProductInterpreter
 from gradoracle._rounding.sampled import SampledInterpreter
 from gradoracle._rounding.tracked import Tracked
 
@@ -18,7 +17,6 @@ __all__ = [
     "ELEMENTWISE",
     "Arithmetic",
     "ErrorInterpreter",
-    "ProductInterpreter",
     "SampledInterpreter",
     "Tracked",
 ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradoracle._core.formats import FLOAT32, FLOAT64, Format, finest
+from gradoracle._core.formats import FLOAT32, Format, finest
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding import constants
 from gradoracle._rounding.interpreter import CONTROL, ErrorInterpreter, StepContext
@@ -57,13 +57,6 @@ def _load(ctx: StepContext, x: Tracked) -> list[Tracked]:
     return [load(ctx.interpreter, x.value, ctx.step.params["source"])]
 
 
-def _store(ctx: StepContext, x: Tracked) -> list[Tracked]:
-    """A fused kernel's output, which its backward reads as it was rounded."""
-    rounding = magnitude(x.value) * ctx.interpreter.arithmetic.target.unit
-    sigma = quadrature(ctx.xp, x.sigma, ctx.xp.where(ctx.xp.isinf(rounding), 0.0, rounding))
-    return [Tracked(x.value, sigma, x.runs, x.zero, False, x.format, x.active)]
-
-
 def _measure(ctx: StepContext, first: Tracked, *others: Tracked) -> list[Tracked]:
     """Give a result its σ under every formula and, if there are several, under the first alone."""
     xp, interpreter, arithmetic = ctx.xp, ctx.interpreter, ctx.interpreter.arithmetic
@@ -88,12 +81,8 @@ def _measure(ctx: StepContext, first: Tracked, *others: Tracked) -> list[Tracked
     if measured and ctx.step.params["smooth"]:
         floors.append(smoothed(xp, sigma, size, usable))
     sigma = reduce(xp.maximum, floors, sigma)
-    sigma = sigma * constants.FUSED_MARGIN if arithmetic.fused else sigma
-    if (
-        ctx.step.params["smooth"] and arithmetic.target is not FLOAT64
-    ):  # A large array: save memory.
-        sigma, stable = sigma.astype(np.float32), stable.astype(np.float32)
-    return [Tracked(value, sigma), Tracked(stable)][: len(ctx.step.outputs)]
+    runs = first.runs if ctx.step.params["with_runs"] else None
+    return [Tracked(value, sigma, runs), Tracked(stable)][: len(ctx.step.outputs)]
 
 
 def pooled(xp: Namespace, sigma: Array, axes: tuple[int, ...], usable: Array | None) -> list[Array]:
@@ -126,4 +115,4 @@ def smoothed(xp: Namespace, sigma: Array, size: Array, usable: Array | None) -> 
     return constants.SMOOTHED_SHARE * xp.maximum(lines, relative)
 
 
-CONTROL.update(load=_load, measure=_measure, store=_store)
+CONTROL.update(load=_load, measure=_measure)

@@ -52,7 +52,7 @@ def _compare(ctx: StepContext, a: Tracked, b: Tracked | None = None) -> Tracked:
     if step.name in ("eq", "ne") and a.active and b.active and not ctx.reads_only_inputs:
         near = near & (a.value != b.value)  # `x == max(x)` holds however a kernel rounds.
     # All comparisons of one pair are taken the same way, whichever operand stands first.
-    key = (ctx.path, frozenset(step.inputs), step.params.get("kink"))
+    key = (ctx.path, tuple(sorted(step.inputs)), step.params.get("kink"))
     interpreter.mark(key, near, margin)
     if choice := ctx.branch_choice:
         sign = choice.sign(key, np.shape(near)) * (1 if step.inputs[0] >= step.inputs[-1] else -1)

@@ -1,11 +1,12 @@
 """`BranchChoice`: one way to decide all the branches that a tie or rounding leaves open."""
 
+import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-import jax
 import numpy as np
 
+from gradoracle._core.bits import uniform
 from gradoracle._graph.types import Array, Namespace
 
 
@@ -14,30 +15,27 @@ class BranchChoice:
     """The decisions of one run, among several that sample the valid answers."""
 
     index: int
-    """The number of the sample. 0 and 1 are the two extremes, and later ones are random."""
-    max_tie: int
+    """The number of the sample. 0 and 1 are the two extremes. Later ones are random, and come in
+    pairs that decide every branch in opposite ways."""
+    max_tie: int = 0
     """The largest tie in which the random samples can be trusted to let every member win."""
-    enumerated: list[Hashable] = field(default_factory=list)
-    """Branches that the bits of `index` decide, so that every combination occurs."""
+    balanced: bool = False
+    """Whether samples 0 and 1 also take comparisons at random, as rounding does."""
+    signs: Array | None = None
+    """For an elementwise program, the side to take at each branch, in the order they are met."""
     xp: Namespace = np
-    _drawn: dict[Hashable, Array] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self._random = np.random.default_rng(self.index)
+    _met: dict[Hashable, int] = field(default_factory=dict)
 
     def uniform(self, key: Hashable, shape: tuple[int, ...]) -> Array:
         """Return draws from (−1, 1). The same key always gives the same draws."""
-        if key not in self._drawn and self.xp is np:
-            self._drawn[key] = self._random.uniform(-1, 1, shape)
-        elif key not in self._drawn:
-            seed = jax.random.key(self._random.integers(2**31))
-            self._drawn[key] = jax.random.uniform(seed, shape, np.float32, -1, 1)
-        return self._drawn[key]
+        seed = np.uint32(zlib.crc32(repr((key, self.index // 2)).encode()))
+        draws = uniform(self.xp, shape, seed)
+        return -draws if self.index % 2 else draws
 
     def sign(self, key: Hashable, shape: tuple[int, ...]) -> Array | float:
         """Return ±1 for each element. The same key always gives the same signs."""
-        if key in self.enumerated:
-            return -1.0 if self.index >> self.enumerated.index(key) & 1 else 1.0
-        if self.index < 2:
+        if self.signs is not None:
+            return self.signs[self._met.setdefault(key, len(self._met))]
+        if self.index < 2 and not self.balanced:
             return -1.0 if self.index else 1.0
-        return self.xp.where(self.uniform(key, shape) < 0, -1.0, 1.0)
+        return self.xp.sign(self.uniform(key, shape))

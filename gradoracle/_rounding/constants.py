@@ -31,9 +31,7 @@ MAX_RELATIVE_SIGMA = 0.25  # Nothing is checked beyond this, and a run could cha
 
 # Sampled runs.
 MAX_RUNS = 16
-DRAWN_SHARE = 0.42  # Rounding to nearest errs by this share of a unit roundoff, in the RMS.
 FLOAT64_GAIN = 8.0  # In float64 the drawn errors are this many σ, and the results are scaled back.
 POOLED_SHARE = 0.4  # Of the mean σ along an axis. Fitted.
 SMOOTHED_SHARE = 0.5  # Of the σ that an element's neighbours predict. Fitted.
 LONG_PRODUCT = 256  # With more terms in each element, a first pass sizes them by a cheap estimate.
-FUSED_MARGIN = 1.75  # Room for what fused kernels store in 16 bits between their phases. Fitted.

@@ -24,6 +24,8 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 ELEMENTWISE = {"and", "is_finite", "not", "or", "xor"}
 """The primitives known to be elementwise. A primitive that is not listed is assumed not to be."""
+NORMWISE: set[str] = set()
+"""The primitives whose error scales with the norm of a whole matrix, as in linear algebra."""
 OTHER = "*"
 """The key in `RULES` of the fallback, for primitives without a rule of their own."""
 
@@ -33,12 +35,13 @@ CONTROL: dict[str, Callable[..., list[Tracked]]] = {}
 _STEPWISE = ("ceil", "floor", "round")
 
 
-def rule(*names: str, elementwise: bool = False) -> Callable[[R], R]:
+def rule(*names: str, elementwise: bool = False, normwise: bool = False) -> Callable[[R], R]:
     """Register a function `(ctx, *operands)` as the error rule of the named primitives."""
 
     def register(function: R) -> R:
         RULES.update(dict.fromkeys(names, function))
         ELEMENTWISE.update(names if elementwise else ())
+        NORMWISE.update(names if normwise else ())
         return function
 
     return register
@@ -53,8 +56,6 @@ class Arithmetic:
     claimed: Format | None = None
     """The format of every step, if the caller named one."""
     strict: bool = False
-    fused: bool = False
-    """Whether a 16-bit kernel works in float32, and rounds only its results and what it sums."""
     matmul: Format | None = None
     """The format of the operands of matrix products and convolutions, if the caller named one."""
     accumulate: Format | None = None
@@ -64,8 +65,6 @@ class Arithmetic:
         """The format of a step whose operands have these formats."""
         if self.claimed:
             return self.claimed
-        if self.fused:
-            return FLOAT32
         known = [format for format in formats if format and format is not self.target]
         if not known or any(format is self.target for format in formats):
             return self.target.computed
@@ -250,12 +249,6 @@ class StepContext:
         """Whether no operand of the step is computed."""
         loaded = [step.outputs[0] for step in self.program.steps if step.name == "load"]
         return set(self.step.inputs) <= {*loaded, *self.program.inputs}
-
-    @property
-    def term_format(self) -> Format:
-        """The format in which the terms of a sum may be held, as a tensor core's operands are."""
-        arithmetic = self.interpreter.arithmetic
-        return arithmetic.target if arithmetic.fused else self.format
 
     @property
     def accumulator(self) -> Format:

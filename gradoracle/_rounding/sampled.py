@@ -12,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
+from gradoracle._core.answers import TYPICAL_ERROR
 from gradoracle._core.formats import FLOAT64, has_format
 from gradoracle._graph.evaluate import evaluate_stacked
 from gradoracle._graph.program import Program, Step
@@ -23,6 +24,7 @@ from gradoracle._rounding.choices import BranchChoice
 from gradoracle._rounding.interpreter import (
     CONTROL,
     ELEMENTWISE,
+    NORMWISE,
     RULES,
     ErrorInterpreter,
     StepContext,
@@ -38,7 +40,7 @@ _SEEDS = np.random.default_rng(0).integers(2**32, size=constants.MAX_RUNS, dtype
 
 def is_normwise(name: str) -> bool:
     """Whether a primitive's rule takes its operands' σ, as those of linear algebra do."""
-    return name not in CONTROL and (name not in RULES or ".linalg." in RULES[name].__module__)
+    return name not in CONTROL and (name not in RULES or name in NORMWISE)
 
 
 @dataclass
@@ -63,7 +65,7 @@ class SampledInterpreter(ErrorInterpreter):
         """How large an error is drawn, for a σ of 1."""
         # An error of float64's own size would be lost in the very addition that applies it.
         lost = self.arithmetic.working(()) is FLOAT64
-        return constants.FLOAT64_GAIN if lost else constants.DRAWN_SHARE
+        return constants.FLOAT64_GAIN if lost else TYPICAL_ERROR
 
     @cached_property
     def _plain(self) -> ErrorInterpreter:
@@ -71,7 +73,8 @@ class SampledInterpreter(ErrorInterpreter):
 
     @cached_property
     def _choices(self) -> list[BranchChoice]:
-        return [BranchChoice(k, max(self.count // 8, 2), xp=self.xp) for k in range(self.count)]
+        most = max(self.count // 8, 2)
+        return [BranchChoice(k, most, balanced=True, xp=self.xp) for k in range(self.count)]
 
     def step(
         self, step: Step, operands: list[Tracked], program: Program, path: Hashable

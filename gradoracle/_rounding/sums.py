@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from jax import lax
 
 from gradoracle._core.formats import FLOAT32, Format
 from gradoracle._graph.types import Array, Namespace
@@ -64,7 +63,7 @@ def _summed(
         count = add(*((x.value != 0).astype(dtype) for x in terms))
     spread = root_sum_square(xp, add, *(abs(x.value) for x in terms))
     # Kernels may store partial sums in the working format, before they add those up.
-    partial_sums = xp.where(count > 2, ctx.term_format.unit * spread, 0.0)
+    partial_sums = xp.where(count > 2, ctx.format.unit * spread, 0.0)
     reach = _reach(ctx, terms[0].value, y, spread)
     return ctx.rounded(y, partial_sums, _accumulation(ctx, reach, spread, count), floor, zero=zero)
 
@@ -75,7 +74,7 @@ def _reach(ctx: StepContext, x: Array, y: Array, spread: Array) -> Array:
     The backward of an average pool makes such runs. Giving each term its neighbour's sign adds them
     up, while random signs stay within three times their spread.
     """
-    negligible = ctx.sum_format.unit < ctx.term_format.unit / 2**10
+    negligible = ctx.sum_format.unit < ctx.format.unit / 2**10
     if ctx.step.name != "reduce_sum" or x.dtype.kind != "f" or negligible:
         return y
     xp, axes = ctx.xp, [axis for axis in ctx.step.params["axes"] if x.shape[axis] > 1]
@@ -107,11 +106,7 @@ def _cumsum(ctx: StepContext, x: Tracked) -> Tracked:
 
 @rule("scatter-add", "scatter_add")
 def _scatter_add(ctx: StepContext, base: Tracked, indices: Tracked, updates: Tracked) -> Tracked:
-    def add(a: Array, b: Array) -> Array:
-        layout, mode = ctx.step.params["dimension_numbers"], ctx.step.params["mode"]
-        return ctx.xp.asarray(lax.scatter_add(a, indices.value, b, layout, mode=mode))
-
-    return _summed(ctx, add, base, updates)
+    return _summed(ctx, lambda a, b: ctx.apply(a, indices.value, b), base, updates)
 
 
 @rule(*PRODUCTS)
@@ -138,7 +133,7 @@ def _bilinear(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     sized = partial(root_sum_square, xp, _rank_one(ctx) if cheap else product)
     spread = sized(abs(left), abs(right))
     # Each product may be rounded, or flushed, before it is added.
-    format = ctx.term_format
+    format = ctx.format
     terms = total(format.unit * spread, xp.minimum(spread, format.floor) * math.sqrt(count))
     narrow = ctx.interpreter.arithmetic.matmul
     if narrow and narrow.unit > format.unit:

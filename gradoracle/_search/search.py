@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from gradoracle._api.arguments import MAX_ELEMENTS, read_params, read_seed, read_whole
+from gradoracle._api.arguments import read_params, read_seed, read_whole
 from gradoracle._api.binding import as_op, bind
 from gradoracle._api.call import prepare as trace
 from gradoracle._api.candidate import adapter_for
@@ -95,7 +95,7 @@ def search(
     if "cotangents" in options:
         raise TypeError("search draws the cotangents, since their shapes change with the inputs")
     seed, examples = read_seed(seed), read_whole("examples", examples, 1, None)
-    max_elements = read_whole("max_elements", max_elements, 1, MAX_ELEMENTS)
+    max_elements = read_whole("max_elements", max_elements, 1, None)
     if inspect.isfunction(op):  # An `Op` is traced only once for each shape.
         op = replace(define(op), domain=())
     operator, named = as_op(op), Sizes(shapes, sizes)

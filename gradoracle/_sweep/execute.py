@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from gradoracle._api.candidate import try_candidate
-from gradoracle._candidate.observe import Observer
+from gradoracle._candidate.candidate import Candidate
 from gradoracle._catalogue import catalogue, lookup
+from gradoracle._core import folders
 from gradoracle._core.case import Case
 from gradoracle._core.domains import Reals
 from gradoracle._core.formats import COMPLEX_DTYPES, parse_dtype, widen
 from gradoracle._core.report import Report, Verdict
 from gradoracle._core.samples import Drawn, draw, rounded
-from gradoracle._judge.reproduce import reproducer
+from gradoracle._diagnosis.reproduce import reproducer
 from gradoracle._search.search import search
-from gradoracle._sweep import folders, opinfo
+from gradoracle._sweep import opinfo
 from gradoracle._sweep.plan import sample_of, shapes_like
 from gradoracle._sweep.results import Result, belongs, derivatives, split
 from gradoracle._sweep.serve import adapter_of, explain, greeting
@@ -166,6 +167,6 @@ def _reproducer(
     framework = adapter_source(adapter.name, settings.python, settings.device)
     first = min(own, key=lambda found: found.verdict is not result.verdict)
     code = reproducer(
-        case, first, repr(result.op), {"framework": framework}, partial(Observer, adapter)
+        case, first, repr(result.op), {"framework": framework}, partial(Candidate, adapter)
     )
     return code if "\ninputs = " in code else ""

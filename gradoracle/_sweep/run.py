@@ -5,10 +5,10 @@ import signal
 from collections.abc import Generator, Sequence
 from functools import partial
 
+from gradoracle._core.folders import folder
 from gradoracle._core.report import Verdict
 from gradoracle._remote.pool import Worker, run_batches
 from gradoracle._remote.process import WorkerDied
-from gradoracle._sweep.folders import compile_cache_settings
 from gradoracle._sweep.results import Result
 from gradoracle._sweep.tasks import AnyTask, Finished, Settings, batches
 
@@ -25,7 +25,12 @@ def locally(settings: Settings, tasks: Sequence[AnyTask], jobs: int) -> Generato
 def workers(settings: Settings, count: int) -> list[Worker]:
     """Workers with the environment that a sweep needs."""
     # One thread, so that the order of a sum does not depend on the machine's cores or its load.
-    defaults = {"OMP_NUM_THREADS": "1", **(compile_cache_settings() if settings.cache else {})}
+    defaults = {"OMP_NUM_THREADS": "1"}
+    if not settings.cache:
+        defaults["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    elif path := folder("jax"):  # For JAX as the framework. The oracle always keeps its programs.
+        defaults["JAX_COMPILATION_CACHE_DIR"] = str(path)
+        defaults["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     return [Worker(environment={**defaults, **os.environ}) for _ in range(count)]
 
 

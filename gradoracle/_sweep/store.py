@@ -7,6 +7,7 @@ that a framework returned is kept.
 import contextlib
 import hashlib
 import platform
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
@@ -15,20 +16,19 @@ from typing import Any
 
 import gradoracle
 from gradoracle._api.call import Call, prepare
-from gradoracle._core.answers import Answers, Model, Oracle
+from gradoracle._core import folders
+from gradoracle._core.answers import Answers, Oracle, Question, next_lower
 from gradoracle._core.case import Case
 from gradoracle._core.files import write_atomically
 from gradoracle._core.op import Op
-from gradoracle._core.precision import Precision
 from gradoracle._core.samples import Drawn
 from gradoracle._oracle import answer
 from gradoracle._oracle.devices import choose_device
-from gradoracle._sweep import folders
 from gradoracle._sweep.tasks import Settings
 from gradoracle.adapters.base import Adapter
 from gradoracle.fixtures._container import Contents, pack, unpack
 from gradoracle.fixtures._decode import decode
-from gradoracle.fixtures._encode import encode
+from gradoracle.fixtures._encode import LOWER, encode
 
 
 class Store:
@@ -59,33 +59,31 @@ class Store:
         if not self.folder:
             return call().case, live()
         path = self.folder / _key(drawn, op.name, options, adapter.conjugate, device)
-        asked = {Model.USUAL}
         if contents := _read(path):
             case, _, answers, *_ = decode(contents)
             case = replace(case, params=drawn.params, defaults=op._defaults)
-            asked = set(map(Model, contents.metadata["asked"]))
+            asked = set(contents.metadata["asked"])
         else:
-            case, answers = call().case, {}
+            case, answers, asked = call().case, {}, set()
+        prefixes = {next_lower(case, case.claimed): LOWER, case.claimed: ""}
 
-        def ask(model: Model, thorough: bool = True) -> Answers | None:
-            """Few candidates need the other models' answers, so those are added late."""
-            if not answers or model not in asked:
-                asked.add(model)
-                if found := live().ask(model, True):
-                    answers[model] = found
+        def ask(question: Question) -> Iterable[Answers] | None:
+            """Few candidates need the next lower precision, so its answers are added late."""
+            if (prefix := prefixes.get(question.precision)) is None:
+                return live().ask(question)
+            if prefix not in asked:
+                asked.add(prefix)
+                if found := live().whole(question.precision):
+                    answers[prefix] = found
                 self._write(path, encode(case, True, answers), asked)
-            return answers.get(model)
+            return [answers[prefix]] if prefix in answers else None
 
-        def under(precision: Precision) -> Oracle:
-            declared = replace(settings, precision=precision.name)
-            return self.ask(op, drawn, seed, declared, adapter)[1]
+        ask(Question(case.claimed))
+        return case, Oracle(Oracle.stored(case, answers[""], None).shapes, ask)
 
-        ask(Model.USUAL)
-        return case, Oracle.stored(answers)._replace(ask=ask, under=under)
-
-    def _write(self, path: Path, contents: Contents, asked: set[Model]) -> None:
+    def _write(self, path: Path, contents: Contents, asked: set[str]) -> None:
         # With its own name inside, a file cannot be mistaken for another entry.
-        contents.metadata.update(key=path.name, asked=sorted(model.value for model in asked))
+        contents.metadata.update(key=path.name, asked=sorted(asked))
         with contextlib.suppress(OSError):
             write_atomically(path, data := pack(contents), sync=False)
             self._written += len(data)

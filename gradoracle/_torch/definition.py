@@ -76,7 +76,10 @@ def _record(function: Function, point: Point, honour_detach: bool) -> _Recording
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         inputs = [
-            Torch().array(to_data(x, device=device)).requires_grad_(k in point.wrt).clone()
+            Torch()
+            .array(to_data(x, device=device, strides=(point.strides and point.strides[k]) or None))
+            .requires_grad_(k in point.wrt)
+            .clone()
             for k, (x, device) in enumerate(zip(point.inputs, point.devices))
         ]
         stack.enter_context(seeded(point.seed))

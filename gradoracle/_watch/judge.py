@@ -1,7 +1,7 @@
 """Judge results that were recorded, with no probes and no second set of cotangents."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,32 +9,24 @@ import numpy as np
 import torch
 
 from gradoracle import _oracle
-from gradoracle._api import narrower
 from gradoracle._api.call import prepare
-from gradoracle._api.inputs import read_array
-from gradoracle._candidate.probes import Observed
-from gradoracle._candidate.runs import Runs
-from gradoracle._core.answers import ELEMENT_SIGMAS, Answers, Model, Oracle, Target
-from gradoracle._core.blocks import sample
-from gradoracle._core.case import Case, Part
-from gradoracle._core.formats import widen
+from gradoracle._api.inputs import copy_of
+from gradoracle._candidate import results
+from gradoracle._core.answers import ELEMENT_SIGMAS
+from gradoracle._core.arrays import Array
+from gradoracle._core.blocks import BLOCK, blocks
+from gradoracle._core.case import Case
 from gradoracle._core.op import Specialized, Untraceable
 from gradoracle._core.report import FAILURES, Report, Verdict
-from gradoracle._judge.models import verdict
+from gradoracle._diagnosis.window import Window
+from gradoracle._driver.check import report_on
+from gradoracle._judge.summary import Summary
 from gradoracle._torch import from_torch
 from gradoracle._watch.results import Result
 from gradoracle.adapters._torch_settings import narrowings
 
 _PICTURE = 48
 """The most rows and columns in the picture of a tensor's errors."""
-
-
-@dataclass(frozen=True, eq=False)
-class _Unprobed(Case):
-    """A case for which the oracle skips the second set of cotangents, which was never run."""
-
-    def broadcast_probe(self) -> Any:
-        return None
 
 
 class Recorded(NamedTuple):
@@ -53,81 +45,65 @@ class Judged(NamedTuple):
     """A call's report, with the arrays behind it."""
 
     report: Report
-    got: Observed
-    targets: dict[Part, Target]
+    summaries: dict[results.Result, Summary]
     stored: tuple[Case, Any]
     random: bool
 
     @np.errstate(all="ignore")
     def add_to(self, result: Result, notes: list[str]) -> None:
         """Keep what the page and a fixture need. Only a failure gets the `notes`."""
-        report, pairs = self.report, {}
-        for part, target in self.targets.items():
-            y = np.zeros(target.value.shape) if (got := self.got[part]) is None else got
-            if y.shape != target.value.shape:
-                continue
-            pairs[part], value = (y, target), widen(sample(target.value))
-            size = np.linalg.norm(value)
-            error = float(np.linalg.norm(widen(sample(y)) - value) / size)
-            if part.order and size > np.linalg.norm(widen(sample(target.sigma))) and error < np.inf:
-                result.error = max(result.error or 0.0, error)
+        report = self.report
+        for own, summary in self.summaries.items():
+            if own.part.order and (piece := summary.window):
+                first = piece.block(blocks(piece.value.shape, BLOCK)[0])
+                window = Window.of(own.got, replace(summary, window=first))
+                resolved = np.linalg.norm(window.nearest) > np.linalg.norm(window.sigma)
+                if resolved and window.relative_error < np.inf:
+                    result.error = max(result.error or 0.0, window.relative_error)
         if report.verdict in FAILURES:
-            report, first = report._with_notes(*notes), report.findings[0]
-            part = Part(first.order, first.mode, first.kind, first.wrt, first.output)
+            report, part = report._with_notes(*notes), report.findings[0]._part
             if not result.failed:
                 result.stored = self.stored
-                result.picture = _picture(*pairs[part]) if part in pairs else []
+                windows = [Window.of(r.got, s) for r, s in self.summaries.items() if r.part == part]
+                result.picture = _picture(windows[0]) if windows else []
         elif not report.ok:
             result.reason = f"the check was {report.verdict}: {'; '.join(report.notes)}"
         result.add(report)
 
 
-def _array(tensor: Any) -> np.ndarray:
-    return read_array(tensor.detach().contiguous(), "a tensor")[0]
-
-
 def judge(recorded: Recorded, name: str, precision: Any) -> Judged:
     """Judge a call. Raise `Untraceable` if its definition cannot be seen through."""
     function, inputs, names, outputs, given, gradients = recorded
-    cotangents = tuple(
-        _array(torch.zeros_like(y) if v is None else v) for y, v in zip(outputs, given)
-    )
     found: list[Specialized] = []
-    whole, definition, devices = prepare(
+    case, definition, devices = prepare(
         replace(from_torch(function), name=name),
         inputs,
         wrt=list(gradients),
-        cotangents=[cotangents],
         precision=precision,
         accept=found.append,
+        on_device=True,
     )
     if found[0].problem:
         raise Untraceable(found[0].problem)
-    # `prepare` has rounded the cotangents to the inputs' dtypes, which the real step did not.
-    whole = replace(whole, cotangents=(cotangents,), conjugate=True)
-    arrays = [*outputs, *(g if g is None else g.to(inputs[k]) for k, g in gradients.items())]
-    got = {part: None if y is None else _array(y) for part, y in zip(whole.parts(), arrays)}
-    case = _Unprobed(**{field: getattr(whole, field) for field in Case.__dataclass_fields__})
-    oracle = _oracle.answer.oracle(definition, case, _oracle.devices.choose_device(None, devices))
-    targets: dict[Part, Target] = {}
 
-    def ask(model: Model, thorough: bool) -> Answers | None:
-        if model is not Model.USUAL:
-            return oracle.ask(model, thorough)
-        targets.clear()  # The provisional ones are as large as those that replace them.
-        answers = oracle.ask(model, thorough)
-        targets.update(answers.main.targets if answers else {})
-        return answers
+    def array(tensor: Any) -> Array:
+        return copy_of(tensor.detach().contiguous(), "a tensor", None, case.device).array
 
-    def check(case: Case, oracle: Oracle) -> tuple[Report, Runs]:
-        runs = Runs.recorded(case, oracle.shapes, got)
-        return verdict(runs, oracle, "torch"), runs
-
+    cotangents = tuple(
+        array(torch.zeros_like(y) if v is None else v) for y, v in zip(outputs, given)
+    )
+    case = replace(case, cotangents=(cotangents,), conjugate=True)
+    device = _oracle.devices.choose_device(None, devices)
+    oracle = _oracle.answer.oracle(definition, case, device, second_set=False)
     settings = partial(narrowings, lambda: function(*(x.clone() for x in inputs)))
-    report = narrower.checked(case, oracle._replace(ask=ask), check, settings)
-    if any(note.startswith(narrower.PASSES) for note in report.notes):
-        report = _imprecise(report)
-    return Judged(report._with_names(names), got, targets, (whole, definition), found[0].random)
+    observed = results.Results(case, oracle.shapes, "torch", settings)
+    tensors = [*outputs, *(g if g is None else g.to(inputs[k]) for k, g in gradients.items())]
+    got = {part: None if y is None else array(y) for part, y in zip(case.parts(), tensors)}
+    for part, y in got.items():
+        observed.add(results.Result(part, y, run=got))
+    report, summaries, passing = report_on(observed, oracle)
+    report = _imprecise(report) if passing else report
+    return Judged(report._with_names(names), summaries, (case, definition), found[0].random)
 
 
 def _imprecise(report: Report) -> Report:
@@ -139,9 +115,8 @@ def _imprecise(report: Report) -> Report:
     return milder(report._with_parts(milder))
 
 
-def _picture(got: np.ndarray, target: Target) -> list[list[float]]:
-    ratio = abs(widen(got) - target.value) / (ELEMENT_SIGMAS * target.sigma)
-    ratio = np.where(np.isfinite(widen(got)), np.nan_to_num(ratio), np.inf).clip(max=1e9)
+def _picture(window: Window) -> list[list[float]]:
+    ratio = (window.ratio / ELEMENT_SIGMAS).clip(max=1e9).reshape(window.got.shape)
     ratio = ratio.reshape(-1, ratio.shape[-1] if ratio.ndim else 1)
     for axis, length in enumerate(ratio.shape):
         ratio = np.maximum.reduceat(ratio, range(0, length, -(-length // _PICTURE)), axis)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
@@ -163,6 +164,7 @@ class _Session:
                 self.separate_views()
             if k == 0 and self.usage.watched:
                 written = self.writes(step, vectors)
+            del found, vectors  # The next step would otherwise run beside them.
             outcomes.append(Outcome(values, gradients, written))
         return outcomes
 
@@ -257,8 +259,10 @@ class _Session:
 
     def read(self, x: Any, divisor: float = 1) -> Data:
         """Copy a result, since the kernel may write its next one into the same memory."""
+        if self.job.shared and x.numel() > self.job.shared[0]:
+            return self.adapter.share(x, self.job.shared[1], 1 / divisor)
         if divisor != 1 or (x.layout == torch.strided and not x.is_contiguous()):
-            return self.adapter.raw(_scaled_copy(x.detach().to_dense(), 1 / divisor))
+            return self.adapter.raw(scaled_copy(x.detach().to_dense(), 1 / divisor))
         data = self.adapter.raw(x)
         return Data(data.values.copy(), *data[1:])
 
@@ -274,7 +278,18 @@ class _Session:
         return found or [("saved", 0)] * _frees_what_it_saved(self.outputs)
 
     def differs(self, x: Any, data: Data) -> bool:
-        return _is_freed(x) or not same_bits(self.adapter.raw(x).values, data.values)
+        if _is_freed(x):
+            return True
+        if isinstance(data.values, np.ndarray) and not (data.strides and 0 in data.strides):
+            return not same_bits(self.adapter.raw(x).values, data.values)
+        now, before = _distinct(x.detach()), self.adapter.view(data)
+        return not torch.equal(_bits(now), _bits(before.to(now)))
+
+
+def _bits(x: Any) -> Any:
+    """A tensor as integers, in which NaN equals NaN."""
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.resolve_neg()
+    return x.view(getattr(torch, f"int{8 * x.element_size()}"))
 
 
 def _distinct(x: Any) -> Any:
@@ -282,8 +297,9 @@ def _distinct(x: Any) -> Any:
     return x if all(strides := x.stride()) else x[tuple(slice(None if s else 1) for s in strides)]
 
 
-def _scaled_copy(x: Any, factor: float) -> Any:
-    if x.is_contiguous() and not x.is_complex():
+def scaled_copy(x: Any, factor: float) -> Any:
+    """A contiguous copy of a tensor, times a number."""
+    if factor != 1 and x.is_contiguous() and not x.is_complex():
         return x * factor
     copy = x.clone(memory_format=torch.contiguous_format)
     if factor != 1:  # Part by part, since a complex product turns an infinity into NaN.
@@ -310,7 +326,10 @@ def _values(adapter: Adapter, job: Job) -> Sequence[Any]:
 def train(adapter: Adapter, job: Job, usage: Usage) -> list[Outcome]:
     """Run the steps of a request."""
     if not usage.steps:
-        return [Outcome([adapter.raw(y.detach().clone()) for y in _values(adapter, job)])]
+        values = _values(adapter, job)
+        return [
+            Outcome([adapter._shared(job, y) or adapter.raw(y.detach().clone()) for y in values])
+        ]
     try:
         return _Session(adapter, job, usage, None).run()
     except RuntimeError as error:

@@ -79,13 +79,17 @@ def scaled(data: Data | None, factor: float) -> Any:
     if data is None or factor == 1:
         return data
     with np.errstate(all="ignore"):
-        return data._replace(values=np.asarray(data.values * factor, data.values.dtype))
+        values = data.values * factor
+    is_numpy = isinstance(data.values, np.ndarray)
+    return data._replace(values=np.asarray(values, data.values.dtype) if is_numpy else values)
 
 
 def decoy(data: Data) -> Data:
     """An input for a forward pass whose only purpose is to disturb another."""
-    other = scaled(data._replace(values=np.flip(data.values), strides=None), DECOY_FACTOR)
-    return other if data.floating else data
+    if not data.floating:
+        return data
+    backward = (*[slice(None, None, -1)] * data.values.ndim, ...)
+    return scaled(data._replace(values=data.values[backward], strides=None), DECOY_FACTOR)
 
 
 def same_bits(a: np.ndarray, b: np.ndarray) -> bool:

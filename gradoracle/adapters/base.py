@@ -5,6 +5,7 @@ This file also runs in interpreters that have only Python 3.9, an old NumPy and 
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -30,8 +31,9 @@ class Unsupported(Exception):
 class Data(NamedTuple):
     """An array on its way into or out of a framework."""
 
-    values: np.ndarray
-    """The elements. For bfloat16, which NumPy lacks, the same numbers as float32."""
+    values: Any
+    """The elements in NumPy. For bfloat16, which NumPy lacks, the same numbers as float32. An
+    adapter with the usage "dlpack" may instead get a JAX array, and give one of its own."""
     dtype: str
     strides: tuple[int, ...] | None = None
     """The layout, counted in elements. None is row-major."""
@@ -59,6 +61,8 @@ class Job(NamedTuple):
     """None for reverse mode. In forward mode, the input that the first order is taken along."""
     conjugate: bool = False
     """Whether complex gradients are wanted in PyTorch's convention rather than JAX's."""
+    shared: tuple[int, str] | None = None
+    """A number of elements and a device. Larger results are wanted there, as `share` gives them."""
 
 
 class Adapter:
@@ -84,7 +88,8 @@ class Adapter:
     lacks_derivative: str | None = None
     """The same for messages that mean so only above order 1 or in forward mode."""
     usages: frozenset[str] = frozenset({"aliased", "frozen", "interleaved", "mixed", "unused"})
-    """The ways of calling that this adapter serves. With "bits", bfloat16 may come as 2 bytes."""
+    """The ways of calling that this adapter serves. With "bits", bfloat16 may come as 2 bytes.
+    With "dlpack", it has `share`, and `array` also takes a JAX array."""
     _array_types: ClassVar[tuple[type, ...]] = (object,)
     """What a candidate may return, alone or in containers."""
 
@@ -116,6 +121,10 @@ class Adapter:
     def raw(self, array: Any) -> Data:
         """As `data`, but bfloat16 may stay as its bits in uint16, which saves converting it."""
         return self.data(array)
+
+    def share(self, array: Any, device: str) -> Data:
+        """A contiguous copy of an array that JAX can take by DLPack, for use on JAX's `device`."""
+        raise NotImplementedError
 
     def is_floating(self, array: Any) -> bool:
         """Whether an output, which may be a tracer, is differentiated."""
@@ -163,7 +172,16 @@ class Adapter:
         for each of `wrt` and, from order 2, one more for each output's cotangent.
         """
         with self._running(job) as job:
-            return [None if y is None else self.data(y) for y in self._derive(job)]
+            return [
+                None if y is None else self._shared(job, y) or self.data(y)
+                for y in self._derive(job)
+            ]
+
+    def _shared(self, job: Job, array: Any) -> Data | None:
+        """A result as `share` gives it, if the job wants it so."""
+        if job.shared and math.prod(array.shape) > job.shared[0]:
+            return self.share(array, job.shared[1])
+        return None
 
     def train(self, job: Job, usage: Usage) -> list[Outcome]:
         """Run the first order in the ways that `usages` lists, and return each step's outcome."""
@@ -261,7 +279,9 @@ class Adapter:
         return list(self.jvp(along, [varied[k]], [vectors[0][k]], nested))
 
     def _zeros(self, like: Data) -> Any:
-        return self.array(Data(np.zeros_like(like.values), like.dtype, device=like.device))
+        return self.array(
+            Data(np.zeros(like.values.shape, like.values.dtype), like.dtype, device=like.device)
+        )
 
 
 def make_adapter(target: str, device: str | None) -> Adapter:

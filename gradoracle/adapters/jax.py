@@ -17,6 +17,9 @@ from ._load import device_name
 from ._training import Outcome, Step, Usage, decoy, scaled, with_aliases
 from .base import FLOAT8, Adapter, Data, Function, Job, as_data, dtype_name
 
+_SMALL = 2**14
+"""NumPy prepares arrays of up to this many elements, since JAX would compile that for each shape."""
+
 
 @cache
 def host() -> str:
@@ -41,12 +44,17 @@ def find_device(name: str, user: str = "JAX") -> Any:
         raise ValueError(f"{user} cannot use the device {name!r}{cure} ({error})") from None
 
 
+def device_of(array: Any) -> str:
+    """The name of the device that holds an array, or its first shard."""
+    return device_name(min(array.devices(), key=lambda device: device.id)) or "cpu"
+
+
 def _as_bits(data: Data) -> Data:
     return data._replace(values=data.values.view(np.uint16)) if data.dtype == "bfloat16" else data
 
 
 def _as_numbers(data: Data) -> Data:
-    bits = data.dtype == "bfloat16" and data.values.itemsize == 2
+    bits = data.dtype == "bfloat16" and data.values.dtype == np.uint16
     return data._replace(values=data.values.view(jnp.bfloat16)) if bits else data
 
 
@@ -64,7 +72,7 @@ class Jax(Adapter):
         r"|Transpose rule .* not implemented|Linearization failed to produce known values"
         r"|pallas_call's \w*(jvp|transpose|linearize)\w*"
     )
-    usages = Adapter.usages | {"batched", "bits", "shared"}
+    usages = Adapter.usages | {"batched", "bits", "dlpack", "shared"}
 
     def __init__(self, device: str | None = None) -> None:
         self.device = device
@@ -72,8 +80,17 @@ class Jax(Adapter):
 
     def array(self, data: Data) -> Any:
         dtype = jnp.bfloat16 if data.dtype == "bfloat16" else data.dtype
-        values = np.array(_as_numbers(data).values, dtype)
-        return jax.device_put(values, find_device(data.device or self.device or "cpu"))
+        values, device = _as_numbers(data).values, find_device(data.device or self.device or "cpu")
+        if isinstance(values, jax.Array):  # A copy, since a kernel may donate its input.
+            return jax.device_put(values, device, may_alias=False).astype(dtype)
+        if values.size > _SMALL and not any(values.strides):
+            return jnp.full(values.shape, values.flat[0], dtype, device=device)
+        return jax.device_put(np.array(values, dtype), device)
+
+    def share(self, array: Any, device: str) -> Data:
+        if not isinstance(array, jax.Array):
+            return self.data(array)
+        return Data(jnp.copy(array), dtype_name(array.dtype), None, device_of(array))
 
     def data(self, array: Any) -> Data:
         data = self._read(array)
@@ -83,16 +100,15 @@ class Jax(Adapter):
         return _as_bits(self._read(array))
 
     def _read(self, array: Any) -> Data:
-        values, device = np.asarray(array), None
-        if isinstance(array, jax.Array):
-            device = device_name(min(array.devices(), key=lambda device: device.id))
+        values = np.asarray(array)
+        device = device_of(array) if isinstance(array, jax.Array) else None
         return Data(values, dtype_name(values.dtype), None, device)
 
     def train(self, job: Job, usage: Usage) -> list[Outcome]:
         with self._running(job) as job:
             call, inputs = self._caller(job), [self.array(x) for x in job.inputs]
             if not usage.steps:
-                return [Outcome(list(map(self.raw, call(inputs))))]
+                return [Outcome([self._result(job, y) for y in call(inputs)])]
             used = [v is not None for v in usage.steps[0].cotangents]
 
             def linearize(inputs: list[Any]) -> Any:
@@ -110,28 +126,30 @@ class Jax(Adapter):
                 if step.interleaved:
                     with suppress(Exception):  # These may be outside the kernel's domain.
                         linearize([self.array(decoy(_as_numbers(x))) for x in job.inputs])
-                outcomes += self._pull(pull, outputs, step)
+                outcomes += self._pull(job, pull, outputs, step)
             return outcomes
 
-    def _pull(self, pull: Any, outputs: list[Any], step: Step) -> list[Outcome]:
-        # NumPy does the scaling, since JAX would compile it for every new shape.
-        def read(values: Any, factor: float) -> Data:
-            return _as_bits(scaled(self._read(values), factor))
+    def _result(self, job: Job, array: Any, factor: float = 1) -> Data:
+        if shared := self._shared(job, array):
+            return scaled(shared, factor)
+        return _as_bits(scaled(self._read(array), factor))
 
+    def _pull(self, job: Job, pull: Any, outputs: list[Any], step: Step) -> list[Outcome]:
         vectors = [scaled(_as_numbers(v), step.scale) for v in step.cotangents if v is not None]
         if step.batched:
-            vectors = [v._replace(values=np.stack([v.values, -v.values])) for v in vectors]
+            pairs = [v.values.__array_namespace__().stack([v.values, -v.values]) for v in vectors]
+            vectors = [v._replace(values=pair) for v, pair in zip(vectors, pairs)]
         arrays = [self.array(v).astype(y.dtype) for y, v in zip(outputs, vectors)]
         if step.batched:
-            rows = list(map(np.asarray, jax.vmap(pull)(arrays)[0]))
-            return [Outcome((), [read(g[k], 1 - 2 * k) for g in rows]) for k in range(2)]
-        values = [self.raw(y) for y in outputs if step.values]
-        return [Outcome(values, [read(g, 1 / step.scale) for g in pull(arrays)[0]])]
+            rows = [g if job.shared else np.asarray(g) for g in jax.vmap(pull)(arrays)[0]]
+            return [Outcome((), [self._result(job, g[k], 1 - 2 * k) for g in rows]) for k in (0, 1)]
+        values = [self._result(job, y) for y in outputs if step.values]
+        return [Outcome(values, [self._result(job, g, 1 / step.scale) for g in pull(arrays)[0]])]
 
     def narrowings(self, job: Job) -> list[tuple[str, str]]:
         def derivative() -> Any:
             outputs = self._derive(job._replace(vectors=()))
-            ones = [Data(np.ones(y.shape, np.float32), "float32") for y in outputs]
+            ones = [Data(np.broadcast_to(np.float32(1), y.shape), "float32") for y in outputs]
             return self._derive(job._replace(vectors=[ones]))
 
         platform = find_device(job.inputs[0].device or self.device or "cpu").platform

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from ._torch_operators import COMPOSITIONS, OPERATORS
 from ._torch_settings import narrowings
-from ._torch_training import REENTRANT, nodes, train, writable
+from ._torch_training import REENTRANT, nodes, scaled_copy, train, writable
 from ._training import Outcome, Usage
 from .base import FLOAT8, Adapter, Data, Function, Job, Unsupported
 
@@ -44,7 +44,8 @@ class Torch(Adapter):
         rf"no autograd formula was registered|Can't call numpy\(\) on Tensor that|{REENTRANT}"
         r"|Cannot access data pointer of Tensor that doesn't have storage"
     )
-    usages = Adapter.usages | {"accumulated", "batched", "bits", "checkpointed", "offset", "shared"}
+    usages = Adapter.usages | {"accumulated", "batched", "checkpointed", "offset", "shared"}
+    usages |= {"bits", "dlpack"}
 
     def __init__(self, device: str | None = None) -> None:
         self.device = device
@@ -57,28 +58,50 @@ class Torch(Adapter):
             raise ValueError(f"PyTorch cannot use the device {device!r}: {error}") from None
 
     def array(self, data: Data, offset: int = 0) -> Any:
+        tensor, dtype = self.view(data), getattr(torch, data.dtype)
+        # In PyTorch's own memory, which kernels may take to be aligned, and may free.
+        device = data.device or self.device or "cpu"
+        shape, size = data.values.shape, data.values.size
+        if not (data.strides or offset) or not size:
+            return tensor.to(device, dtype, copy=True)
+        # As in `storage`, a kernel that ignores the layout reads other numbers, and stays inside.
+        strides = data.strides or tensor.stride()
+        span = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides))
+        buffer = torch.empty(offset + max(span, size), dtype=dtype, device=device)
+        if span != tensor.numel() or span < size:
+            buffer.fill_(3 if data.floating else 0)
+        elif offset:
+            buffer[:offset] = 3 if data.floating else 0
+        buffer.as_strided(tensor.shape, strides, offset).copy_(tensor)
+        return buffer.as_strided(shape, strides, offset).data
+
+    def view(self, data: Data) -> Any:
+        """A tensor on the memory of `data`, which is only to be read. A broadcast has no repeats."""
         values, dtype = data.values, getattr(torch, data.dtype)
-        if data.strides and 0 in data.strides:  # A broadcast holds each element once.
-            values = values[tuple(slice(None if stride else 1) for stride in data.strides)]
+        once = tuple(slice(None if stride else 1) for stride in data.strides or ())
+        if not isinstance(values, np.ndarray):
+            if values.dtype.name in FLOAT8:  # Older releases of PyTorch lack these in DLPack.
+                return torch.from_dlpack(values.view(np.uint8)).view(
+                    getattr(torch, values.dtype.name)
+                )[once]
+            return torch.from_dlpack(values)[once]
+        values = values[once] if 0 in (data.strides or ()) else values
         if not (values.flags.c_contiguous and values.flags.writeable and values.size > 1):
             values = np.array(values, order="C")
         if data.dtype == "bfloat16" and values.itemsize == 2:
-            tensor = torch.from_numpy(values.view(np.int16)).view(dtype)
-        else:
-            tensor = torch.from_numpy(values)
-        # In PyTorch's own memory, which kernels may take to be aligned, and may free.
-        device = data.device or self.device or "cpu"
-        if not (data.strides or offset) or not values.size:
-            stays = device == "cpu" and tensor.dtype == dtype
-            return tensor.clone() if stays else tensor.to(device, dtype, copy=True)
-        # As in `storage`, a kernel that ignores the layout reads other numbers, and stays inside.
-        shape, strides, size = data.values.shape, data.strides or tensor.stride(), data.values.size
-        span = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides))
-        buffer = torch.empty(offset + max(span, size), dtype=dtype, device=device)
-        if offset or span != values.size or span < size:
-            buffer.fill_(3 if data.floating else 0)
-        buffer.as_strided(values.shape, strides, offset).copy_(tensor)
-        return buffer.as_strided(shape, strides, offset).data
+            return torch.from_numpy(values.view(np.int16)).view(dtype)
+        return torch.from_numpy(values)
+
+    def share(self, array: Any, device: str, factor: float = 1) -> Data:
+        """This also multiplies the copy by `factor`."""
+        tensor = array.detach().to_dense()
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        copy = scaled_copy(tensor, factor).to("cpu" if device.startswith("cpu") else tensor.device)
+        copy = copy.to(torch.complex64) if dtype == "complex32" else copy
+        strides = None if tensor.is_contiguous() else tensor.stride()
+        return Data(
+            copy.view(torch.uint8) if dtype in FLOAT8 else copy, dtype, strides, str(array.device)
+        )
 
     def data(self, array: Any) -> Data:
         return self._read(array, bits=False)

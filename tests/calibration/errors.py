@@ -7,10 +7,10 @@ import numpy as np
 from gradoracle._api.binding import as_op
 from gradoracle._api.call import prepare
 from gradoracle._api.candidate import adapter_for
-from gradoracle._candidate.observe import Observer
-from gradoracle._candidate.runs import run_candidate
-from gradoracle._core.answers import Model
-from gradoracle._judge.measure import Measurement
+from gradoracle._candidate.candidate import Candidate
+from gradoracle._candidate.observe import observe
+from gradoracle._core.formats import widen
+from gradoracle._diagnosis.window import Window
 from gradoracle._oracle.answer import oracle
 
 
@@ -37,12 +37,15 @@ def errors(op, inputs, framework, candidate=None, **options):
     adapter = adapter_for(candidate, framework, inputs, None)
     case, definition, _ = prepare(as_op(op), inputs, adapter=adapter, **options)
     source = oracle(definition, case)
-    runs = run_candidate(case, source.shapes, Observer(adapter, case, candidate=candidate))
-    targets, found = source.ask(Model.USUAL, True).main.targets, {}
+    runs = observe(case, source.shapes, Candidate(adapter, case, candidate=candidate))
+    targets, found = source.whole(case.claimed).main.targets, {}
     for part, got in runs.main.items():
         if got is not None:
             format, target = case.format_of(part), targets[part]
-            measured, size = Measurement(target, got, format.largest), abs(target.value).ravel()
+            measured, size = (
+                Window(target, widen(got), format.largest, got.shape),
+                abs(target.value).ravel(),
+            )
             used = measured.checked & ~np.asarray(measured.on_kink) & (size > format.floor)
             if used.any():
                 unit = format.unit * size / measured.sigma

@@ -8,7 +8,8 @@ import torch
 
 from gradoracle import compare, define
 from gradoracle._api.call import prepare
-from gradoracle._core.answers import Model
+from gradoracle._core import blocks
+from gradoracle._core.answers import Question
 from gradoracle._oracle import constants, execute
 from gradoracle._oracle.answer import oracle
 from tests.kernels import randn, scaled
@@ -66,12 +67,12 @@ def test_tiles_give_the_gradient_and_about_the_same_bound(name, tilings, monkeyp
 
     def targets():
         case, traced, _ = prepare(define(definition), inputs)
-        answers = oracle(traced, case).ask(Model.USUAL, True)
+        answers = oracle(traced, case).whole(case.claimed)
         return case, [t for part, t in answers.main.targets.items() if part.order]
 
     _, whole = targets()
     assert not tilings
-    monkeypatch.setattr(constants, "HOST_TILE", 17 * 200)
+    monkeypatch.setattr(blocks, "COMPILED_BLOCK", 17 * 200)
     case, tiled = targets()
     assert tilings
 
@@ -92,7 +93,9 @@ def test_few_runs_pass_a_sound_kernel_and_more_blame_a_faulty_one(name, dtype, m
     definition, sound, shapes = PROGRAMS[name]
     op, inputs = define(definition), [randn(*s, seed=k).to(dtype) for k, s in enumerate(shapes)]
     case, traced, _ = prepare(op, inputs)
-    provisional = [oracle(traced, case).ask(Model.USUAL, t).provisional for t in (False, True)]
+    provisional = [
+        next(oracle(traced, case).ask(Question(case.claimed, t))).provisional for t in (False, True)
+    ]
     assert provisional == [True, False]
     report = compare(op, inputs, candidate=sound)
     assert report.ok, report

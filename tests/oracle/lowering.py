@@ -7,7 +7,7 @@ from gradoracle._catalogue import resolve
 from gradoracle._graph.settings import own_settings
 from gradoracle._oracle import effort
 from gradoracle._oracle.assembly import Recipe, assemble
-from gradoracle._oracle.execute import _interpret
+from gradoracle._oracle.execute import interpret
 from gradoracle._oracle.problem import Problem
 from gradoracle._rounding import Tracked
 
@@ -16,14 +16,14 @@ def lowered_for_cuda(op, inputs, order=1, **settings):
     case, definition, _ = prepare(resolve(op), inputs, order=order)
     problem = Problem.of(definition.derivatives(case), case, "cuda")
     arithmetic = problem.arithmetic(case.parts()[0])
-    interpreter = effort.choose(problem, arithmetic, False).interpreter
+    interpreter = effort.choose(problem, arithmetic).interpreter
     vars(interpreter).update(settings, xp=jax.numpy)
     assembly = assemble([problem], Recipe(arithmetic))
 
     def run(*arrays):
         inputs = list(map(Tracked, arrays))
-        outcome = _interpret(interpreter, assembly.program, inputs, not problem.is_sampled)
-        return [(y.value, y.sigma) for y in outcome.outputs]
+        outputs, _ = interpret(interpreter, assembly.program, inputs, not problem.is_sampled)
+        return [(y.value, y.sigma) for y in outputs]
 
     with own_settings():
         return jax.export.export(jax.jit(run), platforms=["cuda"])(*assembly.arguments([problem]))

@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 
 from gradoracle import Op, compare, reference
 from gradoracle._api.call import prepare
-from gradoracle._core.answers import Model
 from gradoracle._oracle.answer import oracle
 from tests.catalogue.linalg import TRUTHS
 from tests.catalogue.tensors import worst_error
@@ -191,7 +190,7 @@ def test_every_matrix_rule_can_be_traced():
 def test_a_device_gives_the_hosts_bounds():
     case, definition, _ = prepare(Op("inv", jnp.linalg.inv), [normal(3, 3).astype(np.float32)])
     host, device = (
-        oracle(definition, case, place).ask(Model.USUAL, True).main.targets[case.parts()[-1]]
+        oracle(definition, case, place).whole(case.claimed).main.targets[case.parts()[-1]]
         for place in ("cpu", "cpu:1")
     )
     assert_allclose(device.value, host.value, rtol=1e-10)

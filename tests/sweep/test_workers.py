@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gradoracle._sweep.folders import trim
+from gradoracle._core.folders import trim
 from tests.sweep.harness import Site, alive, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")

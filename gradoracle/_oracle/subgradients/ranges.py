@@ -1,11 +1,13 @@
 """Give the targets on kinks, ties and jumps a range of valid answers, in place of one value."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from gradoracle._core import arrays
 from gradoracle._core.answers import ELEMENT_SIGMAS, Target, Ties
-from gradoracle._core.arrays import Index, Mask, Shape
+from gradoracle._core.arrays import Array, Index
 from gradoracle._core.case import Part
 from gradoracle._core.formats import widen
 from gradoracle._oracle.constants import MIN_RANGE
@@ -15,77 +17,105 @@ from gradoracle._oracle.subgradients import sampling, ties
 _RANKING = {"argmax", "argmin", "sort", "top_k"}
 
 
-def _scatter(index: Index, values: np.ndarray, rest: np.ndarray | bool, shape: Shape) -> np.ndarray:
-    whole = np.array(np.broadcast_to(rest, shape), values.dtype)
-    whole[index] = values
-    return whole
-
-
 def open_kinks(
     problem: Problem, targets: dict[Part, Target], index: Index, survey: sampling.Survey
 ) -> tuple[dict[Part, Target], Ties | None]:
     """Return the targets with ranges, and their ties. `survey` covers the elements at `index`."""
-    elementwise, opened = problem.derivatives.elementwise, {}
-    first_order: dict[int | None, Mask] = {}
-    jumps = on_kink = np.False_
+    opened: dict[Part, Target] = {}
+    first_order: dict[int | None, Array] = {}
+    known: dict[str, Array] = {"jumps": np.False_, "on_kink": np.False_}
     for part, target in targets.items():
-        spread, value, shape = survey.spreads[part], target.value[index], target.value.shape
-        low, high = np.minimum(spread.low, value.real), np.maximum(spread.high, value.real)
-        size = np.maximum(abs(low), abs(high))
-        varies = high - low > MIN_RANGE * size
-        sigma = np.maximum(target.sigma[index], spread.sigma)
-        unit = problem.case.format_of(part).unit
-        sigma = np.where(varies, np.maximum(sigma, 2 * unit * size), sigma)
-        inside = (value.real > low) & (value.real < high)
-        two_valued = varies & ~spread.several & ~inside
-        if part.order == 0:
-            endpoints_only = two_valued & (high - low > 2 * ELEMENT_SIGMAS * sigma)
-            jumps = jumps | endpoints_only if elementwise else jumps
-        else:
-            endpoints_only = two_valued & jumps
-        if not survey.exhaustive:
-            margin = np.where(spread.several, survey.margin * (high - low), 0.0)
-            low, high = low - margin, high + margin
-        # A wide range proves little, unless it is the whole set of subgradients.
-        wide = varies & (high - low + ELEMENT_SIGMAS * sigma > abs(value))
-        complete = survey.exhaustive | (~spread.several & (not survey.has_tie))
-        if part.mode == "forward" and len(problem.case.wrt) > 1:
-            complete = complete & False  # Each input runs alone, so the shares' sum is untested.
-        unchecked = wide & ~(endpoints_only if part.order == 0 else complete & (part.order == 1))
-        no_reference = spread.broken & (part.order > 0)
-        if part.order == 1 and elementwise:
-            on_kink = on_kink | (high - low > ELEMENT_SIGMAS * sigma)
-        if part.order > 1:
-            on_kink = on_kink | varies if elementwise else on_kink
-            no_reference = no_reference | (on_kink if elementwise else False)
-        if part.order == 1 and part.mode == "reverse":
-            first_order[part.wrt] = varies
-        # On a kink, a derivative of order 2 or more does not exist, so a kernel may return NaN.
-        nan_ok = np.zeros(varies.shape, bool)
-        if part.order > 1:
-            nan_ok = varies | first_order.get(part.wrt if part.mode == "reverse" else None, False)
-        opened[part] = replace(
-            target,
-            may_be_nonfinite=_scatter(index, nan_ok, False, shape),
-            sigma=_scatter(index, sigma, target.sigma, shape),
-            low=_scatter(index, np.where(varies, low, value.real), target.value.real, shape),
-            high=_scatter(index, np.where(varies, high, value.real), target.value.real, shape),
-            endpoints_only=_scatter(index, endpoints_only, False, shape),
-            unchecked=_scatter(index, unchecked, False, shape),
-            no_reference=_scatter(index, no_reference, False, shape),
+        own = target if index is ... else target.at(index)
+        ranged, known, varies = arrays.run(
+            _range,
+            vars(survey.spreads[part]),
+            own.arrays(),
+            known,
+            first_order.get(part.wrt, False) if part.mode == "reverse" else False,
+            problem.case.format_of(part).unit,
+            order=part.order,
+            elementwise=problem.derivatives.elementwise,
+            margin=0.0 if survey.exhaustive else survey.margin,
+            has_tie=survey.has_tie,
+            # Each input runs alone in forward mode, so the sum of the shares is untested.
+            untested=part.mode == "forward" and len(problem.case.wrt) > 1,
         )
-        if value.dtype.kind == "c":
-            opened[part] = replace(opened[part], low=None, high=None, endpoints_only=None)
-    if survey.gradients is None:
+        if part[:2] == (1, "reverse"):
+            first_order[part.wrt] = varies
+        if index is not ...:
+            rest = {"sigma": target.sigma, "low": target.value.real, "high": target.value.real}
+            for name, values in ranged.items():
+                ranged[name] = np.array(np.broadcast_to(rest.get(name, False), target.value.shape))
+                ranged[name][index] = values
+        opened[part] = replace(target, **ranged)
+    if not survey.gradients:
         return opened, None
-    return opened, _tie(problem, targets, opened, index, survey)
+    if problem.derivatives.elementwise:
+        return opened, ties.per_element(problem, opened, index, survey)
+    return opened, _tie(problem, targets, opened, survey)
+
+
+def _range(
+    xp: Any,
+    spread: dict[str, Array],
+    target: dict[str, Array],
+    known: dict[str, Array],
+    first_order: Array,
+    unit: float,
+    *,
+    order: int,
+    elementwise: bool,
+    margin: float,
+    has_tie: bool,
+    untested: bool,
+) -> Any:
+    """The fields of one target with its range, what is `known` of the lower orders, and where it varies."""
+    value, several, jumps, on_kink = (
+        target["value"],
+        spread["several"],
+        known["jumps"],
+        known["on_kink"],
+    )
+    low, high = xp.minimum(spread["low"], value.real), xp.maximum(spread["high"], value.real)
+    size = xp.maximum(abs(low), abs(high))
+    varies = high - low > MIN_RANGE * size
+    sigma = xp.maximum(target["sigma"], spread["sigma"])
+    sigma = xp.where(varies, xp.maximum(sigma, 2 * unit * size), sigma)
+    two_valued = varies & ~several & ~((value.real > low) & (value.real < high))
+    if order == 0:
+        endpoints_only = two_valued & (high - low > 2 * ELEMENT_SIGMAS * sigma)
+        jumps = jumps | endpoints_only if elementwise else jumps
+    else:
+        endpoints_only = two_valued & jumps
+    if margin:
+        extra = xp.where(several, margin * (high - low), 0.0)
+        low, high = low - extra, high + extra
+    # A wide range proves little, unless it is the whole set of subgradients.
+    wide = varies & (high - low + ELEMENT_SIGMAS * sigma > abs(value))
+    complete = ((~several & (not has_tie)) | (not margin)) & (order == 1 and not untested)
+    no_reference = spread["broken"] & (order > 0)
+    if order == 1 and elementwise:
+        on_kink = on_kink | (high - low > ELEMENT_SIGMAS * sigma)
+    if order > 1 and elementwise:
+        on_kink = on_kink | varies
+        no_reference = no_reference | on_kink
+    fields = {
+        "sigma": sigma,
+        "unchecked": wide & ~(complete if order else endpoints_only),
+        "no_reference": no_reference,
+        # On a kink, a derivative of order 2 or more does not exist, so a kernel may return NaN.
+        "may_be_nonfinite": (varies | first_order) & (order > 1),
+    }
+    if value.dtype.kind != "c":
+        fields["low"], fields["high"] = (xp.where(varies, end, value) for end in (low, high))
+        fields["endpoints_only"] = endpoints_only
+    return fields, {"jumps": jumps, "on_kink": on_kink}, varies
 
 
 def _tie(
     problem: Problem,
     original: dict[Part, Target],
     targets: dict[Part, Target],
-    index: Index,
     survey: sampling.Survey,
 ) -> Ties:
     """Find the ties among the first-order gradients, and update their targets in place."""
@@ -93,16 +123,11 @@ def _tie(
     parts = [Part(1, "reverse", "input", i) for i in case.wrt]
 
     def joined(name: str, targets: dict[Part, Target] = targets) -> np.ndarray:
-        return np.concatenate([getattr(targets[p], name)[index].ravel() for p in parts])
+        return np.concatenate([getattr(targets[p], name).ravel() for p in parts])
 
-    deviations = np.where(joined("no_reference"), 0.0, survey.gradients - joined("value"))
+    samples = np.stack([np.concatenate(list(map(np.ravel, own))) for own in survey.gradients])
+    deviations = np.where(joined("no_reference"), 0.0, samples - joined("value"))
     deviations = np.where(np.isfinite(deviations), deviations, 0.0)
-    if problem.derivatives.elementwise:
-        found, members = ties.per_element(deviations, joined("sigma"), len(parts))
-        assert isinstance(index, np.ndarray)
-        place, element = np.divmod(members, len(index))
-        return replace(found, span_index=place * case.inputs[0].size + index[element])
-
     labels = np.concatenate([widen(case.inputs[i]).ravel() for i in case.wrt])
     low, high, unchecked = joined("low"), joined("high"), joined("unchecked")
     varies = high > low

@@ -1,14 +1,18 @@
 """Sample the valid answers, by running the program with its open branches taken each way."""
 
 from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
 
 import numpy as np
 
-from gradoracle._core.arrays import Index
+from gradoracle._core import arrays
+from gradoracle._core.arrays import Array, Index
 from gradoracle._core.case import Part
 from gradoracle._oracle import constants, effort
-from gradoracle._oracle.passes import Pass, Reading, read
+from gradoracle._oracle.passes import Pass, read
 from gradoracle._oracle.problem import Care, Problem
+from gradoracle._oracle.readings import Reading
 from gradoracle._rounding import ErrorInterpreter
 from gradoracle._rounding.choices import BranchChoice
 
@@ -17,14 +21,14 @@ from gradoracle._rounding.choices import BranchChoice
 class Spread:
     """How one part varies over the samples."""
 
-    low: np.ndarray
-    high: np.ndarray
+    low: Array
+    high: Array
     """The range of the finite samples."""
-    sigma: np.ndarray
+    sigma: Array
     """The largest σ over the samples."""
-    several: np.ndarray
+    several: Array
     """Where more than two values occur, so that the samples may have missed the extremes."""
-    broken: np.ndarray
+    broken: Array
     """Where some sample is not finite: the definition has no derivative on one side."""
 
 
@@ -33,8 +37,8 @@ class Survey:
     """What the samples of one case showed."""
 
     spreads: dict[Part, Spread]
-    gradients: np.ndarray | None
-    """(samples, elements): valid first-order gradients, flattened and concatenated."""
+    gradients: list[list[Array]]
+    """For each valid sample, its real first-order gradients. Empty if there are none."""
     exhaustive: bool
     """Whether every combination of the branches was tried."""
     margin: float
@@ -47,62 +51,81 @@ class Survey:
 
 def survey(problem: Problem, found: Pass) -> tuple[Index, Survey] | None:
     """If some branch is open, return the index of the affected elements and their survey."""
-    if not found.opened.any():
+    if not found.is_open:
         return None
-    problem = replace(problem, device="cpu", care=Care.PRECISE)
+    if arrays.is_jax(found.opened):  # A device cannot pick elements, so it runs the whole block.
+        return ..., _survey(problem, found.track_zeros, found.device)
+    case = problem.case.on_host()
+    problem = replace(problem, case=case, pinned=False, care=Care.PRECISE)
     if not problem.derivatives.elementwise:
-        return ..., _survey(problem, found.track_zeros)
-    index = np.flatnonzero(np.broadcast_to(found.opened, problem.case.inputs[0].shape))
-    return index, _survey(problem.subset(index), found.track_zeros)
+        return ..., _survey(problem, found.track_zeros, None)
+    if case.inputs[0].ndim != 1:
+        return ..., _survey(problem, found.track_zeros, None)
+    index = np.flatnonzero(found.opened)
+    return index, _survey(problem.subset(index), found.track_zeros, None)
 
 
-def _survey(problem: Problem, track_zeros: bool) -> Survey:
+def _survey(problem: Problem, track_zeros: bool, device: str | None) -> Survey:
     """Rerun a problem that has open branches, with those taken differently each time."""
     parts, elementwise = problem.parts(), problem.derivatives.elementwise
     arithmetic = problem.arithmetic(parts[0])
-    base = effort.choose(problem, arithmetic, track_zeros).interpreter
-    readings = read(problem, base)
-    opened = [key for key, near in base.branches.items() if np.any(near)]
-    exhaustive = elementwise and len(opened) <= constants.MAX_ENUMERATED_BRANCHES
-    large = sum(r.value.size for r in readings.values()) > constants.LARGE_SURVEY
+    base = effort.choose(problem, arithmetic, track_zeros=track_zeros).interpreter
+    readings, opened = read(problem, base, device)
+    large = (
+        not elementwise and sum(r.value.size for r in readings.values()) > constants.LARGE_SURVEY
+    )
     count, max_tie, margin = constants.FEW_SAMPLES if large else constants.MANY_SAMPLES
-    count = 2 ** len(opened) if exhaustive else count
+    exhaustive = elementwise and 2 ** sum(opened) <= count
+    if elementwise:
+        choices = [BranchChoice(0, signs=signs) for signs in _sides(opened, count)]
+    else:
+        choices = [BranchChoice(index, max_tie) for index in range(count)]
 
     samples = []
-    for index in range(count):
-        choice = BranchChoice(index, max_tie, opened if exhaustive else [])
-        interpreter = ErrorInterpreter(arithmetic, np, False, track_zeros, choice, base.margins)
-        if exhaustive or index < 2:
-            interpreter = replace(base.fresh(), branch_choice=choice)
-        samples.append(read(problem, interpreter))
+    for choice in choices:
+        interpreter = replace(base.fresh(), branch_choice=choice)
+        if choice.index > 1:  # The extremes have shown σ, so the others need only values.
+            interpreter = ErrorInterpreter(arithmetic, np, False, track_zeros, choice, base.margins)
+        samples.append(read(problem, interpreter, device)[0])
     largest_tie = max(base.tie_sizes, default=0)
     # In a large tie, samples 0 and 1 let all members win, or none: bounds, but not valid answers.
     first = 2 if largest_tie > max_tie else 0
     spreads = {}
     for part in parts:
-        own_format = problem.arithmetic(part) == arithmetic
-        spreads[part] = _spread([s[part] for s in samples], readings[part], first, own_format)
-    gradients = None
+        own: list[Reading] = [sample[part] for sample in samples]
+        same_format = problem.arithmetic(part) == arithmetic
+        sigmas = [r.sigma for r in own if same_format and r.sigma is not None]
+        values = [r.value for r in own]
+        spreads[part] = Spread(
+            *arrays.run(_spread, values, sigmas, readings[part].value, first=first)
+        )
     joined = [part for part in parts if part[:3] == (1, "reverse", "input")]
-    if joined and all(readings[part].value.dtype.kind == "f" for part in joined):
-        rows = [np.concatenate([s[p].value.ravel() for p in joined]) for s in samples[first:]]
-        gradients = np.stack(rows)
+    real = joined and all(readings[part].value.dtype.kind == "f" for part in joined)
+    gradients = [[sample[part].value for part in joined] for sample in samples[first:] if real]
     return Survey(spreads, gradients, exhaustive, margin, largest_tie > 1, largest_tie > max_tie)
 
 
-def _spread(samples: list[Reading], base: Reading, first: int, own_format: bool) -> Spread:
-    values = np.stack([sample.value for sample in samples])
-    finite = np.isfinite(values)
-    values = np.where(finite, values, base.value)
-    sigma = np.zeros(base.value.shape)
-    for sample in samples:
-        if own_format and sample.sigma is not None:
-            sigma = np.maximum(sigma, np.where(np.isfinite(sample.sigma), sample.sigma, 0.0))
+def _sides(opened: list[bool], most: int) -> np.ndarray:
+    """A row of ±1 for each way to take the open branches: all of them, or `most` at random."""
+    if 2 ** sum(opened) <= most:
+        return np.array(list(product(*([1.0, -1.0] if is_open else [1.0] for is_open in opened))))
+    signs = np.random.default_rng(0).choice([1.0, -1.0], (most, len(opened)))
+    signs[0], signs[1] = 1.0, -1.0
+    return signs
+
+
+def _spread(xp: Any, samples: list[Array], sigmas: list[Array], base: Array, *, first: int) -> Any:
+    values = xp.stack(samples)
+    finite = xp.isfinite(values)
+    values = xp.where(finite, values, base)
+    sigma = xp.zeros(base.shape)
+    for own in sigmas:
+        sigma = xp.maximum(sigma, xp.where(xp.isfinite(own), own, 0.0))
     if values.dtype.kind == "c":
         # Complex numbers cannot form a range, so their spread is added to σ instead.
-        sigma = sigma + np.max(abs(values - base.value), 0) / constants.COMPLEX_SPREAD_SIGMAS
-        values = np.broadcast_to(base.value.real, values.shape)
+        sigma = sigma + xp.max(abs(values - base), 0) / constants.COMPLEX_SPREAD_SIGMAS
+        values = xp.broadcast_to(base.real, values.shape)
     valid = values[first:]
-    noise = constants.SAME_SAMPLE * np.max(abs(valid), 0)
-    several = np.any((valid > valid.min(0) + noise) & (valid < valid.max(0) - noise), 0)
-    return Spread(values.min(0), values.max(0), sigma, several, ~finite.all(0))
+    noise = constants.SAME_SAMPLE * xp.max(abs(valid), 0)
+    several = xp.any((valid > valid.min(0) + noise) & (valid < valid.max(0) - noise), 0)
+    return values.min(0), values.max(0), sigma, several, ~finite.all(0)

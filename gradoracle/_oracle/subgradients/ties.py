@@ -4,11 +4,16 @@
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from gradoracle._core.answers import Ties
+from gradoracle._core import arrays
+from gradoracle._core.answers import Target, Ties
+from gradoracle._core.arrays import Array, Index
+from gradoracle._core.case import Part
 from gradoracle._oracle.constants import MIN_DIRECTION_SIGMAS, MIN_RANGE, SAME_SAMPLE
+from gradoracle._oracle.problem import Problem
 from gradoracle._oracle.subgradients.sampling import Survey
 
 _NO_INDEX = np.zeros(0, np.int64)
@@ -30,17 +35,50 @@ def _in_sigmas(deviations: np.ndarray, sigma: np.ndarray) -> np.ndarray:
     return np.nan_to_num(deviations / sigma, nan=0.0, posinf=0.0, neginf=0.0)
 
 
-def per_element(deviations: np.ndarray, sigma: np.ndarray, inputs: int) -> tuple[Ties, np.ndarray]:
-    """Link the gradients of an elementwise function's inputs, at each element where they tie.
+def per_element(
+    problem: Problem, targets: dict[Part, Target], index: Index, survey: Survey
+) -> Ties | None:
+    """Link the gradients of an elementwise function's inputs, at each element where they tie."""
+    gradients = [targets[Part(1, "reverse", "input", i)] for i in problem.case.wrt]
+    if len(gradients) < 2:
+        return None
+    own = [(target if index is ... else target.at(index)).arrays() for target in gradients]
+    fields = ([target[name] for target in own] for name in ("value", "sigma", "no_reference"))
+    members, basis, linked = arrays.run(_directions, *fields, survey.gradients)
+    if not arrays.is_jax(basis):
+        size, elements = gradients[0].value.size, np.flatnonzero(linked)
+        members = elements if index is ... else index[elements]  # type: ignore[index]
+        members, basis = members[:, None] + size * np.arange(len(gradients)), basis[linked]
+    return replace(no_ties(), span_index=members, span_basis=basis)
 
-    Returns the ties, whose indices point into `deviations`, and those indices.
-    """
-    index = np.arange(deviations.shape[1]).reshape(inputs, -1).T
-    index = index[np.sum(np.any(deviations != 0, 0)[index], 1) > 1]
-    basis, _ = _basis(np.moveaxis(_in_sigmas(deviations, sigma)[:, index], 0, 1))
-    padded = np.zeros((len(index), inputs, inputs))
-    padded[..., : basis.shape[-1]] = basis
-    return replace(no_ties(), span_index=index, span_basis=padded), index
+
+def _directions(
+    xp: Any,
+    values: list[Array],
+    sigmas: list[Array],
+    no_reference: list[Array],
+    samples: list[list[Array]],
+) -> tuple[Array, Array, Array]:
+    """For each element, an orthonormal basis of its samples' deviations, by Gram and Schmidt."""
+
+    def table(arrays: list[Array]) -> Array:
+        return xp.stack([array.reshape(-1) for array in arrays], -1)
+
+    rest = (xp.stack(list(map(table, samples))) - table(values)) / table(sigmas)
+    rest = xp.where(xp.isfinite(rest) & ~table(no_reference), rest, 0.0)
+    linked = xp.sum(xp.any(rest != 0, 0), -1) > 1
+    # Dividing first keeps the squares finite.
+    scale = xp.maximum(xp.max(abs(rest), (0, 2), keepdims=True), 1.0)
+    rest, least, basis = rest / scale, xp.maximum(MIN_DIRECTION_SIGMAS / scale, MIN_RANGE), []
+    for _ in values:
+        lengths = xp.sqrt(xp.sum(rest * rest, -1, keepdims=True))
+        longest = xp.argmax(lengths, 0)[None]
+        vector, length = (xp.take_along_axis(x, longest, 0) for x in (rest, lengths))
+        basis.append(direction := xp.where(length > least, vector / length, 0.0)[0])
+        for _ in range(2):  # The second time removes what rounding has left.
+            rest = rest - xp.sum(rest * direction, -1, keepdims=True) * direction
+    free = xp.where(linked[:, None, None], xp.stack(basis, -1), xp.eye(len(values)))
+    return xp.arange(free.size // len(values)).reshape(len(values), -1).T, free, linked
 
 
 def coupled(

@@ -13,6 +13,7 @@ from gradoracle._graph.program import Program
 from gradoracle._graph.settings import own_settings
 from gradoracle._oracle import answer, passes
 from gradoracle._oracle.blocks import blocks
+from gradoracle._oracle.devices import CPU, Device
 from gradoracle._oracle.problem import Problem
 from gradoracle._oracle.taylor.expand import expand
 from gradoracle._oracle.taylor.screen import Screen
@@ -25,14 +26,14 @@ _NEGLIGIBLE = 1e-9
 
 
 @own_settings()
-def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part, np.ndarray]:
+def values(definition: Definition, case: Case, device: Device = CPU) -> dict[Part, np.ndarray]:
     """The values and input gradients, as `answer.values` gives them. Raises `Declined`."""
     shape = _common_shape(definition, case)
     ones = all(np.all(v == 1) for entry in case.cotangents for v in entry)
     spread = replace(case, cotangents=() if ones else case.cotangents, elementwise=True)
     derivatives = expand(definition, spread)
     spread = spread.map_arrays(lambda array: np.broadcast_to(widen(array), shape))
-    largest = _CACHED_BLOCK if device == "cpu" else _LIVE_ELEMENTS
+    largest = _CACHED_BLOCK if not device.pinned else _LIVE_ELEMENTS
     size = int(np.clip(_LIVE_ELEMENTS // _width(derivatives.program), 2**8, largest))
 
     found = {}
@@ -41,7 +42,7 @@ def values(definition: Definition, case: Case, device: str = "cpu") -> dict[Part
         found[part] = np.empty(spread.inputs[0].size, complex if like.dtype.kind == "c" else float)
     problem, screen = Problem.of(derivatives, spread), Screen(derivatives.program)
     trusted = np.zeros(spread.inputs[0].size, bool)
-    if device == "cpu":
+    if not device.pinned:
         for place, block in blocks(problem, size):
             arrays, trusted[place] = screen(block)
             for part, array in zip(derivatives.parts, arrays):
@@ -65,8 +66,8 @@ def _with_roots(problem: Problem, found: dict[Part, np.ndarray]) -> dict[Part, n
     if not any(np.isnan(array).any() for array in found.values()):
         return found
     with np.errstate(all="ignore"):
-        result, case = passes.run([problem])[0], problem.case
-        for part, (value, sigma, _) in result.readings.items():
+        result, case = passes.run([problem], passes.Options())[0], problem.case
+        for part, (value, sigma, *_) in result.readings.items():
             if part.order > 1:
                 lower = [abs(found[part._replace(order=part.order - 1, wrt=i)]) for i in case.wrt]
                 vector: Any = (

@@ -10,7 +10,7 @@ _ROUNDINGS = 1.5
 """Roundings per butterfly stage, with room for the longer transforms used at a prime length."""
 
 
-@rule("fft")
+@rule("fft", normwise=True)
 def _fft(ctx: StepContext, x: Tracked) -> Tracked:
     xp, kind = ctx.xp, ctx.step.params["fft_type"].name.lower()
     lengths = tuple(ctx.step.params["fft_lengths"])

@@ -95,7 +95,7 @@ def _determinant_error(ctx: StepContext, a: Tracked, y: Array, order: int) -> Ar
     return quadrature(xp, xp.maximum(sigma, _normwise(ctx, a, y, (), order)), own)
 
 
-@rule("det")
+@rule("det", normwise=True)
 def _det(ctx: StepContext, a: Tracked) -> Tracked:
     xp = ctx.xp
     balanced, scale, _ = matrices.balance(xp, a.value)
@@ -104,7 +104,7 @@ def _det(ctx: StepContext, a: Tracked) -> Tracked:
     return result(ctx, y[..., 0, 0], sigma)
 
 
-@rule("cofactors")
+@rule("cofactors", normwise=True)
 def _cofactors(ctx: StepContext, a: Tracked, *directions: Tracked) -> Tracked:
     xp, sigma = ctx.xp, None
     y = matrices.cofactors(xp, a.value, *(t.value for t in directions))
@@ -115,7 +115,7 @@ def _cofactors(ctx: StepContext, a: Tracked, *directions: Tracked) -> Tracked:
     return result(ctx, y, sigma, zero=_any_zero(xp, directions))
 
 
-@rule("exponential")
+@rule("exponential", normwise=True)
 def _exponential(ctx: StepContext, a: Tracked, *directions: Tracked) -> Tracked:
     xp, strict, zero = ctx.xp, ctx.strict, _any_zero(ctx.xp, directions)
     y = matrices.exponential(xp, a.value, *(t.value for t in directions))

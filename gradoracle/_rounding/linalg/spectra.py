@@ -85,7 +85,7 @@ def _adjoint(x: Tracked) -> Tracked:
     return Tracked(adjoint(x.value), None if x.sigma is None else transpose(x.sigma))
 
 
-@rule("eigh")
+@rule("eigh", normwise=True)
 def _eigh(ctx: StepContext, a: Tracked) -> Tracked | list[Tracked]:
     params = ctx.step.params
     if not a.value.size or not params["lower"] or ctx.step.types[0].shape != a.value.shape:
@@ -96,7 +96,7 @@ def _eigh(ctx: StepContext, a: Tracked) -> Tracked | list[Tracked]:
     return [_vectors(ctx, found, found.v), result(ctx, found.s, found.sigma[..., 0, :])]
 
 
-@rule("svd")
+@rule("svd", normwise=True)
 def _svd(ctx: StepContext, a: Tracked) -> Tracked | list[Tracked]:
     (m, n), shapes = a.value.shape[-2:], [t.shape for t in ctx.step.types]
     reduced = [(m, min(m, n)), (min(m, n), n)] * ctx.step.params["compute_uv"]
@@ -111,7 +111,7 @@ def _svd(ctx: StepContext, a: Tracked) -> Tracked | list[Tracked]:
     return [s, u, _adjoint(v)][: len(shapes)]
 
 
-@rule("rayleigh")
+@rule("rayleigh", normwise=True)
 def _rayleigh(ctx: StepContext, a: Tracked, t: Tracked) -> Tracked:
     xp, hermitian = ctx.xp, ctx.step.params["hermitian"]
     y, zero = matrices.rayleigh(xp, a.value, t.value, hermitian), all_zero(xp, t)
@@ -136,7 +136,7 @@ def _rayleigh(ctx: StepContext, a: Tracked, t: Tracked) -> Tracked:
     return result(ctx, y, sigma[..., 0, :], zero=zero)
 
 
-@rule("recompose")
+@rule("recompose", normwise=True)
 def _recompose(ctx: StepContext, a: Tracked, g: Tracked) -> Tracked:
     xp, hermitian = ctx.xp, ctx.step.params["hermitian"]
     y, zero = matrices.recompose(xp, a.value, g.value, hermitian), all_zero(xp, g, -1)

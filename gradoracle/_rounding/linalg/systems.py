@@ -59,7 +59,7 @@ def _near_singular(xp: Namespace, inverse: Array, error: Array) -> Array | float
     return _near_pole(xp, norm(xp, transpose(inverse) * error))
 
 
-@rule("solve")
+@rule("solve", normwise=True)
 def _solve(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     xp, sigma = ctx.xp, None
     x = lapack(xp, "solve", a.value, b.value)
@@ -68,7 +68,7 @@ def _solve(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     return result(ctx, x, sigma, zero=all_zero(xp, b, -2))
 
 
-@rule("slogdet")
+@rule("slogdet", normwise=True)
 def _slogdet(ctx: StepContext, a: Tracked) -> Tracked:
     xp, n = ctx.xp, a.value.shape[-1]
     sign, logarithm = lapack(xp, "slogdet", a.value)
@@ -99,7 +99,7 @@ def _invert(xp: Namespace, a: Array, lower: bool) -> Array:
     return _substitute(xp, a, xp.broadcast_to(xp.eye(a.shape[-1], dtype=a.dtype), a.shape), lower)
 
 
-@rule("triangular_solve")
+@rule("triangular_solve", normwise=True)
 def _triangular_solve(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     xp, params, sigma = ctx.xp, ctx.step.params, None
     read = np.tri(a.value.shape[-1], k=-params["unit_diagonal"], dtype=bool)
@@ -124,7 +124,7 @@ def _triangular_solve(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     return result(ctx, on_the_left(x), sigma, zero=zero)
 
 
-@rule("cholesky")
+@rule("cholesky", normwise=True)
 def _cholesky(ctx: StepContext, a: Tracked) -> Tracked:
     xp, sigma = ctx.xp, None
     factor = lapack(xp, "cholesky", xp.tril(a.value) + adjoint(xp.tril(a.value, -1)))
@@ -137,7 +137,7 @@ def _cholesky(ctx: StepContext, a: Tracked) -> Tracked:
     return result(ctx, factor, sigma)
 
 
-@rule("qr")
+@rule("qr", normwise=True)
 def _qr(ctx: StepContext, a: Tracked, *rest: Tracked) -> Tracked | list[Tracked]:
     xp, (m, n), params = ctx.xp, a.value.shape[-2:], ctx.step.params
     if params["pivoting"] or (params["full_matrices"] and m > n) or not a.value.size:

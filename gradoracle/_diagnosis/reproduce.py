@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._candidate.observe import Observer
+from gradoracle._candidate.candidate import Candidate
 from gradoracle._candidate.probes import ZERO
-from gradoracle._core.arrays import strides_of, to_data
-from gradoracle._core.case import Arrays, Case, Part
+from gradoracle._core.arrays import cut, strides_of, to_data
+from gradoracle._core.case import Arrays, Case
 from gradoracle._core.formats import FLOAT8_DTYPES, widen
 from gradoracle._core.report import Cause, Finding, Report
 from gradoracle.adapters.base import storage
@@ -46,7 +46,7 @@ def _entry(entry: Arrays) -> str:
     return _literal(entry[0]) if len(entry) == 1 else f"({', '.join(map(_literal, entry))})"
 
 
-def _shrunk(case: Case, finding: Finding, observer: Callable[[Case], Observer]) -> Case | None:
+def _shrunk(case: Case, finding: Finding, observer: Callable[[Case], Candidate]) -> Case | None:
     """Return the case of the worst element alone, if the candidate fails on that too."""
     if (
         not case.elementwise
@@ -59,8 +59,10 @@ def _shrunk(case: Case, finding: Finding, observer: Callable[[Case], Observer]) 
     bounds = [bound for k, error, bound in finding.errors if k == position and not error <= bound]
     if not bounds or finding.probe not in (None, ZERO):
         return None
-    small = case.map_arrays(lambda array: array[finding.index].reshape(1))
-    part = Part(finding.order, finding.mode, finding.kind, finding.wrt, finding.output)
+    place = tuple(slice(k, k + 1) for k in finding.index)
+    small = case.map_arrays(lambda array: np.array(cut(array, place)).reshape(1))
+    small = replace(small, device=None, strides=())
+    part = finding._part
     trials = [small.cotangents[: part.order]]
     if finding.probe:
         zeros = [tuple(map(np.zeros_like, entry)) for entry in trials[0]]
@@ -83,7 +85,7 @@ def reproducer(
     finding: Finding,
     op: str,
     arguments: dict[str, str],
-    observer: Callable[[Case], Observer],
+    observer: Callable[[Case], Candidate],
     check: Callable[[Case], Report] | None = None,
 ) -> str:
     """Code that calls `compare` again. `op` and `arguments` are the source text for the call.
@@ -105,7 +107,7 @@ def reproducer(
         "seed": case.seed,
     }
     texts = {**arguments, **{key: repr(v) for key, v in options.items() if v is not None}}
-    printed = sum(map(_span, case.inputs)) <= _MAX_PRINTED
+    printed = not case.device and sum(map(_span, case.inputs)) <= _MAX_PRINTED
     if printed:
         lines = [f"inputs = [{', '.join(map(_literal, case.inputs))}]"]
         lines += [f"inputs[{i}] = inputs[{first}]" for first, *rest in case.aliases for i in rest]

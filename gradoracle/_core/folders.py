@@ -1,4 +1,4 @@
-"""The folders in which sweeps keep work for the next one."""
+"""The folders in the user's cache, in which compiled programs and a sweep's answers are kept."""
 
 import contextlib
 import os
@@ -31,11 +31,3 @@ def trim(folder: Path, limit: int) -> None:
         if (limit := limit - stat.st_size) < 0:
             with contextlib.suppress(OSError):
                 os.unlink(path)
-
-
-def compile_cache_settings() -> dict[str, str]:
-    """Environment variables that make JAX keep what it compiles, unless the user has a cache."""
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ or not (path := folder("jax")):
-        return {}
-    least_seconds = "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
-    return {"JAX_COMPILATION_CACHE_DIR": str(path), least_seconds: "0"}

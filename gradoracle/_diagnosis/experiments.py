@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator
 from copy import copy
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from gradoracle._candidate.observe import Observer
-from gradoracle._core.arrays import to_data
+from gradoracle._candidate.candidate import Candidate
+from gradoracle._core import arrays, bits
+from gradoracle._core.arrays import Array, to_data
 from gradoracle._core.case import Arrays, Part
-from gradoracle._core.formats import widen
-from gradoracle._judge.measure import Measurement
-from gradoracle._judge.patterns import signed_error
+from gradoracle._diagnosis.patterns import signed_error
+from gradoracle._diagnosis.window import Window
 
 _FACTOR = 0.8125  # Not a power of two, so that every rounding falls differently.
 
@@ -20,40 +21,37 @@ class Experiments:
     """Experiments on one gradient that failed under `cotangents`, in each of which it is linear."""
 
     def __init__(
-        self, candidate: Observer, cotangents: tuple[Arrays, ...], part: Part, measured: Measurement
+        self, candidate: Candidate, cotangents: tuple[Arrays, ...], part: Part, window: Window
     ) -> None:
-        self.candidate, self.part, self.measured = candidate, part, measured
+        self.candidate, self.part, self.window = candidate, part, window
         *self.earlier, self.last = cotangents[: part.order]
 
-    def _run(self, last: Arrays, candidate: Observer | None = None) -> np.ndarray:
+    def _run(self, last: Arrays, candidate: Candidate | None = None) -> np.ndarray:
         """Return the gradient, flat, or NaN if the kernel refuses what it is given."""
         try:
             got = (candidate or self.candidate).reverse([*self.earlier, last])[self.part]
-            return widen(np.zeros(1) if got is None else got).reshape(-1) + 0 * self.measured.sigma
+            return self.window.on(got).got.reshape(-1)
         except Exception:
-            return np.full(self.measured.sigma.shape, np.nan)
+            return np.full(self.window.sigma.shape, np.nan)
 
-    def _changed(self, change: Callable[[np.ndarray], np.ndarray], only: int | None) -> Arrays:
-        return tuple(
-            np.asarray(change(widen(v).copy()), v.dtype) if only in (None, k) else v
-            for k, v in enumerate(self.last)
-        )
+    def _changed(self, change: Callable[[Array], Array], only: int | None) -> Arrays:
+        return tuple(change(v) if only in (None, k) else v for k, v in enumerate(self.last))
 
-    def _ignores(self, change: Callable[[np.ndarray], np.ndarray], only: int | None = None) -> bool:
+    def _ignores(self, change: Callable[[Array], Array], only: int | None = None) -> bool:
         changed = self._changed(change, only)
-        if all(map(np.array_equal, changed, self.last)):
+        if all(arrays.measure(_are_equal, *pair) for pair in zip(changed, self.last)):
             return False
-        moved = abs(self._run(changed) - self.measured.got.reshape(-1))
-        return bool(np.all(moved <= np.minimum(self.measured.sigma, self.measured.error.max() / 8)))
+        moved = abs(self._run(changed) - self.window.got.reshape(-1))
+        return bool(np.all(moved <= np.minimum(self.window.sigma, self.window.error.max() / 8)))
 
     def ignores_cotangents(self) -> bool:
         """Whether the gradient stays the same when the cotangents change."""
-        return self._ignores(lambda v: -_FACTOR * v)
+        return self._ignores(partial(_times, -_FACTOR))
 
     def ignored_output(self) -> int | None:
         """Find one of several cotangents that the gradient does not depend on."""
         several = range(len(self.last) if len(self.last) > 1 and self.part.order == 1 else 0)
-        return next((k for k in several if self._ignores(lambda v: -_FACTOR * v, k)), None)
+        return next((k for k in several if self._ignores(partial(_times, -_FACTOR), k)), None)
 
     def _axes(self) -> Iterator[int]:
         return (axis for axis, n in enumerate(self.last[0].shape) if n > 1)
@@ -73,14 +71,14 @@ class Experiments:
 
         A wrong formula is both. The error of a narrow format jumps at the slightest change.
         """
-        measured, got = self.measured, self.measured.got.reshape(-1)
-        error, sigma = abs(signed_error(measured).reshape(-1))[failing], measured.sigma[failing]
+        window, got = self.window, self.window.got.reshape(-1)
+        error, sigma = abs(signed_error(window).reshape(-1))[failing], window.sigma[failing]
 
         def rivals_the_error(change: np.ndarray, noise: float) -> bool:
             change = abs(change)[failing]
             return bool(np.mean((change > error / 3) & (change > noise * sigma)) > 0.25)
 
-        scaled = self._run(self._changed(lambda v: _FACTOR * v, None))
+        scaled = self._run(self._changed(partial(_times, _FACTOR), None))
         if rivals_the_error(scaled / _FACTOR - got, 1.5):
             return True
         # A second difference with this step is about 1/256 of a smooth function's relative error.
@@ -88,21 +86,40 @@ class Experiments:
         sides = [self._run(self.last, self._moved(sign * relative**0.5 / 16)) for sign in (1, -1)]
         return bool(relative < 0.05) and rivals_the_error(sides[0] + sides[1] - 2 * got, 4)
 
-    def _moved(self, step: float) -> Observer:
+    def _moved(self, step: float) -> Candidate:
         """The candidate with its inputs moved at random. Opposite steps are exactly opposite."""
-        moved, random = copy(self.candidate), np.random.default_rng(0)
-        inputs = list(moved.job.inputs)
+        moved, inputs = copy(self.candidate), list(self.candidate.job.inputs)
         for i in moved.case.wrt:
-            x = moved.case.inputs[i]
-            wide = widen(x)
-            outward = np.asarray(wide * (1 + abs(step) * random.uniform(0.5, 1, x.shape)), x.dtype)
-            shift = (widen(outward) - wide) * random.choice([-1, 1], x.shape) * np.sign(step)
-            values = np.asarray(wide + np.nan_to_num(shift), x.dtype)
+            values = arrays.run(_shifted, moved.case.inputs[i], np.uint32(i), step)
             inputs[i] = to_data(values, None, inputs[i].device, moved.bits)
         moved.job = moved.job._replace(inputs=inputs)
         return moved
 
 
-def _negate(axis: int, which: slice, v: np.ndarray) -> np.ndarray:
-    v[(slice(None),) * axis + (which,)] *= -1
-    return v
+def _wide(x: Array) -> Array:
+    return x.astype(complex if x.dtype.kind == "c" else float)
+
+
+def _shifted(xp: Any, x: Array, seed: Array, step: float) -> Array:
+    wide, draws = _wide(x), bits.uniform(xp, x.shape, seed).astype(float)
+    outward = xp.asarray(wide * (1 + abs(step) * (1 + abs(draws)) / 2), x.dtype)
+    shift = (_wide(outward) - wide) * xp.sign(draws * step)
+    return xp.asarray(wide + xp.nan_to_num(shift), x.dtype)
+
+
+def _are_equal(xp: Any, a: Array, b: Array) -> Array:
+    return xp.all(a == b)
+
+
+def _product(xp: Any, v: Array, factors: Array) -> Array:
+    return xp.asarray(_wide(v) * factors, v.dtype)
+
+
+def _times(factors: float | np.ndarray, v: Array) -> Array:
+    return arrays.run(_product, v, factors)
+
+
+def _negate(axis: int, which: slice, v: Array) -> Array:
+    signs = np.ones(v.shape[axis])
+    signs[which] = -1
+    return _times(signs.reshape(-1, *[1] * (v.ndim - axis - 1)), v)

@@ -1,0 +1,67 @@
+"""What a probe may cost a correct kernel in accuracy and in range."""
+
+from typing import Any
+
+from gradoracle._candidate.candidate import Candidate
+from gradoracle._candidate.plan import has_float16_range
+from gradoracle._candidate.probes import Observed, Probe
+from gradoracle._candidate.results import Results, Slack
+from gradoracle._candidate.uses import Way
+from gradoracle._core import arrays, bits
+from gradoracle._core.arrays import Array
+from gradoracle._core.case import Part
+from gradoracle._core.formats import FLOAT32, has_format
+
+_OTHER_ROUTE = 4
+"""Forward mode over reverse mode multiplies in another order, so its σ is only about the same."""
+_LOGARITHMS = 32
+"""The backward of logcumsumexp takes the cotangent's logarithm, which is 21 at a scale of 2⁻³⁰.
+It then loses that many roundings of float32 or float64."""
+
+
+def slack(results: Results, probe: Probe, part: Part) -> Slack:
+    """How much wider the bound of a part is under a probe."""
+    format = results.case.format_of(part)
+    if probe.has(Way.MIXED):
+        got = results.main.get(part)
+        typical = 0.0 if got is None else float(arrays.measure(_typical, got))
+        return Slack(_OTHER_ROUTE, _OTHER_ROUTE * format.unit * typical)
+    if not (scale := probe.has(Way.SCALED)) or not part.order:
+        return Slack()
+    factor = 2.0 ** int(scale.how)
+    underflow = FLOAT32.floor / factor * _reach(results, probe) if factor < 1 else 0.0
+    return Slack(_LOGARITHMS if format.unit <= FLOAT32.unit else 1.0, underflow)
+
+
+def _typical(xp: Any, array: Array) -> Array:
+    size = abs(array.astype(float))
+    return xp.sum(xp.where(xp.isfinite(size), size, 0.0)) / max(size.size, 1)
+
+
+def scale_may_explain(results: Results, candidate: Candidate, probe: Probe, got: Observed) -> bool:
+    """Whether a probe's scale may have taken a correct kernel out of its dtype's range."""
+    scale, gradients = (
+        probe.has(Way.SCALED),
+        [y for p, y in got.items() if p.order and y is not None],
+    )
+    if not scale or not gradients:
+        return False
+    factor, sizes = 2.0 ** int(scale.how), list(map(bits.extent, gradients))
+    if factor < 1:
+        underflow = FLOAT32.floor / factor * _reach(results, probe)
+        return underflow > FLOAT32.unit * min(size.largest for size in sizes)
+    if all(size.is_finite for size in sizes):
+        return False
+    return has_float16_range(candidate) or _reach(results, probe) * factor > FLOAT32.largest
+
+
+def _reach(results: Results, probe: Probe) -> float:
+    """How far from 1 the values inside a kernel may lie. Beyond float32's range, scaling is inexact.
+
+    They are taken to be sums of products of two of the case's numbers, or of their reciprocals.
+    """
+    given = [x for x in (*results.case.inputs, *probe.cotangents[0]) if has_format(x.dtype)]
+    found = [y for part, y in results.main.items() if part.order < 2 and y is not None]
+    sizes = [bits.extent(x).largest for x in given + found]
+    reach = max(1.0, *sizes, *(1 / bits.extent(x).smallest for x in given))
+    return reach * reach * sum(x.size for x in given)

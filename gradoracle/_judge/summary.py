@@ -1,0 +1,221 @@
+"""Reduce the errors of one result to a few numbers, and say from those whether it passes.
+
+`summarize` has fixed shapes and no branch on values, so it runs where the arrays are. `Summary`
+adds up its results for the blocks of an array, and is plain Python.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradoracle._candidate.results import Slack
+from gradoracle._core import arrays
+from gradoracle._core.answers import ELEMENT_SIGMAS, Target, add_slice_sums, slice_sums
+from gradoracle._core.arrays import Array, Shape
+from gradoracle._core.blocks import block_size, blocks, in_blocks
+from gradoracle._judge import limits
+
+WINDOW = 2**20
+"""The most elements of a failing array that are brought to the host, to find the cause."""
+
+
+class Errors(NamedTuple):
+    """Each element's error."""
+
+    nearest: Array
+    """The valid answer that is nearest to the candidate's."""
+    error: Array
+    """got − nearest. It is 0 where nothing can be judged, and infinite for a wrong NaN."""
+    checked: Array | bool
+    """Where a wrong result would fail."""
+    on_kink: Array | bool
+    """Where more than one answer is valid."""
+
+
+def errors(xp: Any, got: Array, target: dict[str, Array], largest: float) -> Errors:
+    """Compare a result with the arrays of its target. A kernel may saturate at `largest`."""
+    nearest = value = target["value"]
+    got = got.astype(value.dtype if got.dtype.kind != "c" else np.result_type(value.dtype, 1j))
+    finite, checked, on_kink = xp.isfinite(got), True, False
+    if "low" in target:
+        low, high = target["low"], target["high"]
+        end = xp.where(abs(got - low) <= abs(got - high), low, high)
+        nearest = xp.where(target.get("endpoints_only", False), end, xp.clip(got.real, low, high))
+        nearest, on_kink = xp.where(xp.isnan(nearest), value, nearest), low < high
+    error = xp.where(finite, got - nearest, np.inf)
+    if "may_be_nonfinite" in target:
+        checked = finite | ~target["may_be_nonfinite"]
+        error = xp.where(checked, error, 0.0)
+    if "unchecked" in target:
+        unjudged = (
+            ~xp.isfinite(nearest)
+            | ~xp.isfinite(target["sigma"])
+            | target.get("no_reference", False)
+        )
+        if got.dtype.kind == "f":
+            unjudged |= finite & (abs(nearest) > largest) & (got * xp.sign(nearest) >= largest)
+        error, checked = xp.where(unjudged, 0.0, error), checked & ~target["unchecked"]
+    return Errors(nearest, error, checked, on_kink)
+
+
+def summarize(
+    xp: Any, got: Array, target: dict[str, Array], slack: Slack, largest: float, limit: float
+) -> tuple[dict[str, Array], dict[str, Array], list[Array]]:
+    """Return a block's peaks, its counts, and the sums over its slices that `limits` needs."""
+    value, sigma = target["value"], target["sigma"]
+    _, error, checked, on_kink = errors(xp, got, target, largest)
+    error = error / (slack.factor * sigma + slack.absolute)
+    ratio, signal = abs(error), value / sigma
+    if "unchecked" in target:
+        ratio = xp.where(ratio > 0, ratio, 0.0)  # 0 / ∞ and 0 / NaN
+    usable = (value != 0) & checked & xp.logical_not(on_kink)
+    error, signal = xp.where(usable & (ratio < 1e6), error, 0.0), xp.where(usable, signal, 0.0)
+    size = best = abs(signal)
+    counts = {"failing": ratio > limit}
+    if checked is not True:
+        counts["unchecked"] = ~xp.broadcast_to(checked, value.shape)
+        counts["nonfinite"] = ~xp.isfinite(value)
+        counts["undefined"] = xp.isnan(value)
+    if "no_reference" in target:
+        counts["no_reference"] = target["no_reference"]
+    if "may_be_nonfinite" in target:
+        counts["nan_for_zero"] = target["may_be_nonfinite"] & ~xp.isfinite(got) & (value == 0)
+    if "low" in target:
+        low, high = target["low"], target["high"]
+        width = (high - low) / (ELEMENT_SIGMAS + limits.NOISE_SIGMAS)  # The range counts as noise.
+        least = xp.maximum(xp.maximum(low, -high), 0.0)
+        best = xp.where(on_kink & checked, least / (sigma + width), best)
+        counts["on_kink"] = on_kink
+        singular = target.get("no_reference", False) & xp.isfinite(value)
+        counts["unchecked_kink"] = (on_kink & target.get("unchecked", False)) | singular
+    along = (error * xp.conj(signal)).real if signal.dtype.kind == "c" else error.real * signal
+    terms = xp.stack([usable.astype(size.dtype), abs(error) ** 2, along, size * size, size])
+    peaks = {"peak": ratio, "best": best}
+    if value.ndim > 2:  # In a matrix, the rows and columns are the slices.
+        lines = (limits.excess(xp, xp.sum(terms, k), limits.SHARED_IN_SLICE) for k in (-1, -2))
+        peaks |= dict(zip(("row", "column"), lines))
+    return (
+        {name: xp.max(array, initial=0.0) for name, array in peaks.items()},
+        {name: xp.sum(mask, dtype=np.int32) for name, mask in counts.items()},
+        slice_sums(xp, terms, value.ndim),
+    )
+
+
+class Slope(NamedTuple):
+    """A relative error that the elements of a group share, and that rounding does not explain."""
+
+    slope: float
+    limit: float
+    axis: int | None
+    index: int
+    """The group is this slice along that axis, or the whole array."""
+
+
+@dataclass(eq=False)
+class Summary:
+    """The errors of one result, as far as its target has been seen."""
+
+    shape: Shape
+    largest: float
+    """The largest number of the array's format, at which a kernel may saturate."""
+    slack: Slack = field(default_factory=Slack)
+    seen: int = 0
+    """How many elements have been compared."""
+    peaks: dict[str, float] = field(default_factory=dict)
+    """The largest error / σ ("peak"), signal ("best"), and `limits.excess` of a "row" or "column"."""
+    counts: Counter[str] = field(default_factory=Counter)
+    sums: tuple[np.ndarray, ...] = ()
+    drifts: tuple[np.ndarray, ...] = ()
+    has_ranges: bool = False
+    estimated: bool = False
+    tied: np.ndarray | None = None
+    """The elements of `window` that are each in range, but not valid together."""
+    window: Target | None = None
+    """The piece of the target in which the result is worst."""
+    _worst: tuple[float, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def checked(self) -> int:
+        """How many elements were checked."""
+        return self.seen - self.counts["unchecked"]
+
+    def add(self, got: Array | None, target: Target) -> None:
+        """Compare a piece of the target with that piece of the whole result."""
+        device = arrays.device_of(target.value)
+        places = blocks(target.value.shape, block_size(device))
+
+        def work(numbers: slice) -> Any:
+            block = target.block(places[numbers.start])
+            own = np.zeros((), block.value.dtype) if got is None else arrays.cut(got, block.place)
+            sizes = self.slack, self.largest, limits.element_limit(self.size)
+            found = arrays.measure(
+                summarize, own if device else np.asarray(own), block.arrays(), *sizes
+            )
+            return block.place, found
+
+        for inner, (place, (peaks, counts, sums)) in zip(places, in_blocks(work, len(places), 1)):
+            for name, peak in peaks.items():
+                self.peaks[name] = max(self.peaks.get(name, 0.0), float(peak))
+            for name, count in counts.items():
+                self.counts[name] += int(count)
+            self.sums = add_slice_sums(self.sums, sums, place, self.shape)
+            count, squares, *_ = sums[0][:, 0]
+            worst = float(peaks["peak"]) if counts["failing"] else 0.0, squares / max(count, 1)
+            if worst > self._worst and self.tied is None:
+                self._worst = worst
+                self.window = target if target.value.size <= WINDOW else target.block(inner)
+        self.drifts = add_slice_sums(self.drifts, target.drifts, target.place, self.shape)
+        self.seen += target.value.size
+        self.has_ranges |= target.low is not None
+        self.estimated |= target.estimated
+
+    @property
+    def passes(self) -> bool:
+        """Whether rounding explains every error."""
+        return not (self.counts["failing"] or self.tied is not None or self.is_biased or self.slope)
+
+    @property
+    def is_biased(self) -> bool:
+        """Whether the errors of some group are too large together, for their σ."""
+        if self.peaks.get("peak", 0.0) <= limits.SHARED_IN_ARRAY:
+            return False
+        whole, *slices = self.sums
+        found = [limits.excess(np, whole, limits.SHARED_IN_ARRAY).max()]
+        found += [limits.excess(np, sums, limits.SHARED_IN_SLICE).max() for sums in slices]
+        return max(*found, self.peaks.get("row", 0.0), self.peaks.get("column", 0.0)) > 1
+
+    @property
+    def slope(self) -> Slope | None:
+        """The slope of the whole array, or else of a slice, that the oracle's runs rule out."""
+        worst, found = 1.0, None
+        for axis, (sums, drifts) in enumerate(zip(self.sums, self.drifts), -1):
+            with np.errstate(all="ignore"):
+                slopes, most = sums[2] / sums[3], limits.measured_slope_limit(sums, drifts)
+                over = np.where(sums[3] > 0, abs(slopes) / most, 0.0)
+            if over.size and over[k := int(over.argmax())] > worst:
+                worst, found = over[k], Slope(slopes[k], most[k], None if axis < 0 else axis, k)
+                if axis < 0:
+                    break
+        return found
+
+    @property
+    def power(self) -> float | None:
+        """The smallest relative error, common to all elements, that is sure to fail."""
+        if not (best := self.peaks.get("best", 0.0)) > 0:
+            return None
+        power = (limits.element_limit(self.size) + limits.NOISE_SIGMAS) / best
+        whole = self.sums[0].astype(float)
+        if (energy := whole[3, 0]) > 0:
+            most = limits.slope_limit(whole, limits.SHARED_IN_ARRAY)[0]
+            if self.drifts:
+                most = min(most, limits.measured_slope_limit(whole, self.drifts[0])[0])
+            own = min(abs(whole[2, 0]) / energy, most)
+            power = min(power, most + own + limits.NOISE_SIGMAS / math.sqrt(energy))
+        return float(power)

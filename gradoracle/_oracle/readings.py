@@ -1,0 +1,78 @@
+"""`Reading`: the value and σ of one part, with the few numbers that the host needs to know of it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradoracle._core import arrays
+from gradoracle._core.answers import ELEMENT_SIGMAS, add_slice_sums, slice_sums
+from gradoracle._core.arrays import Array, Place, Shape
+from gradoracle._oracle.tiles import paste
+
+
+class Overview(NamedTuple):
+    """The sizes in a reading."""
+
+    is_finite: bool = True
+    largest: float = 0.0
+    largest_resolved: float = 0.0
+    """The largest value that is no smaller than its bound."""
+    widest_unresolved: float = 0.0
+    """The largest bound among the other elements."""
+    signal: float = 0.0
+    """The sum of the sizes that exceed their σ."""
+
+
+class Reading(NamedTuple):
+    """The value and σ of one part, or of a piece of it."""
+
+    value: Array
+    stable: Array
+    """σ if the kernel uses the numerically stable formula."""
+    sigma: Array
+    """The largest σ under any accepted formula."""
+    overview: Overview = Overview()
+    drifts: tuple[np.ndarray, ...] = ()
+    place: Place = ()
+    """These two are as in `Target`."""
+
+
+def of(
+    value: Array, sigma: Array, stable: Array | None, runs: Array | None, place: Place
+) -> Reading:
+    """Make the reading of a program's result. It has drifts if `runs` are given."""
+    (lost, *sizes), drifts = arrays.measure(_overview, value, sigma, runs)
+    overview = Overview(not lost, *map(float, sizes))
+    return Reading(
+        value, sigma if stable is None else stable, sigma, overview, tuple(drifts), place
+    )
+
+
+def _overview(xp: Any, value: Array, sigma: Array, runs: Array | None) -> Any:
+    size, bound, finite = abs(value), ELEMENT_SIGMAS * sigma, xp.isfinite(sigma)
+    resolved = bound <= size
+    sizes = [
+        xp.sum(~finite, dtype=np.float32),
+        xp.max(size, initial=0.0),
+        xp.max(xp.where(resolved & finite, size, 0.0), initial=0.0),
+        xp.max(xp.where(resolved, 0.0, bound), initial=0.0),
+        xp.sum(xp.where(sigma < size, size, 0.0)),
+    ]
+    if runs is None:
+        return sizes, []
+    along = ((runs - value) / sigma * xp.conj(value / sigma)).real
+    return sizes, slice_sums(xp, xp.where(xp.isfinite(along), along, 0.0), value.ndim)
+
+
+def joined(whole: Reading | None, piece: Reading, shape: Shape) -> Reading:
+    """Write a piece into the reading of a whole array of this shape. None starts a new one."""
+    whole = whole or Reading(None, None, None)
+    value = paste(whole.value, piece.value, piece.place, shape)
+    stable = sigma = paste(whole.sigma, piece.sigma, piece.place, shape)
+    if piece.stable is not piece.sigma:
+        stable = paste(whole.stable, piece.stable, piece.place, shape)
+    a, b = whole.overview, piece.overview
+    sizes = map(max, a[1:-1], b[1:-1])
+    overview = Overview(a.is_finite and b.is_finite, *sizes, a.signal + b.signal)  # type: ignore[call-arg]
+    drifts = add_slice_sums(whole.drifts, piece.drifts, piece.place, shape)
+    return Reading(value, stable, sigma, overview, drifts)
