@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _ALLOCATORS = {"empty", "empty_like", "empty_permuted", "empty_strided"}
 _ALLOCATORS |= {"new_empty", "new_empty_strided"}
 _IRRELEVANT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
-_IRRELEVANT |= {"generator"}
+_IRRELEVANT |= {"generator", "out_dtype"}
 """Arguments that do not change a value, or whose effect shows in the dtype of the result."""
 _SAMPLERS = {"bernoulli", "cauchy", "exponential", "geometric", "log_normal", "normal", "poisson"}
 _SAMPLERS |= {"random", "uniform"}
@@ -41,6 +42,28 @@ def _parameters(op: Any) -> list[_Parameter]:
         )
         for a in op._schema.arguments
     ]
+
+
+def overloads(op: Any) -> list[Any]:
+    """The overloads of an operator that need a lowering, because PyTorch does not expand them."""
+    every = [getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()]
+    return [
+        each
+        for each in every
+        if torch._C._dispatch_has_kernel(each.name())
+        and not _has_kernel(each, _Key.CompositeImplicitAutograd)
+        and not any(p.out for p in _parameters(each))
+    ]
+
+
+@cache
+def _shared(op: Any) -> int:
+    """How many leading arguments all overloads of an operator require under the same names."""
+    required = [
+        [p.name for p in _parameters(each) if p.positional and p.name not in _IRRELEVANT]
+        for each in (op, *overloads(op))
+    ]
+    return len(list(takewhile(lambda names: len(set(names)) == 1, zip(*required))))
 
 
 @cache
@@ -85,18 +108,24 @@ class Call:
         """The tensors whose elements the operator reads."""
         return self._tensors(name for name in self.named if name not in self._unread)
 
-    def arguments(self, load: Callable[[str, Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments without a default by position, and by name those that differ from it."""
-        args, kwargs = [], {}
+    def arguments(
+        self, positions: float, load: Callable[[str, Any], Any] = lambda _, x: x
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments for a lowering that has this many required positional parameters.
+
+        Only those that all overloads share go by position, so a position has one meaning. The
+        others go by the schema's names, unless they are None or at their defaults.
+        """
+        args: list[Any] = []
+        kwargs, positions = {}, min(positions, _shared(self.op))
         for p in self.parameters:
             if p.name not in self.named or p.name in _IRRELEVANT or p.out:
                 continue
             given = self.named[p.name]
-            loaded = map_leaves(partial(load, p.name), given)
-            if p.positional:
-                args.append(loaded)
+            if len(args) < positions:
+                args.append(map_leaves(partial(load, p.name), given))
             elif isinstance(given, torch.Tensor) or given != p.default:
-                kwargs[p.name] = loaded
+                kwargs[p.name] = map_leaves(partial(load, p.name), given)
         return tuple(args), kwargs
 
     def run(self) -> Any:

@@ -24,7 +24,6 @@ from gradoracle._torch.tape import (
     dtype_name,
     is_floating,
     leaves,
-    map_leaves,
 )
 
 _LIBRARIES = (
@@ -237,7 +236,7 @@ class Recorder(TorchDispatchMode):
                 return Constant(x)
             return values.get(id(x))
 
-        args, kwargs = call.arguments(load)
+        args, kwargs = call.arguments(lowering.positions, load) if lowering else ((), {})
         for x in call.written:
             self.memory.prepare_write(x)
         if (generator := call.named.get("generator")) is not None:
@@ -255,7 +254,8 @@ class Recorder(TorchDispatchMode):
         elif lowering:
             if "recorded" in lowering.keywords:
                 self.memory.specific = True
-                kwargs["recorded"] = map_leaves(Constant, changed)
+                own = lowering.outputs or 0
+                kwargs["recorded"] = (None,) * own + tuple(map(Constant, changed[own:]))
             if "op" in lowering.keywords:
                 kwargs["op"] = call.op
             lowered = outputs[: lowering.outputs]

@@ -1,17 +1,20 @@
 """Lowerings: what each ATen operator is in jax.numpy. Each module here holds one family.
 
-A lowering gets the operator's required arguments by position. It gets the others by their ATen
-names, and only if they differ from their defaults, so an argument that it does not declare is never
-ignored: the lowering is passed over. It may also declare these keywords:
+A lowering's required parameters get, by position, the leading arguments that all overloads of the
+operator share. Every other argument goes by its name in the ATen schema, and only if it is not None
+and differs from its default. So an argument that a lowering does not declare is never ignored or
+taken for another: the lowering is passed over. It may also declare these keywords:
 
 - `out`: the shape and dtype of the first result.
 - `recorded`: the results that PyTorch gave, as NumPy arrays, to settle a choice such as a sign.
+  If it sets `outputs`, those that it gives itself are None.
 - `op`: the ATen operator itself.
 
 Results are cast and reshaped to PyTorch's, so a lowering may leave out axes of length 1.
 """
 
 import inspect
+import math
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, wraps
@@ -39,6 +42,7 @@ class Lowering:
             constants where they need no gradient.
         concrete: The names of the tensors that it needs as NumPy arrays, or a test for them.
         exact: Whether it only moves or selects numbers, and so rounds nothing.
+        when: A test of the call's arguments by name, if it does not hold for all their values.
     """
 
     def __init__(
@@ -48,9 +52,10 @@ class Lowering:
         outputs: int | None = None,
         concrete: str | Callable[[str, Any], bool] = "",
         exact: bool = False,
+        when: Callable[[Mapping[str, Any]], bool] = lambda _: True,
     ) -> None:
         self.functions = (function.function if isinstance(function, Op) else function, *formulas)
-        self.outputs, self.exact = outputs, exact
+        self.outputs, self.exact, self.when = outputs, exact, when
         self.concrete = concrete if callable(concrete) else lambda n, _: n in concrete.split()
 
     @cached_property
@@ -63,12 +68,21 @@ class Lowering:
         parameters = self._signature.parameters.values()
         return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} & _SUPPLIED
 
-    def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    @cached_property
+    def positions(self) -> float:
+        """How many arguments it takes by position. An optional one is only ever given by name."""
+        parameters = self._signature.parameters.values()
+        if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+            return math.inf
+        return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
+
+    def bind(self, call: Call) -> inspect.BoundArguments | None:
+        """Its parameters' values in a call, or None if it would leave an argument out."""
+        args, kwargs = call.arguments(self.positions)
         try:
-            self._signature.bind(*args, **kwargs, **dict.fromkeys(self.keywords))
+            return self._signature.bind(*args, **kwargs, **dict.fromkeys(self.keywords))
         except TypeError:
-            return False
-        return True
+            return None
 
 
 _TABLE: dict[str, list[Lowering]] = {}
@@ -99,17 +113,19 @@ def lowerings() -> dict[str, list[Lowering]]:
 
 def find(call: Call) -> Lowering | None:
     """The lowering that takes all of a call's arguments into account."""
-    args, kwargs = call.arguments(lambda _, x: x)
-    return next((x for x in lowerings().get(call.name, ()) if x.accepts(args, kwargs)), None)
+    candidates = lowerings().get(call.name, ())
+    return next((x for x in candidates if x.bind(call) and x.when(call.named)), None)
 
 
 def along_dim(function: Function) -> Function:
     """A lowering that works along `dim`, for which PyTorch takes a 0-d tensor as a vector."""
 
+    def vector(x: Any) -> Any:
+        return x.reshape(1) if getattr(x, "shape", None) == () else x
+
     @wraps(function)
     def lowering(*args: Any, **kwargs: Any) -> Any:
-        vectors = [x.reshape(1) if getattr(x, "shape", None) == () else x for x in args]
-        return function(*vectors, **kwargs)
+        return function(*map(vector, args), **{name: vector(x) for name, x in kwargs.items()})
 
     return lowering
 

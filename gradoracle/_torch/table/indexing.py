@@ -92,7 +92,9 @@ _ALONG_DIM: dict[str, Any] = {
     "gather": lambda x, dim, index, sparse_grad=False: (
         x[_places(dim, index)] if index.size else 0.0
     ),
-    "scatter": lambda x, dim, index, source: _scatter(x, dim, index, source),
+    "scatter": lambda x, dim, index, src=None, value=None: _scatter(
+        x, dim, index, value if src is None else src
+    ),
     "scatter_add": lambda x, dim, index, source: _scatter(x, dim, index, source, True),
     "index_select": lambda x, dim, index: x[_slices(x, dim, index)],
     "index_copy index_fill": lambda x, dim, index, y: _put(x, _slices(x, dim, index), y, False),
@@ -110,8 +112,16 @@ lower_all({names: along_dim(function) for names, function in _ALONG_DIM.items()}
 @lowers("scatter_reduce scatter", concrete="index")
 @along_dim
 def _scatter_reduce(
-    x: Array, dim: int, index: Any, source: Any, reduce: str, include_self: bool = True
+    x: Array,
+    dim: int,
+    index: Any,
+    src: Any = None,
+    value: Any = None,
+    *,
+    reduce: str,
+    include_self: bool = True,
 ) -> Array:
+    source = value if src is None else src
     reduce = {"add": "sum", "multiply": "prod"}.get(reduce, reduce)
     if not index.size:
         return x

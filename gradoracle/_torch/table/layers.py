@@ -1,4 +1,4 @@
-"""Softmax, attention, norms, convolutions and recurrent layers, as the catalogue defines them."""
+"""Softmax, norms, convolutions and recurrent layers, as the catalogue defines them."""
 
 from typing import Any
 
@@ -21,21 +21,6 @@ def _safe_softmax(x: Array, dim: int) -> Array:
     return jnp.where(blind, 0.0, nn.softmax(jnp.where(blind, 0.0, x), dim))
 
 
-@lowers("_scaled_dot_product_flash_attention_for_cpu", outputs=1)
-@lowers("_scaled_dot_product_flash_attention", outputs=1)
-@lowers("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention", outputs=1)
-def _attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    attn_mask: Array | None = None,
-    compute_log_sumexp: bool = False,
-    is_causal: bool = False,
-    scale: float | None = None,
-) -> Array:
-    return lookup("attention")(q, k, v, attn_mask, is_causal=is_causal, scale=scale)
-
-
 def _moments(x: Array, axes: Any, eps: float) -> tuple[Array, Array]:
     """The mean and the inverse deviation, which a norm returns for its backward."""
     return jnp.mean(x, tuple(axes)), lax.rsqrt(jnp.var(x, tuple(axes)) + eps)
@@ -55,14 +40,38 @@ def _group_norm(x: Array, weight: Any, bias: Any, *rest: Any) -> Any:
 
 
 @lowers("native_batch_norm _native_batch_norm_legit _batch_norm_with_update", outputs=3)
-def _batch_norm(x: Array, weight: Any, bias: Any, *rest: Any) -> Any:
-    """The variants differ in which of the statistics, `training` and `momentum` precede `eps`."""
-    if len(rest) < 5 or rest[2]:
-        y = lookup("batch_norm")(x, weight, bias, eps=rest[-1])
-        return y, _moments(x, [0, *range(2, x.ndim)], rest[-1])
-    shape, mean, scale = (-1, *[1] * (x.ndim - 2)), rest[0], lax.rsqrt(rest[1] + rest[-1])
+def _batch_norm(
+    x: Array,
+    weight: Any,
+    bias: Any,
+    *,
+    running_mean: Any = None,
+    running_var: Any = None,
+    training: bool = True,
+    momentum: float,
+    eps: float,
+) -> Any:
+    if training:
+        y = lookup("batch_norm")(x, weight, bias, eps=eps)
+        return y, _moments(x, [0, *range(2, x.ndim)], eps)
+    shape, mean, scale = (-1, *[1] * (x.ndim - 2)), running_mean, lax.rsqrt(running_var + eps)
     y = (x - mean.reshape(shape)) * (scale if weight is None else scale * weight).reshape(shape)
     return y if bias is None else y + bias.reshape(shape), mean, scale
+
+
+@lowers("cudnn_batch_norm miopen_batch_norm", outputs=3)
+def _vendor_batch_norm(
+    x: Array,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    exponential_average_factor: float,
+    epsilon: float,
+) -> Any:
+    state = {"running_mean": running_mean, "running_var": running_var, "training": training}
+    return _batch_norm(x, weight, bias, **state, momentum=exponential_average_factor, eps=epsilon)
 
 
 @lowers("_weight_norm_interface", outputs=1)
@@ -99,3 +108,37 @@ def _lstm_layer(x: Array, *args: Any) -> tuple[Array, Array, Array]:
 
     (h, c), outputs = lax.scan(step, (h, c), x, reverse=reverse)
     return outputs, h, c
+
+
+def _biased(gates: Array, bias: Array | None) -> Array:
+    return gates if bias is None else gates + bias
+
+
+@lowers("_thnn_fused_lstm_cell", outputs=2)
+def _lstm_gates(
+    input_gates: Array,
+    hidden_gates: Array,
+    cx: Array,
+    input_bias: Array | None = None,
+    hidden_bias: Array | None = None,
+) -> tuple[Array, Array]:
+    """What an LSTM cell does after its two matrix products. CUDA runs this without cuDNN."""
+    gates = _biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)
+    i, f, g, o = jnp.split(gates, 4, -1)
+    cy = nn.sigmoid(f) * cx + nn.sigmoid(i) * jnp.tanh(g)
+    return nn.sigmoid(o) * jnp.tanh(cy), cy
+
+
+@lowers("_thnn_fused_gru_cell", outputs=1)
+def _gru_gates(
+    input_gates: Array,
+    hidden_gates: Array,
+    hx: Array,
+    input_bias: Array | None = None,
+    hidden_bias: Array | None = None,
+) -> Array:
+    """The same for a GRU cell."""
+    x_reset, x_update, x_new = jnp.split(_biased(input_gates, input_bias), 3, -1)
+    h_reset, h_update, h_new = jnp.split(_biased(hidden_gates, hidden_bias), 3, -1)
+    new = jnp.tanh(x_new + nn.sigmoid(x_reset + h_reset) * h_new)
+    return new + nn.sigmoid(x_update + h_update) * (hx - new)

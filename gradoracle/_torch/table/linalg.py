@@ -1,6 +1,5 @@
-"""Matrix products, factorisations and Fourier transforms."""
+"""Matrix factorisations, linear systems and Fourier transforms."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,21 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from gradoracle._catalogue import lookup
-from gradoracle._torch.table import Function, lower_all, lowers, straight_through
+from gradoracle._torch.table import lower_all, lowers, straight_through
 
 
 def _adjoint(a: Any) -> Any:
     return a.conj().swapaxes(-1, -2)
-
-
-def _added(product: Function) -> Function:
-    """beta · x + alpha · product(a, b). With a beta of 0, x is not read."""
-
-    def lowering(x: Array, a: Array, b: Array, beta: Any = 1, alpha: Any = 1) -> Array:
-        y = product(a, b) if alpha == 1 else alpha * product(a, b)
-        return y if beta == 0 else y + (x if beta == 1 else beta * x)
-
-    return lowering
 
 
 def _hermitian(a: Array, upper: bool) -> Array:
@@ -103,11 +92,6 @@ def _ormqr(a: Array, tau: Array, b: Array, left: bool = True, transpose: bool = 
 
 lower_all(
     {
-        "mm bmm mv dot": lookup("matmul"),
-        "vdot": lambda a, b: jnp.vdot(a, b),
-        "addmm addmv baddbmm _sparse_addmm": _added(jnp.matmul),
-        "addbmm": _added(partial(jnp.einsum, "bij,bjk->ik")),
-        "addr": _added(jnp.outer),
         "linalg_cross": lambda a, b, dim=-1: lookup("cross")(a, b, axis=dim),
         "linalg_matrix_exp": lambda a: jsl.expm(a) if a.size else a,
         "cholesky": _cholesky,

@@ -31,7 +31,7 @@ def _moment(name: str, with_mean: bool = False) -> Function:
 def _norm(x: Array, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Array:
     if ord == 0 or not x.size:
         return jnp.sum(x != 0, _axes(x, dim))
-    return lookup("norm")(x, ord=2 if ord is None else ord, axis=_axes(x, dim), keepdims=keepdim)
+    return lookup("norm")(x, ord=ord, axis=_axes(x, dim), keepdims=keepdim)
 
 
 def _extreme(value: Function, index: Function) -> Function:
@@ -70,7 +70,8 @@ lower_all(
         "any": lambda x, dim=None, keepdim=False: jnp.any(x, dim if x.ndim else None),
         "all": lambda x, dim=None, keepdim=False: jnp.all(x, dim if x.ndim else None),
         "aminmax": _over(lambda x, **options: (jnp.min(x, **options), jnp.max(x, **options))),
-        "linalg_vector_norm norm": _norm,
+        "linalg_vector_norm": _norm,
+        "norm": lambda x, p=2, dim=None, keepdim=False: _norm(x, p, dim, keepdim),
         "max": lambda x: jnp.max(x),
         "min": lambda x: jnp.min(x),
         "trace": lookup("trace"),

@@ -12,10 +12,10 @@ from gradoracle._torch.table import along_dim, lower_all, lowers
 from gradoracle._torch.tape import is_floating, map_leaves
 
 
-def _arange(*ends: Any, step: Any = 1, out: Any) -> Array:
+def _arange(*, start: Any = 0, end: Any, step: Any = 1, out: Any) -> Array:
     counts = lax.iota(np.int64, out.shape[0])
     counts = counts if step == 1 else counts * step
-    return counts + ends[0] if len(ends) > 1 and ends[0] else counts
+    return counts + start if start else counts
 
 
 def _concatenate(tensors: Any, dim: int = 0, *, out: Any) -> Array:
@@ -33,7 +33,7 @@ lower_all(
         "zeros zeros_like new_zeros zero": lambda *_, out: np.zeros((), out.dtype),
         "ones ones_like new_ones": lambda *_, out: np.ones((), out.dtype),
         "full full_like new_full scalar_tensor fill": lambda *args: args[-1],
-        "eye": lambda *_, out: jnp.eye(out.shape[0], out.shape[1], dtype=bool),
+        "eye": lambda n, m=None, *, out: jnp.eye(out.shape[0], out.shape[1], dtype=bool),
         "arange": _arange,
         "clone _to_copy lift_fresh_copy alias_copy": lambda x: x,
         "copy": lambda x, source: jnp.broadcast_to(source, x.shape),
