@@ -1,4 +1,4 @@
-"""Find where PyTorch's own settings narrow a function's arithmetic: TF32 flags and autocast."""
+"""Find where PyTorch's own settings narrow a function's arithmetic: its flags and autocast."""
 
 from __future__ import annotations
 
@@ -10,6 +10,15 @@ from typing import Any
 import torch
 
 _FORMATS = {"tf32": "tf32", "bf16": "bfloat16"}
+_REDUCTION_FLAGS = {
+    "float16": "allow_fp16_reduced_precision_reduction",
+    "bfloat16": "allow_bf16_reduced_precision_reduction",
+}
+_PRODUCTS = re.compile(
+    r"_*((r|chain_|linalg_)?matmul|(add|addb|baddb|b)?mm|(add)?mv|(bi)?linear|einsum|tensordot|inner"
+    r"|linalg_multi_dot|multi_head_attention_forward|(lstm|gru|rnn_tanh|rnn_relu)(_cell)?)_*"
+)
+"""The functions that call cuBLAS for a matrix product."""
 
 
 def float32_products(device: str, kind: str) -> str | None:
@@ -35,6 +44,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.flags: dict[str, str] = {}
         self.autocast: dict[str, str] = {}
+        self.reductions: dict[str, str] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -45,7 +55,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
 
     def read(self, operator: str, device: str, dtype: torch.dtype) -> None:
         name = str(dtype).removeprefix("torch.")
-        if torch.is_autocast_enabled(device) and dtype == torch.get_autocast_dtype(device):
+        autocast = torch.is_autocast_enabled(device) and dtype == torch.get_autocast_dtype(device)
+        if autocast:
             reason = f"the function runs under autocast to {name}"
             self.autocast.update({f"matmul={name}": reason, name: reason})
         kind = "conv" if "conv" in operator else "matmul"
@@ -55,6 +66,12 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         summed = getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
         if summed and (device, name) == ("cuda", "float16"):
             self.flags["accumulate=float16"] = "PyTorch's allow_fp16_accumulation is set"
+        flag = _REDUCTION_FLAGS.get(name)
+        is_product = device == "cuda" and _PRODUCTS.fullmatch(operator.partition(".")[0])
+        if flag and is_product and getattr(torch.backends.cuda.matmul, flag):
+            # cuBLAS may split a long sum, and round the parts to the result's dtype.
+            precision = f"compute={name},accumulate={name}" if autocast else f"accumulate={name}"
+            self.reductions[precision] = f"PyTorch's {flag} is set"
 
 
 def narrowings(forward: Callable[[], Any]) -> list[tuple[str, str]]:
@@ -63,4 +80,4 @@ def narrowings(forward: Callable[[], Any]) -> list[tuple[str, str]]:
     # The check has already run this function. One that cannot be watched shows no more settings.
     with suppress(Exception), watcher:
         forward()
-    return [*watcher.flags.items(), *watcher.autocast.items()]
+    return [*watcher.flags.items(), *watcher.autocast.items(), *watcher.reductions.items()]

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from click.testing import CliRunner
+from torch._subclasses import FakeTensorMode
 
 from gradoracle import compare, fixtures
 from gradoracle.adapters import _jax_settings, _torch_settings
@@ -235,6 +236,25 @@ def test_jaxs_default_depends_on_the_platform(platform, precision, format):
 def test_on_cuda_pytorch_convolves_in_tf32_by_default_and_multiplies_in_float32():
     assert _torch_settings.float32_products("cuda", "conv") == "tf32"
     assert _torch_settings.float32_products("cuda", "matmul") is None
+
+
+@pytest.mark.parametrize(("dtype", "short"), [("float16", "fp16"), ("bfloat16", "bf16")])
+def test_cublas_may_sum_in_16_bits_while_its_flag_is_set(dtype, short):
+    def allowed(function, device="cuda"):
+        with FakeTensorMode():
+            x = torch.empty(2, 4, 4, dtype=getattr(torch, dtype), device=device)
+            return dict(_torch_settings.narrowings(lambda: function(x)))
+
+    flag = f"allow_{short}_reduced_precision_reduction"
+    for product in (lambda x: x @ x, lambda x: x.baddbmm(x, x), lambda x: F.linear(x, x.sum(0))):
+        assert allowed(product) == {f"accumulate={dtype}": f"PyTorch's {flag} is set"}
+        assert not allowed(product, "cpu")
+    assert not allowed(lambda x: x.sum(-1).softmax(-1).lgamma())
+    setattr(torch.backends.cuda.matmul, flag, False)
+    try:
+        assert not allowed(lambda x: x @ x)
+    finally:
+        setattr(torch.backends.cuda.matmul, flag, True)
 
 
 def float8_pair(fault=1):
