@@ -15,18 +15,15 @@ from gradoracle._core.arrays import to_data
 from gradoracle._core.formats import is_floating as is_floating_dtype
 from gradoracle._core.formats import widen
 from gradoracle._core.op import Op, Point, Specialized, Untraceable
+from gradoracle._torch.inputs import as_input
 from gradoracle._torch.randomness import RandomState, seeded, set_random_state
 from gradoracle._torch.record import Recorder
+from gradoracle._torch.storages import axis_order
 from gradoracle._torch.tape import Tape, Type, is_floating
 from gradoracle.adapters._training import leaves
 from gradoracle.adapters.torch import Torch
 
 Function = Callable[..., Any]
-
-
-def axis_order(x: Any) -> list[int]:
-    """A tensor's axes, from the outermost in memory."""
-    return sorted(range(x.ndim), key=lambda k: -x.stride(k))
 
 
 def in_order(x: Any, order: Sequence[int]) -> Any:
@@ -69,23 +66,34 @@ class _Recording(NamedTuple):
     overwritten: list[int]
     parameters: list[Any]
     """The tensors that require a gradient, and are read without being inputs."""
+    has_widened: bool
+    """Whether a 16-bit product was computed in float32, so that its last bits are not PyTorch's."""
 
 
-def _record(function: Function, point: Point, honour_detach: bool) -> _Recording:
+def _record(
+    function: Function,
+    point: Point,
+    *,
+    honour_detach: bool,
+    distance: float = 0,
+    may_widen: bool = True,
+) -> _Recording:
+    """Record a function at a point, or at a distance from it."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        inputs = [
-            Torch().array(to_data(x, device=device)).requires_grad_(k in point.wrt).clone()
-            for k, (x, device) in enumerate(zip(point.inputs, point.devices))
-        ]
+        inputs = []
+        for k, (x, device) in enumerate(zip(point.inputs, point.devices)):
+            tensor = Torch().array(to_data(x, device=device, bits=True))
+            inputs.append(as_input(tensor, k, differentiable=k in point.wrt, distance=distance))
         stack.enter_context(seeded(point.seed))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if any(x.is_cuda for x in inputs):  # cuDNN's recurrent layers are one opaque operator.
-            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-            torch.backends.cudnn.enabled = False
-        recorder, orders = Recorder(inputs, honour_detach), list(map(axis_order, inputs))
+        # cuDNN's recurrent layers are one opaque operator. The public switch may be locked.
+        stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+        torch._C._set_cudnn_enabled(False)
+        recorder = Recorder(inputs, honour_detach=honour_detach, may_widen=may_widen)
+        orders = list(map(axis_order, inputs))
         stack.callback(recorder.memory.restore)
         stack.callback(set_random_state, recorder.generators)
         with recorder.recording():
@@ -98,7 +106,7 @@ def _record(function: Function, point: Point, honour_detach: bool) -> _Recording
         memory, exact = recorder.memory, [recorder.read(y) for y in tensors if not is_floating(y)]
         traced = not memory.specific and not any(value.problem for value in exact)
         tape = Tape(memory.nodes, values + exact * traced)
-        captured = [x for x, _ in memory.captured.values()]
+        captured = [each.tensor for each in memory.captured.values()]
         stops = [recorder.stops.get(node.outputs[0]) for node in tape.nodes]
         return _Recording(
             tape,
@@ -114,7 +122,16 @@ def _record(function: Function, point: Point, honour_detach: bool) -> _Recording
             recorder.generators,
             recorder.overwritten(),
             [x if x._base is None else x._base for x in captured if x.requires_grad],
+            recorder.has_widened,
         )
+
+
+def _record_at_point(function: Function, point: Point, *, honour_detach: bool) -> _Recording:
+    """Values that decide what is recorded, as in routing, must be PyTorch's to the last bit."""
+    found = _record(function, point, honour_detach=honour_detach)
+    if found.specific and found.has_widened:
+        return _record(function, point, honour_detach=honour_detach, may_widen=False)
+    return found
 
 
 def _weights(recorder: Recorder, outputs: list[Any]) -> list[float] | None:
@@ -127,26 +144,16 @@ def _weights(recorder: Recorder, outputs: list[Any]) -> list[float] | None:
     return [float(y.requires_grad or not marked) for y in outputs]
 
 
-def _moved(point: Point, distance: float) -> Point:
-    """A point nearby. Values move towards 0, unless they are near it, to stay in most domains."""
-    random, inputs = np.random.default_rng(0), list(point.inputs)
-    for k in point.wrt:
-        x = inputs[k] if inputs[k].itemsize >= 4 else inputs[k].astype(np.float32)
-        # Drawing a step for each element of a large weight would take longer than recording does.
-        steps = distance * random.uniform(0.5, 1, min(x.size, 4099)).astype(np.float32)
-        moved = np.where(abs(x) < distance, 1, -x) * np.resize(steps, x.shape) + x
-        inputs[k] = np.asarray(moved, inputs[k].dtype)
-    return point._replace(inputs=tuple(inputs))
-
-
-def _hidden_dependence(first: _Recording, record: Function, point: Point) -> str | None:
+def _hidden_dependence(
+    first: _Recording, function: Function, point: Point, *, honour_detach: bool
+) -> str | None:
     """Record again at a second point. What is really a constant is the same there."""
     if first.takes_scalars and not first.escape:
         return None  # Outside a custom Function, `item` is the user's way to stop a gradient.
     for distance in (2**-3, 2**-6):
         try:
             with warnings.catch_warnings(action="ignore"):
-                second = record(_moved(point, distance))
+                second = _record(function, point, honour_detach=honour_detach, distance=distance)
         except Exception:  # The second point may be outside the function's domain.
             continue
         if second.problem:
@@ -175,15 +182,15 @@ _traced = lru_cache(maxsize=32)(_Traced)
 
 def specialize(op: Op, point: Point) -> Specialized:
     """The jax.numpy operator that computes what a PyTorch one does near a point."""
-    record = partial(_record, op.function, honour_detach=True)
-    found = record(point)
+    honour_detach = True
+    found = _record_at_point(op.function, point, honour_detach=honour_detach)
     if op._forward_only and not any(y.active for y in found.tape.outputs):
         # Nobody checks a function without any gradient on purpose, so look past its `detach`.
-        record = partial(_record, op.function, honour_detach=False)
-        found = record(point)
+        honour_detach = False
+        found = _record_at_point(op.function, point, honour_detach=honour_detach)
     traced, problem = _traced(found.tape, op.name, op.formulas), found.problem
     if not problem and (found.escape or not traced.confirmed):
-        problem = _hidden_dependence(found, record, point)
+        problem = _hidden_dependence(found, op.function, point, honour_detach=honour_detach)
         traced.confirmed = not problem
     notes = ["it draws random numbers, so every run got the same seed and input layouts"]
     notes *= found.random
@@ -226,14 +233,13 @@ def _call_in_jax(function: Function, inputs: Sequence[Any], params: Mapping[str,
     arrays = tuple(map(stand_in, inputs))
     wrt = tuple(k for k, x in enumerate(arrays) if is_floating_dtype(x.dtype))
     point = Point(arrays, params, wrt, (None,) * len(arrays), 0)
-    record = partial(_record, function, honour_detach=True)
-    found = record(point)
+    found = _record_at_point(function, point, honour_detach=True)
     if found.specific and any(isinstance(x, jax.core.Tracer) for x in inputs):
         raise Untraceable(
             "this PyTorch function looks at the values of its inputs, so it cannot be called "
             "inside a jax.numpy definition; pass the whole definition to from_torch"
         )
-    if problem := found.problem or _hidden_dependence(found, record, point):
+    if problem := found.problem or _hidden_dependence(found, function, point, honour_detach=True):
         raise Untraceable(problem)
     with jax.enable_x64(True):
         wide = [jax.numpy.asarray(x, widen(a).dtype) for x, a in zip(inputs, arrays)]

@@ -3,51 +3,36 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax.numpy as jnp
 import torch
 
 from gradoracle._torch import layouts
 from gradoracle._torch.layouts import Layout
+from gradoracle._torch.storages import covers_storage, fingerprint, flat, is_plain, layout_of
 from gradoracle._torch.tape import Constant, Node, Problem, Type, Value, is_floating
-
-
-def layout_of(tensor: Any) -> Layout:
-    shape = tuple(tensor.shape)
-    strides = tuple(stride * (n > 1) for n, stride in zip(shape, tensor.stride()))
-    flags = tensor.is_conj(), tensor.is_neg()
-    return Layout(shape, strides, tensor.storage_offset(), tensor.dtype, *flags)
-
-
-def address(tensor: Any) -> int:
-    """A number that all tensors of one storage share."""
-    return int(tensor.untyped_storage()._cdata)
-
-
-def _flat(tensor: Any, dtype: Any = None) -> Any:
-    """A tensor's whole storage, by default as the widest integers that fill it."""
-    storage = tensor.untyped_storage()
-    dtype = dtype or (torch.uint8 if storage.nbytes() % 8 else torch.int64)
-    return torch.empty(0, dtype=dtype, device=tensor.device).set_(storage)
-
-
-def is_plain(tensor: Any) -> bool:
-    """Whether a tensor is dense, and has a storage of its own."""
-    ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    special = tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor()
-    return ordinary and tensor.layout == torch.strided and not special
 
 
 @dataclass
 class _Storage:
-    tensor: Any
-    """One of its tensors, which keeps the address from being used again."""
     whole: Value
     layout: Layout
     """The layout of `whole`."""
-    copy: Any = None
-    """The bytes as the last operator left them."""
+    fingerprint: Any = None
+    """That of the bytes as the last operator left them."""
     views: dict[Layout, Value] = field(default_factory=dict)
+
+
+@dataclass
+class _Captured:
+    """A storage that no operator made."""
+
+    tensor: Any
+    before: Any
+    """Its bytes when it was first read."""
+    views: dict[Layout, Value] = field(default_factory=dict)
+    """The constants that hold those bytes."""
 
 
 class Memory:
@@ -57,9 +42,9 @@ class Memory:
         self.where = where
         self.nodes: list[Node] = []
         self.slots = 0
-        self.storages: dict[int, _Storage] = {}
-        self.captured: dict[int, tuple[Any, Any]] = {}
-        """The storages that no operator made, each with a tensor of it and its first bytes."""
+        self.storages: WeakKeyDictionary[Any, _Storage] = WeakKeyDictionary()
+        """Held weakly, so that a tensor is freed when it would be without a recording."""
+        self.captured: dict[Any, _Captured] = {}
         self.leak: Problem | None = None
         """Set once an input's values have left PyTorch. A new constant may then hold them."""
         self.specific = False
@@ -99,9 +84,9 @@ class Memory:
             return self.freeze(tensor, False)
         if not tensor.numel():
             return self.apply(jnp.zeros, tensor, tuple(tensor.shape))
-        if not (storage := self.storages.get(address(tensor))):
+        if not (storage := self.storages.get(tensor.untyped_storage())):
             return self._capture(tensor)
-        self._check(storage)
+        self._check(storage, tensor)
         layout = layout_of(tensor)
         if layout not in storage.views:
             storage.views[layout] = self._reinterpreted(storage, tensor) or self.apply(
@@ -112,29 +97,30 @@ class Memory:
     def create(self, tensor: Any, value: Value) -> None:
         """Note the result of an operator, or an input."""
         if tensor.numel():
-            flat = _flat(tensor, tensor.dtype)
-            zeros = self.apply(jnp.zeros, flat, len(flat))
-            self.storages.setdefault(address(tensor), _Storage(tensor, zeros, layout_of(flat)))
+            if tensor.untyped_storage() not in self.storages:
+                elements = flat(tensor, tensor.dtype)
+                zeros = self.apply(jnp.zeros, elements, len(elements))
+                self.storages[tensor.untyped_storage()] = _Storage(zeros, layout_of(elements))
             self.store(tensor, value)
 
     def allocate(self, tensor: Any) -> None:
         """Note uninitialised memory. It is filled with NaN, so that any write to it shows."""
-        _flat(tensor, torch.uint8).fill_(1 if tensor.dtype == torch.bool else 255)
+        flat(tensor, torch.uint8).fill_(1 if tensor.dtype == torch.bool else 255)
         self.create(tensor, self.apply(jnp.zeros, tensor, tuple(tensor.shape)))
 
     def prepare_write(self, tensor: Any) -> None:
         """Look at a storage before an operator writes to it."""
-        if storage := self.storages.get(address(tensor)):
-            self._check(storage)
+        if storage := self.storages.get(tensor.untyped_storage()):
+            self._check(storage, tensor)
         elif tensor.numel():
-            flat = _flat(tensor, tensor.dtype)
-            self.create(flat, self._capture(flat))
+            elements = flat(tensor, tensor.dtype)
+            self.create(elements, self._capture(elements))
 
     def store(self, tensor: Any, value: Value) -> None:
         """Note what an operator has just written to a tensor."""
         if not tensor.numel():
             return
-        storage, layout = self.storages[address(tensor)], layout_of(tensor)
+        storage, layout = self.storages[tensor.untyped_storage()], layout_of(tensor)
         if layout.covers(tensor.untyped_storage().nbytes()):
             storage.whole, storage.layout = value, layout
         else:
@@ -143,33 +129,45 @@ class Memory:
                 layouts.update, wide, storage.whole, storage.layout, value, layout
             )
         storage.views = {storage.layout: storage.whole, layout: value}
-        storage.copy = _flat(tensor).clone()
+        storage.fingerprint = fingerprint(tensor)
 
     def restore(self) -> None:
         """Undo every write to a tensor that existed before, such as a running mean."""
-        for tensor, before in self.captured.values():
-            now = _flat(tensor)
+        for captured in self.captured.values():
+            now, before = flat(captured.tensor), captured.before
             if now.shape == before.shape and not torch.equal(now, before):
                 now.copy_(before)
 
     def _capture(self, tensor: Any) -> Value:
-        if address(tensor) not in self.captured:
-            self.captured[address(tensor)] = tensor, _flat(tensor).clone()
+        """A tensor that no operator made. However often it is read, it is copied once."""
+        if captured := self.captured.get(tensor.untyped_storage()):
+            is_unchanged = torch.equal(flat(tensor), captured.before)
+        else:
+            captured, is_unchanged = _Captured(tensor, flat(tensor).clone()), True
+            self.captured[tensor.untyped_storage()] = captured
         if self.leak and is_floating(tensor):
             return self.unknown(self.leak)
-        return self.freeze(tensor, False)
+        if not is_unchanged:
+            return self.freeze(tensor, False)
+        if (layout := layout_of(tensor)) not in captured.views:
+            if covers_storage(tensor) and not (layout.conjugated or layout.negated):
+                same = flat(captured.before, tensor.dtype).as_strided(layout.shape, layout.strides)
+                captured.views[layout] = self.apply(jnp.asarray, tensor, Constant(same, copy=False))
+            else:
+                captured.views[layout] = self.freeze(tensor, False)
+        return captured.views[layout]
 
-    def _check(self, storage: _Storage) -> None:
+    def _check(self, storage: _Storage, tensor: Any) -> None:
         """Notice a write that no operator made: that of a Triton, C or NumPy kernel."""
-        if torch.equal(now := _flat(storage.tensor), storage.copy):
+        if torch.equal(now := fingerprint(tensor), storage.fingerprint):
             return
-        flat = _flat(storage.tensor, storage.layout.dtype)
-        if is_floating(flat):
+        elements = flat(tensor, storage.layout.dtype)
+        if is_floating(elements):
             text = f"a kernel outside PyTorch wrote the tensor that is used{self.where()}"
             storage.whole = self.unknown(Problem(text, opaque=True))
         else:
-            storage.whole = self.freeze(flat, True)  # Whole numbers have no gradient to lose.
-        storage.layout, storage.copy = layout_of(flat), now.clone()
+            storage.whole = self.freeze(elements, True)  # Whole numbers have no gradient to lose.
+        storage.layout, storage.fingerprint = layout_of(elements), now
         storage.views = {storage.layout: storage.whole}
 
     def _reinterpreted(self, storage: _Storage, tensor: Any) -> Value | None:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradoracle._torch.definition import axis_order, in_order
+from gradoracle._torch.definition import in_order
 from gradoracle._torch.randomness import LOCK
+from gradoracle._torch.storages import axis_order
 from gradoracle.adapters._training import leaves
 
 Install = Callable[[Sequence[Any]], Callable[..., Any]]

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,8 +14,9 @@ from jax import lax
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradoracle._torch import operators, table
-from gradoracle._torch.memory import Memory, address, is_plain
+from gradoracle._torch import half_products, operators, table
+from gradoracle._torch.memory import Memory
+from gradoracle._torch.storages import is_plain
 from gradoracle._torch.tape import (
     Constant,
     Node,
@@ -75,7 +77,7 @@ class _Exits(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name == "detach_":
-            self.recorder.origins[id(args[0])] = args[0], _Origin.FORWARD
+            self.recorder.note_origin(args[0], _Origin.FORWARD)
         if name in _EXPORTS or name in _POINTERS:
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
                 self.recorder.leave(args[0], name)
@@ -85,14 +87,16 @@ class _Exits(TorchFunctionMode):
 class Recorder(TorchDispatchMode):
     """Turns the operators that run under it into nodes of `memory`."""
 
-    def __init__(self, inputs: list[Any], honour_detach: bool) -> None:
+    def __init__(self, inputs: list[Any], *, honour_detach: bool, may_widen: bool) -> None:
         super().__init__()
         self.memory, self.honour_detach = Memory(where), honour_detach
         self.dtypes = [x.dtype for x in inputs if is_floating(x)]
         self.opened: list[Any] = []
         """The operators whose insides are being recorded, outermost first."""
         self.origins: dict[int, tuple[Any, _Origin]] = {}
-        """By a tensor's id, the tensor itself, which keeps the id unique, and how it was made."""
+        """By a tensor's id, a weak reference that drops the entry with it, and how it was made."""
+        self.may_widen, self.has_widened = may_widen, False
+        """Whether slow 16-bit products may be computed in float32, and whether one was."""
         self.stops: dict[Value, str] = {}
         """The values whose gradient is stopped, with the line that used each."""
         self.scalar_stop = self.escape = ""
@@ -112,6 +116,10 @@ class Recorder(TorchDispatchMode):
             for k, (x, first) in enumerate(self.inputs)
             if not first.active and x.numel() and self.memory.read(x) is not first
         ]
+
+    def note_origin(self, tensor: Any, origin: _Origin) -> None:
+        origins, key = self.origins, id(tensor)
+        origins[key] = weakref.ref(tensor, lambda _: origins.pop(key, None)), origin
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -178,7 +186,7 @@ class Recorder(TorchDispatchMode):
                 origin = _Origin.DETACHED
             for k, y in enumerate(() if call.written else _tensors(result)):
                 further = k and not call.is_view and not self.opened  # These may have no gradient.
-                self.origins[id(y)] = y, _Origin.FORWARD if further else origin
+                self.note_origin(y, _Origin.FORWARD if further else origin)
             return result
 
     def _detaches(self, call: operators.Call) -> bool:
@@ -241,7 +249,7 @@ class Recorder(TorchDispatchMode):
             self.memory.prepare_write(x)
         if (generator := call.named.get("generator")) is not None:
             self.generators.append((generator, generator.get_state()))
-        result = call.run()
+        result = self._run(call)
         outputs = _tensors(result)
         changed = list({id(y): y for y in (*outputs, *call.written)}.values())
         self.random |= call.draws and not (lowering and "recorded" not in lowering.keywords)
@@ -264,12 +272,18 @@ class Recorder(TorchDispatchMode):
             found += self._decompose(call, outputs)
         for k, y in enumerate(changed):
             fresh = is_plain(y) and not any(
-                is_plain(x) and address(x) == address(y) for x in operands
+                is_plain(x) and x.untyped_storage() is y.untyped_storage() for x in operands
             )
             if fresh or any(y is x for x in call.written):
                 value = found[k] if k < len(found) else None
                 self.memory.create(y, self._settled(call, y, value, known))
         return result
+
+    def _run(self, call: operators.Call) -> Any:
+        if self.may_widen and not self.memory.specific and half_products.is_slow(call):
+            self.has_widened = True
+            return half_products.in_float32(call)
+        return call.run()
 
     def _settled(self, call: operators.Call, y: Any, value: Value | None, known: Value) -> Value:
         """The value of a result. One that has no gradient can do without a lowering."""

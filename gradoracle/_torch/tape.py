@@ -16,6 +16,7 @@ import torch
 from gradoracle._core.op import Untraceable
 from gradoracle._core.report import first_line
 from gradoracle._torch import layouts
+from gradoracle._torch.storages import axis_order
 
 
 class Problem(NamedTuple):
@@ -44,20 +45,30 @@ class Value:
 
 
 class Constant:
-    """A tensor's elements, which a lowering receives as a NumPy array."""
+    """A tensor's elements, which a lowering receives as a NumPy array.
 
-    def __init__(self, tensor: Any) -> None:
-        self._tensor = tensor.detach().to_dense().to("cpu", copy=True)
-        self.floating = is_floating(tensor)
+    They leave their device only if a tape needs them, and are widened only if it is replayed.
+    Without `copy`, the tensor must cover its storage, and nothing may write to it.
+    """
+
+    def __init__(self, tensor: Any, *, copy: bool = True) -> None:
+        dense = tensor.detach().to_dense()
+        self._tensor, self.floating = dense.clone() if copy else dense, is_floating(tensor)
 
     @cached_property
     def array(self) -> np.ndarray:
         wide = torch.complex128 if self._tensor.is_complex() else torch.float64
-        return (self._tensor.to(wide) if self.floating else self._tensor).numpy(force=True)
+        on_host = self._tensor.cpu()
+        return (on_host.to(wide) if self.floating else on_host).numpy(force=True)
+
+    @cached_property
+    def _text(self) -> str:
+        x = self._tensor = self._tensor.cpu()  # A tape outlives its check, so free the device.
+        digest = hashlib.sha256(x.as_strided([x.numel()], [1]).view(torch.uint8).numpy())
+        return f"{x.dtype}{list(x.shape)}{axis_order(x)}:{digest.hexdigest()}"
 
     def __repr__(self) -> str:
-        digest = hashlib.sha256(self.array.tobytes()).hexdigest()
-        return f"{self.array.dtype}{self.array.shape}:{digest}"
+        return self._text
 
 
 class Type(NamedTuple):

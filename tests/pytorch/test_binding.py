@@ -1,6 +1,7 @@
 """Every overload of every lowered operator gives each argument to the parameter that means it."""
 
 import inspect
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -23,8 +24,11 @@ def bound(op, *optional):
     """Call an operator with each argument's name as its value, and see where the names arrive."""
     names = [a.name for a in op._schema.arguments if not a.has_default_value()]
     call = Call(op, (), {name: name for name in (*names, *optional)})
-    found = (lowering.bind(call) for lowering in table.lowerings()[call.name])
-    return next(filter(None, found), None)
+    for lowering in table.lowerings()[call.name]:
+        args, kwargs = call.arguments(lowering.positions)
+        with suppress(TypeError):
+            return lowering.signature.bind(*args, **kwargs, **dict.fromkeys(lowering.keywords))
+    return None
 
 
 def test_every_overload_has_a_lowering():

@@ -59,30 +59,36 @@ class Lowering:
         self.concrete = concrete if callable(concrete) else lambda n, _: n in concrete.split()
 
     @cached_property
-    def _signature(self) -> inspect.Signature:
+    def signature(self) -> inspect.Signature:
         return inspect.signature(self.functions[0])
 
     @cached_property
     def keywords(self) -> set[str]:
         """Which of `out`, `recorded` and `op` it declares."""
-        parameters = self._signature.parameters.values()
+        parameters = self.signature.parameters.values()
         return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} & _SUPPLIED
 
     @cached_property
     def positions(self) -> float:
         """How many arguments it takes by position. An optional one is only ever given by name."""
-        parameters = self._signature.parameters.values()
+        parameters = self.signature.parameters.values()
         if any(p.kind is p.VAR_POSITIONAL for p in parameters):
             return math.inf
         return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
 
-    def bind(self, call: Call) -> inspect.BoundArguments | None:
-        """Its parameters' values in a call, or None if it would leave an argument out."""
+    def accepts(self, call: Call) -> bool:
+        """Whether it takes all of a call's arguments into account."""
         args, kwargs = call.arguments(self.positions)
-        try:
-            return self._signature.bind(*args, **kwargs, **dict.fromkeys(self.keywords))
-        except TypeError:
-            return None
+        return _binds(self, len(args), (*kwargs, *self.keywords)) and self.when(call.named)
+
+
+@cache
+def _binds(lowering: Lowering, count: int, names: tuple[str, ...]) -> bool:
+    try:
+        lowering.signature.bind(*range(count), **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
 
 
 _TABLE: dict[str, list[Lowering]] = {}
@@ -112,9 +118,8 @@ def lowerings() -> dict[str, list[Lowering]]:
 
 
 def find(call: Call) -> Lowering | None:
-    """The lowering that takes all of a call's arguments into account."""
-    candidates = lowerings().get(call.name, ())
-    return next((x for x in candidates if x.bind(call) and x.when(call.named)), None)
+    """The first lowering that accepts a call."""
+    return next((x for x in lowerings().get(call.name, ()) if x.accepts(call)), None)
 
 
 def along_dim(function: Function) -> Function:
