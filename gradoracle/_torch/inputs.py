@@ -9,7 +9,7 @@ from gradoracle._torch import storages
 
 _STEPS = 4099
 """How many random steps are drawn, and then repeated. One for each element would take too long."""
-_CPU_ROWS, _DEVICE_ROWS = 32, 1024
+_CPU_ROWS, _DEVICE_ROWS = 256, 1024
 """How many repeats are taken at once: what fits a CPU's cache, or is worth a kernel launch."""
 
 

@@ -96,12 +96,17 @@ class Memory:
 
     def create(self, tensor: Any, value: Value) -> None:
         """Note the result of an operator, or an input."""
-        if tensor.numel():
-            if tensor.untyped_storage() not in self.storages:
-                elements = flat(tensor, tensor.dtype)
-                zeros = self.apply(jnp.zeros, elements, len(elements))
-                self.storages[tensor.untyped_storage()] = _Storage(zeros, layout_of(elements))
-            self.store(tensor, value)
+        if not tensor.numel():
+            return
+        storage, layout = tensor.untyped_storage(), layout_of(tensor)
+        if layout.covers(storage.nbytes()):
+            self.storages[storage] = _Storage(value, layout, fingerprint(tensor), {layout: value})
+            return
+        if storage not in self.storages:
+            elements = flat(tensor, tensor.dtype)
+            zeros = self.apply(jnp.zeros, elements, len(elements))
+            self.storages[storage] = _Storage(zeros, layout_of(elements))
+        self.store(tensor, value)
 
     def allocate(self, tensor: Any) -> None:
         """Note uninitialised memory. It is filled with NaN, so that any write to it shows."""

@@ -77,6 +77,9 @@ class Type(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
 
+    def __repr__(self) -> str:
+        return f"{self.dtype.str}{self.shape}"  # A tape's key has many, and a dtype's repr is slow.
+
     @classmethod
     def of(cls, tensor: Any) -> "Type":
         name = "float64" if tensor.is_floating_point() else dtype_name(tensor.dtype)

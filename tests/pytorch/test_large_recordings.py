@@ -76,7 +76,7 @@ def test_every_part_of_a_large_input_is_moved(dtype, place):
             hidden = abs(x[place].item())
         return x * hidden
 
-    assert "numbers that change" in recorded(function, normal(300_001, dtype=dtype)).problem
+    assert "numbers that change" in recorded(function, normal(1_100_001, dtype=dtype)).problem
 
 
 def test_tensors_are_freed_as_they_are_without_a_recording():
