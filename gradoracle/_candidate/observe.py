@@ -72,8 +72,9 @@ class _Observer:
         """The probes of order 1 that are still to run."""
         self.early: list[tuple[Probe, Observed]] = []
         """The results of the probes that ran on the plain call's graph."""
-        self.varies = False
-        """Whether a probe with the case's own cotangents has given other bits than the plain call."""
+        self.varies, self.is_repeated = False, False
+        """Whether a probe with the case's own cotangents has given other bits than the plain call,
+        and whether one with its own forward pass has given the same."""
 
     def run_all(self) -> None:
         case, candidate = self.case, self.candidate
@@ -160,7 +161,7 @@ class _Observer:
             if not (candidate.written and probe.has(Way.BATCHED)):
                 self.try_probe(probe if pure else probe.without(Way.CHECKPOINTED))
         self.waiting = []
-        if self.varies and not candidate.built_in:
+        if self.varies and not self.is_repeated and not candidate.built_in:
             self.repeat(start)
         with np.errstate(all="ignore"):
             for group in plan.aliases(case, candidate) if pure else ():
@@ -232,7 +233,12 @@ class _Observer:
             self.try_probe(probe.without(Way.SCALED).without(Way.SHARED))
             if any(use.way is Way.SCALED and int(use.how) > 0 for use in probe.uses):
                 return True
-        self.varies |= bool(new) and not probe.name
+        if not probe.name:
+            self.varies |= bool(new)
+            is_fresh = not (probe.has(Way.SHARED) or probe.has(Way.DIFFERENTIATED))
+            gradients = [p for p in self.results.main if p[:2] == (1, "reverse")]
+            same = all(observed.get(p, ...) is self.results.main[p] for p in gradients)
+            self.is_repeated |= is_fresh and same and not new
         for part in new:
             wider = slack(self.results, probe, part)
             self.results.add(Result(part, observed[part], probe, observed, wider))

@@ -16,8 +16,9 @@ T = TypeVar("T")
 
 BLOCK = 2**16
 """Elements in a block in NumPy."""
-COMPILED_BLOCK, GPU_BLOCK = 2**20, 2**27
-"""The same for a compiled program, whose every call has a cost, on the CPU and on a GPU."""
+COMPILED_BLOCK, GPU_BLOCK = 2**18, 2**26
+"""The same for a compiled program, whose every call has a cost, on the CPU and on a GPU. On the
+CPU, larger temporaries would be mapped afresh for each call, which takes several times as long."""
 _THREADS = min(os.cpu_count() or 1, 4)
 
 
@@ -27,8 +28,8 @@ def block_size(device: str | None) -> int:
 
 
 def blocks(shape: Shape, size: int) -> list[Place]:
-    """Split an array into blocks of at most `size` elements, each contiguous, and in order."""
-    if math.prod(shape) <= size:
+    """Split an array into blocks of about `size` elements, each contiguous, and in order."""
+    if math.prod(shape) <= size * 3 // 2:
         return [()]
     axis = next(k for k in range(len(shape)) if math.prod(shape[k + 1 :]) <= size)
     most = size // math.prod(shape[axis + 1 :])

@@ -6,7 +6,7 @@
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,9 @@ def jit(function: Callable[..., Any], device: str, **options: Any) -> Callable[.
 def _compiled(
     function: Callable[..., Any], device: str, static: tuple[tuple[str, Hashable], ...]
 ) -> Callable[..., Any]:
-    return jit(partial(function, jnp, **dict(static)), device)
+    return jit(
+        wraps(function, assigned=["__name__"])(partial(function, jnp, **dict(static))), device
+    )
 
 
 def call(device: str, function: Callable[..., Any], *arguments: Any, **static: Hashable) -> Any:

@@ -16,6 +16,7 @@ from gradoracle._core import arrays
 from gradoracle._core.answers import ELEMENT_SIGMAS, Target, add_slice_sums, slice_sums
 from gradoracle._core.arrays import Array, Shape
 from gradoracle._core.blocks import block_size, blocks, in_blocks
+from gradoracle._core.formats import FLOAT32
 from gradoracle._judge import limits
 
 WINDOW = 2**20
@@ -62,7 +63,7 @@ def errors(xp: Any, got: Array, target: dict[str, Array], largest: float) -> Err
 
 
 def summarize(
-    xp: Any, got: Array, target: dict[str, Array], slack: Slack, largest: float, limit: float
+    xp: Any, got: Array, target: dict[str, Array], slack: Slack, limit: float, *, largest: float
 ) -> tuple[dict[str, Array], dict[str, Array], list[Array]]:
     """Return a block's peaks, its counts, and the sums over its slices that `limits` needs."""
     value, sigma = target["value"], target["sigma"]
@@ -92,16 +93,17 @@ def summarize(
         singular = target.get("no_reference", False) & xp.isfinite(value)
         counts["unchecked_kink"] = (on_kink & target.get("unchecked", False)) | singular
     along = (error * xp.conj(signal)).real if signal.dtype.kind == "c" else error.real * signal
-    terms = xp.stack([usable.astype(size.dtype), abs(error) ** 2, along, size * size, size])
-    peaks = {"peak": ratio, "best": best}
+    # A signal is at most 1 / unit roundoff, so below float64 its square fits float32.
+    dtype = np.float32 if xp is not np and largest <= FLOAT32.largest else size.dtype
+    rows = usable, abs(error) ** 2, along, size * size, size, ratio, best
+    terms = xp.stack([x.astype(dtype) for x in rows])  # XLA reduces one array faster than seven.
+    peaks = dict(zip(("peak", "best"), xp.max(terms, tuple(range(1, terms.ndim)), initial=0.0)[5:]))
     if value.ndim > 2:  # In a matrix, the rows and columns are the slices.
-        lines = (limits.excess(xp, xp.sum(terms, k), limits.SHARED_IN_SLICE) for k in (-1, -2))
-        peaks |= dict(zip(("row", "column"), lines))
-    return (
-        {name: xp.max(array, initial=0.0) for name, array in peaks.items()},
-        {name: xp.sum(mask, dtype=np.int32) for name, mask in counts.items()},
-        slice_sums(xp, terms, value.ndim),
-    )
+        for name, axis in ("row", -1), ("column", -2):
+            lines = limits.excess(xp, xp.sum(terms, axis)[:5], limits.SHARED_IN_SLICE)
+            peaks[name] = xp.max(lines, initial=0.0)
+    counts = {name: xp.sum(mask, dtype=np.int32) for name, mask in counts.items()}
+    return peaks, counts, [sums[:5] for sums in slice_sums(xp, terms, value.ndim)]
 
 
 class Slope(NamedTuple):
@@ -154,9 +156,9 @@ class Summary:
         def work(numbers: slice) -> Any:
             block = target.block(places[numbers.start])
             own = np.zeros((), block.value.dtype) if got is None else arrays.cut(got, block.place)
-            sizes = self.slack, self.largest, limits.element_limit(self.size)
+            given = own if device else np.asarray(own), block.arrays(), self.slack
             found = arrays.measure(
-                summarize, own if device else np.asarray(own), block.arrays(), *sizes
+                summarize, *given, limits.element_limit(self.size), largest=self.largest
             )
             return block.place, found
 

@@ -137,7 +137,7 @@ def _answer(problem: Problem, probe: Case | None) -> Answers:
 
 def _in_blocks(problem: Problem, probe: Case | None, question: Question) -> Iterator[Answers]:
     """Answer a large elementwise problem block by block, each of which is a problem of its own."""
-    copies = 16 if problem.is_sampled else 2
+    copies = 8 if problem.is_sampled else 1
     places = blocks(problem.case.inputs[0].shape, block_size(problem.device) // copies)
     doubtful = list((question.doubts or {}).values())
     for place in sorted(

@@ -30,6 +30,7 @@ CANCELLED_SIGMAS = 3  # A gradient within this many σ of float64 arithmetic thr
 QUICK_BUDGET = 2**26  # Elements written in all runs together, up to which a problem is small.
 QUICK_RUNS, THOROUGH_RUNS = (2, QUICK_BUDGET), (8, 2**28)  # The fewest runs, and their budget.
 MAX_FLOAT32_INPUT = 2.0**30  # Its fourth power still fits float32.
+BLOCKS_IN_TILE = 4  # The size of a tile's largest array over all its runs, in blocks.
 LARGEST_STORED = 2**27  # Elements over all runs. A larger array is computed again when needed.
 MIN_TILED_STEP = 2**13  # Elements that the average step of a tile should still write.
 # What NumPy takes for a step and for an element of one run, and what XLA takes to compile a step.

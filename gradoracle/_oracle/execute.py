@@ -91,7 +91,7 @@ class Executor:
 
     def _stages(self, program: Program, shapes: tuple[Shape, ...]) -> list[Stage] | None:
         copies = getattr(self.interpreter, "count", 0) + 1
-        limit = block_size(self.device or "cpu") // copies
+        limit = constants.BLOCKS_IN_TILE * block_size(self.device or "cpu") // copies
         if self.elementwise or program.size.elements < limit:
             return None
         return _plan(program, shapes, limit, max(constants.LARGEST_STORED // copies, 4 * limit))

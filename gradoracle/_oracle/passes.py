@@ -135,30 +135,25 @@ def pieces(problems: Sequence[Problem], options: Options) -> Iterator[list[Pass]
             )
             if shared.is_open and executor.elementwise:
                 shared.opened = _placed(first, piece.met[0].opened, whole=True)
+            known: dict[tuple[int, ...], Reading] = {}  # The problems share their outputs.
+            for results in assembly.results:
+                for part, slots in results.items():
+                    if slots[0] in piece.outputs and slots not in known:
+                        known[slots] = _reading(first, part, piece, slots, flip=options.flip)
             yield [
-                replace(shared, readings=_readings(problem, piece, results, options))
-                for problem, results in zip(problems, assembly.results)
+                replace(shared, readings={p: known[s] for p, s in results.items() if s in known})
+                for results in assembly.results
             ]
 
 
-def _readings(
-    problem: Problem, piece: Piece, results: Mapping[Part, Sequence[int]], options: Options
-) -> dict[Part, Reading]:
-    found = {}
-    for part, slots in results.items():
-        if slots[0] in piece.outputs:
-            place = piece.places.get(slots[0], ())
-            y, *stable = (piece.outputs[slot] for slot in slots)
-            drifts = options.flip or _is_coarse(problem.arithmetic(part))
-            given = (
-                y.value,
-                y.sigma,
-                stable[0].value if stable else None,
-                y.runs if drifts else None,
-            )
-            value, sigma, own, runs = (_placed(problem, x, whole=not place) for x in given)
-            found[part] = readings.of(value, sigma, own, runs, place)
-    return found
+def _reading(
+    problem: Problem, part: Part, piece: Piece, slots: Sequence[int], *, flip: bool
+) -> Reading:
+    place, (y, *stable) = piece.places.get(slots[0], ()), (piece.outputs[slot] for slot in slots)
+    runs = y.runs if flip or _is_coarse(problem.arithmetic(part)) else None
+    given = y.value, y.sigma, stable[0].value if stable else None, runs
+    value, sigma, own, runs = (_placed(problem, x, whole=not place) for x in given)
+    return readings.of(value, sigma, own, runs, place)
 
 
 def _is_coarse(arithmetic: Arithmetic) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from gradoracle._core import arrays
 from gradoracle._core.answers import ELEMENT_SIGMAS, add_slice_sums, slice_sums
 from gradoracle._core.arrays import Array, Place, Shape
+from gradoracle._core.blocks import block_size, blocks
 from gradoracle._oracle.tiles import paste
 
 
@@ -41,11 +42,21 @@ def of(
     value: Array, sigma: Array, stable: Array | None, runs: Array | None, place: Place
 ) -> Reading:
     """Make the reading of a program's result. It has drifts if `runs` are given."""
-    (lost, *sizes), drifts = arrays.measure(_overview, value, sigma, runs)
-    overview = Overview(not lost, *map(float, sizes))
-    return Reading(
-        value, sigma if stable is None else stable, sigma, overview, tuple(drifts), place
-    )
+    overview, drifts = Overview(), ()
+    device = arrays.device_of(value)
+    for block in blocks(value.shape, block_size(device)) if device else [()]:
+        own = None if runs is None else arrays.cut(runs, block and (slice(0, len(runs)), *block))
+        given = arrays.cut(value, block), arrays.cut(sigma, block), own
+        (lost, *sizes), sums = arrays.measure(_overview, *given)
+        found = Overview(not lost, *map(float, sizes))
+        overview = _merged(overview, found) if block else found
+        drifts = add_slice_sums(drifts, sums, block, value.shape)
+    return Reading(value, sigma if stable is None else stable, sigma, overview, drifts, place)
+
+
+def _merged(a: Overview, b: Overview) -> Overview:
+    largest, resolved, unresolved = map(max, a[1:-1], b[1:-1])
+    return Overview(a.is_finite and b.is_finite, largest, resolved, unresolved, a.signal + b.signal)
 
 
 def _overview(xp: Any, value: Array, sigma: Array, runs: Array | None) -> Any:
@@ -71,8 +82,5 @@ def joined(whole: Reading | None, piece: Reading, shape: Shape) -> Reading:
     stable = sigma = paste(whole.sigma, piece.sigma, piece.place, shape)
     if piece.stable is not piece.sigma:
         stable = paste(whole.stable, piece.stable, piece.place, shape)
-    a, b = whole.overview, piece.overview
-    sizes = map(max, a[1:-1], b[1:-1])
-    overview = Overview(a.is_finite and b.is_finite, *sizes, a.signal + b.signal)  # type: ignore[call-arg]
     drifts = add_slice_sums(whole.drifts, piece.drifts, piece.place, shape)
-    return Reading(value, stable, sigma, overview, drifts)
+    return Reading(value, stable, sigma, _merged(whole.overview, piece.overview), drifts)

@@ -72,7 +72,7 @@ def test_tiles_give_the_gradient_and_about_the_same_bound(name, tilings, monkeyp
 
     _, whole = targets()
     assert not tilings
-    monkeypatch.setattr(blocks, "COMPILED_BLOCK", 17 * 200)
+    monkeypatch.setattr(blocks, "COMPILED_BLOCK", 17 * 50)
     case, tiled = targets()
     assert tilings
 

@@ -12,7 +12,7 @@ _QUICK = [
     (constants, "THOROUGH_RUNS", (8, 0)),
 ]
 _IN_NUMPY = [(effort, "_compiling_pays", lambda *_: False)]
-_TILES = [(blocks, "COMPILED_BLOCK", 48), (constants, "MIN_TILED_STEP", 0)]
+_TILES = [(blocks, "COMPILED_BLOCK", 12), (constants, "MIN_TILED_STEP", 0)]
 _IN_JAX = [(arrays, "LARGE", 0), (arrays, "SMALL", 1)]
 
 ROUTES = {
