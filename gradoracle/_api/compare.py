@@ -64,7 +64,7 @@ def compare(
             outputs, later ones like the `wrt` inputs: an array for one, and a tuple for several.
             Missing or None entries are drawn from `seed`.
         precision: The arithmetic inside the kernel, such as "float32" or "tf32". Or a mapping with
-            any of "compute", "matmul" and "accumulate", such as {"matmul": "tf32"}.
+            any of "compute", "matmul", "accumulate" and "split", such as {"matmul": "tf32"}.
             Default: the arrays' dtypes, summing in float32 or better, or what the framework's
             own settings ask for (TF32 flags, autocast).
         strict: Also demand correct digits where the gradient is tiny, as that of tanh is at 20,

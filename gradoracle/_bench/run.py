@@ -8,10 +8,10 @@ from contextlib import closing
 
 import numpy as np
 
-from gradoracle._core import memory
 from gradoracle._bench.plan import draw_shapes, draw_work
 from gradoracle._bench.rows import ORACLE, Options, Row, Work
 from gradoracle._bench.worker import OUT_OF_MEMORY, Request
+from gradoracle._core import memory
 from gradoracle._core.arrays import Shape
 from gradoracle._core.op import Op
 from gradoracle._remote.pool import Worker

@@ -49,8 +49,8 @@ class Target:
     """Whether σ rests on a normwise estimate for some step, as it does in linear algebra."""
     drifts: tuple[np.ndarray, ...] = ()
     """How far rounding moved each of the oracle's runs along the reference: Σ error · value / σ².
-    Each array has a row for each run. The first sums all elements, and any others each slice along
-    one axis."""
+    Each array has the axes (formula, run, group). In the first the only group is the whole array,
+    and in any others the groups are the slices along one axis."""
     place: Place = ()
     """Where the piece lies in the whole array."""
 
@@ -190,7 +190,7 @@ def add_slice_sums(
     """Add the `slice_sums` of a piece to those of a whole array. Empty totals start at 0."""
     if not place or not sums:
         return tuple(sums) or totals
-    totals = totals or tuple(np.zeros((len(own), n)) for own, n in zip(sums, (1, *shape)))
+    totals = totals or tuple(np.zeros((*own.shape[:-1], n)) for own, n in zip(sums, (1, *shape)))
     for total, own, start in zip(totals, sums, [0, *(s.start for s in place), *[0] * len(shape)]):
-        total[:, start : start + own.shape[1]] += own
+        total[..., start : start + own.shape[-1]] += own
     return totals

@@ -27,6 +27,8 @@ class Precision(NamedTuple):
     """The format to which the operands of matrix products and convolutions are rounded."""
     accumulate: Format | None = None
     """The format of running sums."""
+    split: Format | None = None
+    """The format in which a matrix product adds up the few parts of a long sum, as in split-K."""
 
     @property
     def entries(self) -> dict[str, str]:
@@ -36,7 +38,7 @@ class Precision(NamedTuple):
     @property
     def argument(self) -> str | dict[str, str] | None:
         """What a caller passes as `precision`."""
-        return self.entries if self.matmul or self.accumulate else self.entries.get("compute")
+        return self.entries if any(self[1:]) else self.entries.get("compute")
 
     @property
     def name(self) -> str | None:
@@ -62,7 +64,9 @@ def parse_precision(given: Any) -> Precision:
     formats = {}
     for kind, spelling in (given if isinstance(given, Mapping) else {"compute": given}).items():
         if kind not in Precision._fields:
-            raise ValueError(f"precision has the keys compute, matmul and accumulate, not {kind!r}")
+            raise ValueError(
+                f"precision has the keys compute, matmul, accumulate and split, not {kind!r}"
+            )
         if (name := canonical_name(spelling)) not in _CHOICES:
             raise ValueError(f"unknown precision {spelling!r}; choose from {', '.join(_CHOICES)}")
         formats[kind] = _CHOICES[name]

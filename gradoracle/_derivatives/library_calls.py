@@ -43,7 +43,7 @@ def computes(callee: Jaxpr, rule: Callable[..., Any], tables: tuple[bytes, ...] 
         operands[k] = np.frombuffer(table, t.dtype).reshape(t.shape)
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
         interpreter = ErrorInterpreter(
-            Arithmetic(FLOAT64), track_error=False, margins=defaultdict(float)
+            Arithmetic.of(FLOAT64), track_error=False, margins=defaultdict(float)
         )
 
         def run(jaxpr: Jaxpr) -> list[Any]:

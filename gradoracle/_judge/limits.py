@@ -54,10 +54,10 @@ def measured_slope_limit(sums: np.ndarray, drifts: np.ndarray) -> np.ndarray:
     This is far tighter than `slope_limit`, since most errors do average out.
     """
     energy = sums[3]
-    variance = np.var(drifts, 0, ddof=1)
+    variance = np.max(np.var(drifts, 1, ddof=1), 0)
     # Few runs may agree by chance in one of many slices, so each has at least the spread of all.
     pooled = np.sum(variance) / np.sum(energy**2)
     spread = np.sqrt(
         np.maximum(np.maximum(variance / energy**2, pooled), TYPICAL_ERROR**2 / energy)
     )
-    return UNKNOWN_FACTOR + abs(np.mean(drifts, 0)) / energy + SLOPE_SPREADS * spread
+    return UNKNOWN_FACTOR + np.max(abs(np.mean(drifts, 1)), 0) / energy + SLOPE_SPREADS * spread

@@ -73,7 +73,7 @@ def _changes_bounds(problem: Problem, question: Question) -> bool:
     # In tf32 a quotient of 400 may be off by one. That is a wrong answer, not an imprecise one.
     if asked.compute is TF32 and names & _JUMPS:
         return False
-    matters = (names, names & PRODUCTS, names & SUMS)
+    matters = (names, names & PRODUCTS, names & SUMS, names & PRODUCTS)
     return any(
         steps and new is not old for steps, new, old in zip(matters, asked, problem.precision)
     )

@@ -14,15 +14,17 @@ from jax.extend.core import Primitive
 
 from gradoracle._core.arrays import Array
 from gradoracle._core.case import Part
-from gradoracle._core.formats import FLOAT64, is_floating
+from gradoracle._core.formats import BFLOAT16, FLOAT32, FLOAT64, is_floating
 from gradoracle._graph.axes import SUMS, Dimensions
 from gradoracle._graph.program import Builder, Program, Step
 from gradoracle._graph.types import Type
 from gradoracle._oracle import constants
 from gradoracle._oracle.problem import Problem
-from gradoracle._rounding import ELEMENTWISE, Arithmetic, ErrorInterpreter
+from gradoracle._rounding import ELEMENTWISE, Arithmetic
 from gradoracle._rounding.boundary import Source
+from gradoracle._rounding.interpreter import facts
 from gradoracle._rounding.sampled import is_normwise
+from gradoracle._rounding.sums import PRODUCTS
 
 _PRIMITIVES = {name: Primitive(name) for name in ("load", "measure")}
 _UNROUNDED = replace(FLOAT64, unit=0.0)
@@ -42,6 +44,8 @@ class Recipe(NamedTuple):
     """Whether to compute also the parts that have another arithmetic."""
     parts: frozenset[Part] | None = None
     """If given, no other parts are computed."""
+    any_precision: bool = False
+    """Whether the program is to be the same in every precision, so that it is compiled once."""
     with_runs: bool = False
     """Whether measured results keep their runs."""
 
@@ -97,6 +101,9 @@ def _assemble(
         return builder.write(Step(name, _PRIMITIVES[name], params, (), (), tuple(results)), *slots)
 
     def load(slot: int, array: Array, source: Source) -> int:
+        if recipe.any_precision and source.stored and source.stored.unit <= FLOAT32.unit:
+            # A product's own error is about that of rounding its operands, and costs no more runs.
+            source = source._replace(narrowed=not _only_multiplied(original, slot))
         inputs.append(builder.fresh())
         types[slot] = Type(array.shape, array.dtype)
         return write("load", inputs[-1:], [types[slot]], source=source)[0]
@@ -172,9 +179,21 @@ def _spread_ramp(builder: Builder, step: Step) -> tuple[Step, list[int]]:
 def _constant(array: np.ndarray, arithmetic: Arithmetic) -> Source:
     if not is_floating(array.dtype):
         return Source()
-    known = ErrorInterpreter(arithmetic).constant(array)
-    stored = arithmetic.working(()) if known.sigma is None else _UNROUNDED
-    return Source(stored, structural=True, dyadic=known.dyadic)
+    known = facts(array)
+    stored = next((f for f in (BFLOAT16, FLOAT32) if np.all(known.unit >= f.unit)), _UNROUNDED)
+    narrowed = stored is not BFLOAT16 and arithmetic.working().unit > stored.unit
+    return Source(stored, structural=True, dyadic=known.dyadic, narrowed=narrowed)
+
+
+def _only_multiplied(program: Program, slot: int) -> bool:
+    """Whether nothing but matrix products and convolutions compute with an array."""
+    moved = {slot}
+    for step in program.steps:
+        if step.name in ("reshape", "squeeze", "transpose") and step.inputs[0] in moved:
+            moved.update(step.outputs)
+        elif step.name not in PRODUCTS and not moved.isdisjoint(step.inputs):
+            return False
+    return True
 
 
 def _room_for_algebra(problem: Problem) -> tuple[dict[Part, tuple[int, ...]], int]:

@@ -41,9 +41,10 @@ def choose(problem: Problem, arithmetic: Arithmetic, *, track_zeros: bool = Fals
     large, thorough = is_large(problem), problem.care is Care.THOROUGH
     least, budget = constants.THOROUGH_RUNS if thorough else constants.QUICK_RUNS
     count = int(np.clip(budget // program.size.elements, least, MAX_RUNS)) if large else MAX_RUNS
-    plain = FLOAT64 not in (arithmetic.claimed, arithmetic.target) and not has_normwise_steps(
-        program
-    )
+    plain = FLOAT64 not in (
+        arithmetic.declared.compute,
+        arithmetic.target,
+    ) and not has_normwise_steps(program)
     quick = plain and large and problem.care is Care.QUICK
     narrow = quick and arithmetic.target.is_half and _suits_float32(problem)
     interpreter = SampledInterpreter(

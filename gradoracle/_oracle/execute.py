@@ -21,7 +21,7 @@ from gradoracle._graph.program import Program
 from gradoracle._graph.settings import own_settings
 from gradoracle._graph.tiling import Stage, part_of, plan
 from gradoracle._oracle import constants, tiles
-from gradoracle._rounding import ELEMENTWISE, ErrorInterpreter, Tracked
+from gradoracle._rounding import ELEMENTWISE, ErrorInterpreter, SampledInterpreter, Tracked
 from gradoracle._rounding.choices import BranchChoice
 
 
@@ -56,6 +56,11 @@ class Executor:
     elementwise: bool = False
     """Whether the program is, in which case the caller has cut it into blocks."""
 
+    @property
+    def runs(self) -> int:
+        """How many rounded runs there are beside the exact one."""
+        return self.interpreter.count if isinstance(self.interpreter, SampledInterpreter) else 0
+
     def pieces(
         self, program: Program, inputs: Sequence[Array], first: Mapping[int, Place] | None = None
     ) -> Iterator[Piece]:
@@ -65,7 +70,7 @@ class Executor:
 
     def bytes_needed(self, program: Program, shapes: tuple[Shape, ...]) -> int:
         """Estimate the memory that a program takes, with its results handed on in pieces."""
-        copies = getattr(self.interpreter, "count", 0) + 2
+        copies = self.runs + 2
         return (
             self._most_elements(program, shapes)
             * copies
@@ -90,7 +95,7 @@ class Executor:
         return most
 
     def _stages(self, program: Program, shapes: tuple[Shape, ...]) -> list[Stage] | None:
-        copies = getattr(self.interpreter, "count", 0) + 1
+        copies = self.runs + 1
         limit = constants.BLOCKS_IN_TILE * block_size(self.device or "cpu") // copies
         if self.elementwise or program.size.elements < limit:
             return None
@@ -175,21 +180,24 @@ class Executor:
                 )
             return Piece(dict(zip(program.outputs, outputs)), {}, [met])
         known, choice, found = dict(zip(program.inputs, inputs)), self.interpreter.branch_choice, []
+        numbers = self.interpreter.arithmetic.numbers()
         with devices.working_on(self.device):
             for part in [program] if self.elementwise else _short_parts(program):
                 given = [known[slot] for slot in part.inputs]
-                outputs, met = self.compiled(part)(given, choice and choice.signs)
+                outputs, met = self.compiled(part)(given, numbers, choice and choice.signs)
                 known.update(zip(part.outputs, outputs))
                 found.append(met)
         return Piece({slot: known[slot] for slot in program.outputs}, {}, found)
 
     def compiled(self, program: Program) -> Callable[..., tuple[list[Tracked], Met]]:
-        """The program as a function of its inputs, and of the signs of a `BranchChoice`."""
-        interpreter, elementwise = replace(self.interpreter, xp=jnp), self.elementwise
+        """The program as a function of its inputs, the declared formats and a choice's signs."""
+        arithmetic, elementwise = self.interpreter.arithmetic.with_numbers(None), self.elementwise
+        interpreter = replace(self.interpreter, arithmetic=arithmetic, xp=jnp)
 
-        def run(inputs: list[Tracked], signs: Array | None) -> tuple[list[Tracked], Met]:
+        def run(inputs: list[Tracked], numbers: Any, signs: Any) -> tuple[list[Tracked], Met]:
             choice = None if signs is None else BranchChoice(0, signs=signs, xp=jnp)
             own = replace(interpreter.fresh(), branch_choice=choice)
+            own.arithmetic = arithmetic.with_numbers(numbers)
             return interpret(own, program, inputs, elementwise)
 
         settings = [getattr(interpreter, field.name) for field in fields(interpreter)]

@@ -15,7 +15,7 @@ from gradoracle._core import arrays, memory
 from gradoracle._core.arrays import Array, Place
 from gradoracle._core.bits import extent
 from gradoracle._core.case import Part
-from gradoracle._core.formats import FLOAT16, coarsest
+from gradoracle._core.formats import BFLOAT16, FLOAT16, coarsest
 from gradoracle._oracle import constants, effort, readings
 from gradoracle._oracle.assembly import Assembly, Recipe, assemble
 from gradoracle._oracle.execute import Executor, Piece
@@ -86,6 +86,7 @@ def _programs(problems: Sequence[Problem], options: Options) -> Iterator[tuple[E
             smooth=smooth,
             zero_vectors=options.zero_vectors,
             parts=frozenset(parts) if parts else None,
+            any_precision=bool(device) and interpreter.provisional,
             with_runs=not first.derivatives.elementwise,
         )
         executor = Executor(interpreter, device, first.derivatives.elementwise)
@@ -139,7 +140,9 @@ def pieces(problems: Sequence[Problem], options: Options) -> Iterator[list[Pass]
             for results in assembly.results:
                 for part, slots in results.items():
                     if slots[0] in piece.outputs and slots not in known:
-                        known[slots] = _reading(first, part, piece, slots, flip=options.flip)
+                        known[slots] = _reading(
+                            first, part, piece, slots, executor.runs, flip=options.flip
+                        )
             yield [
                 replace(shared, readings={p: known[s] for p, s in results.items() if s in known})
                 for results in assembly.results
@@ -147,19 +150,20 @@ def pieces(problems: Sequence[Problem], options: Options) -> Iterator[list[Pass]
 
 
 def _reading(
-    problem: Problem, part: Part, piece: Piece, slots: Sequence[int], *, flip: bool
+    problem: Problem, part: Part, piece: Piece, slots: Sequence[int], count: int, *, flip: bool
 ) -> Reading:
     place, (y, *stable) = piece.places.get(slots[0], ()), (piece.outputs[slot] for slot in slots)
-    runs = y.runs if flip or _is_coarse(problem.arithmetic(part)) else None
+    arithmetic = problem.arithmetic(part)
+    unit = coarsest(filter(None, [arithmetic.target, *arithmetic.declared])).unit
+    # In float32 or better, only flipped branches make σ so wide that drifts can sharpen a test.
+    runs = y.runs if flip or unit >= FLOAT16.unit else None
     given = y.value, y.sigma, stable[0].value if stable else None, runs
     value, sigma, own, runs = (_placed(problem, x, whole=not place) for x in given)
-    return readings.of(value, sigma, own, runs, place)
-
-
-def _is_coarse(arithmetic: Arithmetic) -> bool:
-    """Whether some step rounds so coarsely that the runs' drifts can sharpen a test."""
-    formats = arithmetic.target, arithmetic.claimed, arithmetic.matmul, arithmetic.accumulate
-    return coarsest(filter(None, formats)).unit >= FLOAT16.unit
+    reading = readings.of(value, sigma, own, runs, place, count)
+    # The runs do not show the bias of float8, nor of a 16-bit sum that stops growing.
+    sums = arithmetic.declared.accumulate
+    is_biased = unit > BFLOAT16.unit or (sums and sums.unit >= FLOAT16.unit)
+    return reading._replace(drifts=()) if is_biased else reading
 
 
 def _placed(problem: Problem, array: Array | None, *, whole: bool) -> Array | None:

@@ -66,8 +66,7 @@ class Problem:
 
     def arithmetic(self, part: Part) -> Arithmetic:
         """Return the arithmetic in which a kernel is assumed to compute a part."""
-        compute, matmul, accumulate = self.precision
-        return Arithmetic(self.case.format_of(part), compute, self.case.strict, matmul, accumulate)
+        return Arithmetic.of(self.case.format_of(part), self.precision, self.case.strict)
 
     def arrays(self) -> list[Array]:
         """The program's arguments, in their own dtypes."""
@@ -85,7 +84,15 @@ class Problem:
             held = arithmetic.target if k in heads else case.format_of_array(array)
             stored, vector = format_of(array.dtype), k >= count
             flushed = stored is not FLOAT16 and extent(array).smallest < stored.floor
-            return Source(stored, held, k in case.wrt, vector, zero_vectors and vector, flushed)
+            return Source(
+                stored,
+                held,
+                active=k in case.wrt,
+                derivative=vector,
+                structural=zero_vectors and vector,
+                flushed=flushed,
+                narrowed=arithmetic.working(held).unit > stored.unit,
+            )
 
         return tuple(source(k, array) for k, array in enumerate(self.arrays()))
 

@@ -39,9 +39,14 @@ class Reading(NamedTuple):
 
 
 def of(
-    value: Array, sigma: Array, stable: Array | None, runs: Array | None, place: Place
+    value: Array,
+    sigma: Array,
+    stable: Array | None,
+    runs: Array | None,
+    place: Place,
+    count: int = 0,
 ) -> Reading:
-    """Make the reading of a program's result. It has drifts if `runs` are given."""
+    """Make the reading of a program's result. It has drifts if `count` runs of each formula are given."""
     overview, drifts = Overview(), ()
     device = arrays.device_of(value)
     for block in blocks(value.shape, block_size(device)) if device else [()]:
@@ -50,6 +55,7 @@ def of(
         (lost, *sizes), sums = arrays.measure(_overview, *given)
         found = Overview(not lost, *map(float, sizes))
         overview = _merged(overview, found) if block else found
+        sums = [own.reshape(len(own) // count, count, own.shape[-1]) for own in sums]
         drifts = add_slice_sums(drifts, sums, block, value.shape)
     return Reading(value, sigma if stable is None else stable, sigma, overview, drifts, place)
 

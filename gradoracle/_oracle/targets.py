@@ -91,8 +91,8 @@ def scale(problem: Problem, part: Part) -> float:
 def _negligible(problem: Problem, part: Part) -> float:
     """Return the bound below which an element counts as checked, even if its reference is 0."""
     arithmetic = problem.arithmetic(part)
-    format = coarsest([arithmetic.target, arithmetic.claimed or arithmetic.target])
-    unit = coarsest(filter(None, [format, arithmetic.matmul, arithmetic.accumulate])).computed.unit
+    format = coarsest([arithmetic.target, arithmetic.declared.compute or arithmetic.target])
+    unit = coarsest(filter(None, [format, *arithmetic.declared])).computed.unit
     relative = constants.NEGLIGIBLE_ROUNDINGS * unit
     grown = relative * constants.GROWTH_PER_ORDER ** max(part.order, 1)
     relative = max(relative, min(grown, constants.MAX_NEGLIGIBLE))

@@ -9,7 +9,8 @@ only each step's own error from them, and measures what becomes of it.
 """
 
 from gradoracle._rounding import boundary, control, elementwise, estimate, moves, sums  # noqa: F401
-from gradoracle._rounding.interpreter import ELEMENTWISE, Arithmetic, ErrorInterpreter
+from gradoracle._rounding.arithmetic import Arithmetic
+from gradoracle._rounding.interpreter import ELEMENTWISE, ErrorInterpreter
 from gradoracle._rounding.sampled import SampledInterpreter
 from gradoracle._rounding.tracked import Tracked
 

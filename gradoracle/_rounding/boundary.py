@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradoracle._core.formats import FLOAT32, Format, finest
+from gradoracle._core.formats import Format
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding import constants
+from gradoracle._rounding.arithmetic import either
 from gradoracle._rounding.interpreter import CONTROL, ErrorInterpreter, StepContext
 from gradoracle._rounding.tracked import Tracked, magnitude, quadrature
 
@@ -29,6 +30,8 @@ class Source(NamedTuple):
     flushed: bool = False
     """Whether it has subnormal elements, which a kernel may flush to 0."""
     dyadic: bool = False
+    narrowed: bool = False
+    """Whether a kernel may compute on it in a narrower format than it is stored in."""
 
 
 def load(interpreter: ErrorInterpreter, value: Array, source: Source) -> Tracked:
@@ -44,12 +47,12 @@ def load(interpreter: ErrorInterpreter, value: Array, source: Source) -> Tracked
         x.zero = value == 0
     if not interpreter.track_error:
         return x
-    held = arithmetic.claimed or source.held or arithmetic.working(())
-    if held.unit > source.stored.unit:
-        size = xp.asarray(abs(value))
-        x.sigma = xp.where(xp.isinf(size), 0.0, size * held.unit + xp.minimum(size, held.floor))
-    elif source.flushed:
+    if source.flushed:
         x.sigma = xp.where(magnitude(value) < source.stored.floor, magnitude(value), 0.0)
+    if source.narrowed:
+        held, size = arithmetic.working(source.held), xp.asarray(abs(value))
+        error = xp.where(xp.isinf(size), 0.0, size * held.unit + xp.minimum(size, held.floor))
+        x.sigma = either(held.unit > source.stored.unit, error, x.sigma if source.flushed else 0.0)
     return x
 
 
@@ -64,7 +67,13 @@ def _measure(ctx: StepContext, first: Tracked, *others: Tracked) -> list[Tracked
     size = magnitude(value)
     last = size * arithmetic.target.unit  # The result is rounded at least once, and may underflow.
     if own is not None:
-        last = quadrature(xp, own, last) if arithmetic.claimed else xp.maximum(own, last)
+        # Where another format is declared, this rounding comes on top of the last step's.
+        declared = arithmetic.declared.compute
+        last = (
+            either(declared.unit > 0, quadrature(xp, own, last), xp.maximum(own, last))
+            if declared
+            else xp.maximum(own, last)
+        )
     sigma = stable = last + arithmetic.target.floor
     for other in others:
         if (own := interpreter.sigma_of(other)) is not None:
@@ -74,14 +83,19 @@ def _measure(ctx: StepContext, first: Tracked, *others: Tracked) -> list[Tracked
             )
     measured = any(x.runs is not None for x in (first, *others))
     if measured and (depth := ctx.step.params["depth"]):
-        sigma = xp.maximum(sigma, size * (depth * finest([arithmetic.working(()), FLOAT32]).unit))
+        sigma = xp.maximum(
+            sigma, size * (depth * arithmetic.accumulator(arithmetic.working()).unit)
+        )
     # Where zeros are not tracked, anything that is not finite leads to another pass anyway.
     usable = xp.isfinite(sigma) if ctx.track_zeros else None
     floors = pooled(xp, sigma, ctx.step.params["axes"], usable)
     if measured and ctx.step.params["smooth"]:
         floors.append(smoothed(xp, sigma, size, usable))
     sigma = reduce(xp.maximum, floors, sigma)
-    runs = first.runs if ctx.step.params["with_runs"] else None
+    runs = None
+    if ctx.step.params["with_runs"] and measured:
+        noisy = (x for x in (first, *others) if x.runs is not None)
+        runs = xp.concatenate([x.runs if x is first else x.runs + (value - x.value) for x in noisy])
     return [Tracked(value, sigma, runs), Tracked(stable)][: len(ctx.step.outputs)]
 
 

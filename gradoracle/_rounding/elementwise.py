@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradoracle._core.formats import FLOAT16, FLOAT32, FLOAT64, coarsest, format_of, has_format
+from gradoracle._core.formats import FLOAT32, FLOAT64, coarsest, format_of, has_format
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding import constants
+from gradoracle._rounding.arithmetic import either, is_possible
 from gradoracle._rounding.branches import jump
 from gradoracle._rounding.interpreter import StepContext, rule
 from gradoracle._rounding.tracked import Tracked, is_inexact, magnitude, quadrature, scaled, total
@@ -34,6 +35,10 @@ def _near_pole(xp: Namespace, ratio: Array) -> Array | float:
     return xp.where(ratio >= 1, np.inf, 1 / xp.maximum(1 - 2 * ratio, 1 / 32))
 
 
+def _hypot(a: float, b: float) -> float:
+    return (a * a + b * b) ** 0.5
+
+
 def _unit(ctx: StepContext, value: Array) -> float:
     return ctx.format.unit * (2 if value.dtype.kind == "c" else 1)
 
@@ -45,7 +50,7 @@ def _add(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     errors = [a.sigma, b.sigma]
     if a.derivative and b.derivative and ctx.track_error and not ctx.strict:
         # A kernel may scale, and so round, each of two exact cotangents before it adds them.
-        errors = [ctx.format.unit * x.value if x.sigma is x.runs else x.sigma for x in (a, b)]
+        errors = [ctx.format.unit * x.value if x.is_exact else x.sigma for x in (a, b)]
     return ctx.rounded(y, *errors, zero=zero)
 
 
@@ -59,7 +64,8 @@ def _mul(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
         scaled(b.value, a.sigma),
         scaled(a.value, b.sigma),
         None if a.sigma is None else scaled(a.sigma, b.sigma),
-        unit=0 if a.dyadic or b.dyadic else _unit(ctx, y),
+        unit=_unit(ctx, y),
+        is_rounded=not (a.dyadic or b.dyadic),
         zero=_either(a.zero, b.zero),
     )
     result.dyadic = a.dyadic and b.dyadic
@@ -77,7 +83,8 @@ def _div(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     return ctx.rounded(
         y,
         *errors,
-        unit=0 if b.dyadic else _unit(ctx, y),
+        unit=_unit(ctx, y),
+        is_rounded=not b.dyadic,
         zero=a.zero,
     )
 
@@ -103,7 +110,7 @@ def _power(ctx: StepContext, x: Tracked, y: Array, p: float) -> Tracked:
         error = -p * magnitude(y) * ratio * _near_pole(xp, ratio) ** max(1, -p)
     # An integer power takes several multiplications, and a root may come from a fast approximation.
     unit = _unit(ctx, y) * max(1, abs(p) - 1) ** 0.5
-    unit = math.hypot(unit, ctx.accumulator.unit) if p == -0.5 else unit
+    unit = _hypot(unit, ctx.accumulator.unit) if p == -0.5 else unit
     return ctx.rounded(y, error, unit=unit)
 
 
@@ -135,13 +142,13 @@ def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
         errors.append(xp.where(x.sigma == 0, 0.0, error))
     inside = roundings * ctx.accumulator.unit
     if xp is not np:
-        inside = math.hypot(inside, constants.XLA_ROUNDINGS * FLOAT64.unit)
+        inside = _hypot(inside, constants.XLA_ROUNDINGS * FLOAT64.unit)
     if absolute and ctx.track_error:
         errors.append(inside * absolute)
-    if name == "logistic" and ctx.format is FLOAT16 and ctx.track_error and not ctx.strict:
-        # 1 / (1 + exp(-x)) is 0 once the exponential overflows. In other formats so is the result.
-        errors.append(xp.where(abs(y) * FLOAT16.largest < 1, abs(y), 0.0))
-    if ctx.track_error and ctx.accumulator is FLOAT32 and y.dtype.kind != "c":
+    if name == "logistic" and ctx.track_error and not ctx.strict:
+        # 1 / (1 + exp(-x)) is 0 once the exponential overflows, which in float16 is early.
+        errors.append(xp.where(abs(y) < 1 / ctx.format.largest, abs(y), 0.0))
+    if ctx.track_error and not ctx.interpreter.arithmetic.is_float64 and y.dtype.kind != "c":
         errors.append(scaled(1 / constants.VENDOR_SIGMAS, _fast_error(ctx, y, *values)))
     if (
         ctx.track_error
@@ -149,7 +156,7 @@ def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
         and (power := _exponent(xp, name, values)) is not None
     ):
         errors.append(ctx.accumulator.unit * abs(power * y))
-    return ctx.rounded(y, *errors, unit=math.hypot(_unit(ctx, y), inside))
+    return ctx.rounded(y, *errors, unit=_hypot(_unit(ctx, y), inside))
 
 
 def _exponent(xp: Namespace, name: str, values: list[Array]) -> Array | None:
@@ -240,13 +247,13 @@ def _stored(ctx: StepContext, x: Tracked, offset: Tracked) -> Tracked:
         return replace(x)
     xp, output = ctx.xp, x.value + offset.value
     error = abs(output) * ctx.format.unit
-    if ctx.format.unit > ctx.accumulator.unit:
+    if is_possible(is_coarse := ctx.format.unit > ctx.accumulator.unit):
         # In half precision this one rounding can dominate, so compute it instead of estimating it.
-        margin = constants.BRANCH_SIGMAS * total(x.sigma, 0.0)
-        digits = -round(math.log2(ctx.format.unit))
+        margin, unit = constants.BRANCH_SIGMAS * total(x.sigma, 0.0), ctx.format.unit
         ends = [xp.frexp(output + sign * margin) for sign in (-1, 1)]
-        low, high = (xp.ldexp(xp.round(m * 2**digits), e - digits) for m, e in ends)
-        error = xp.maximum(abs(low - output), abs(high - output)) / constants.KNOWN_ROUNDING_SIGMAS
+        low, high = (xp.ldexp(xp.round(m / unit) * unit, e) for m, e in ends)
+        known = xp.maximum(abs(low - output), abs(high - output)) / constants.KNOWN_ROUNDING_SIGMAS
+        error = either(is_coarse, known, error)
     sigma = quadrature(xp, x.sigma, error, ctx.accumulator.unit * output)
     return ctx.settled(Tracked(x.value, sigma))
 
@@ -265,8 +272,12 @@ def _convert(ctx: StepContext, x: Tracked) -> Tracked:
         if x.value.dtype.kind == "b":
             return Tracked(value, zero=~x.value if ctx.track_zeros else None, dyadic=True)
         return ctx.interpreter.converted(value)
-    format = coarsest([ctx.format, format_of(dtype)])
-    if format is ctx.format:
-        return replace(x, value=value)
-    ctx.format = format
-    return replace(ctx.rounded(value, x.sigma, zero=x.zero), format=format)
+    # Operands have their usual formats, so this is the format that later steps see.
+    own, usual = format_of(dtype), coarsest([ctx.usual, format_of(dtype)])
+    narrows = (own.unit > ctx.format.unit) | (own.unit == ctx.format.unit) & (
+        own.floor > ctx.format.floor
+    )
+    if own is FLOAT64 or not is_possible(narrows):
+        return replace(x, value=value, format=x.format if usual is ctx.usual else usual)
+    ctx.format = either(narrows, own, replace(own, unit=0.0, floor=0.0))
+    return replace(ctx.rounded(value, x.sigma, zero=x.zero), format=usual)

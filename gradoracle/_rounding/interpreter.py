@@ -3,17 +3,17 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 
-from gradoracle._core.formats import FLOAT16, FLOAT32, Format, coarsest, finest
+from gradoracle._core.formats import BFLOAT16, FLOAT16, Format
 from gradoracle._graph.evaluate import evaluate
 from gradoracle._graph.host import PRIMITIVES
 from gradoracle._graph.program import Program, Step
 from gradoracle._graph.types import Array, Namespace
+from gradoracle._rounding.arithmetic import Arithmetic
 from gradoracle._rounding.choices import BranchChoice
 from gradoracle._rounding.constants import UNDERFLOW_MARGIN
 from gradoracle._rounding.tracked import Error, Tracked, is_inexact, magnitude, quadrature, total
@@ -45,30 +45,6 @@ def rule(*names: str, elementwise: bool = False, normwise: bool = False) -> Call
         return function
 
     return register
-
-
-@dataclass(frozen=True)
-class Arithmetic:
-    """The precision in which a kernel is assumed to compute."""
-
-    target: Format
-    """The format of the result. No step is expected to be more precise than this."""
-    claimed: Format | None = None
-    """The format of every step, if the caller named one."""
-    strict: bool = False
-    matmul: Format | None = None
-    """The format of the operands of matrix products and convolutions, if the caller named one."""
-    accumulate: Format | None = None
-    """The format of running sums, if the caller named one."""
-
-    def working(self, formats: Sequence[Format | None]) -> Format:
-        """The format of a step whose operands have these formats."""
-        if self.claimed:
-            return self.claimed
-        known = [format for format in formats if format and format is not self.target]
-        if not known or any(format is self.target for format in formats):
-            return self.target.computed
-        return coarsest([self.target, finest(known)]).computed
 
 
 @dataclass
@@ -115,7 +91,8 @@ class ErrorInterpreter:
     ) -> list[Tracked]:
         """Apply the rule of one step to its operands."""
         formats = [x.format for x in operands if x.format]
-        ctx = StepContext(self, step, self.arithmetic.working(formats), program, path)
+        usual = self.arithmetic.usual(formats)
+        ctx = StepContext(self, step, usual, self.arithmetic.working(usual), program, path)
         if step.name in CONTROL:
             return CONTROL[step.name](ctx, *operands)
         floats = any(is_inexact(x.value) for x in operands)
@@ -130,7 +107,7 @@ class ErrorInterpreter:
         for result in results:
             result.active, result.derivative = active, derivative
             if formats and not result.format and is_inexact(result.value):
-                result.format = ctx.format
+                result.format = usual
         return results
 
     def mark(self, key: Hashable, near: Array, margin: Array) -> None:
@@ -176,42 +153,47 @@ class ErrorInterpreter:
         value = np.asarray(self.held(np.asarray(value)))
         if not is_inexact(value):
             return Tracked(value)
-        if value.ndim:
-            return self._inexact_constant(value)
-        settings = self.arithmetic, self.track_error, self.track_zeros
-        known = _scalar(value.tobytes(), value.dtype, *settings)
-        return Tracked(value, known.sigma, None, known.zero, known.dyadic)
-
-    def _inexact_constant(self, value: np.ndarray) -> Tracked:
-        number = Tracked(value, zero=value == 0 if self.track_zeros else None)
-        finite = np.where(np.isfinite(value), value, 0)
-        number.dyadic = value.dtype.kind == "f" and bool(np.all(np.frexp(finite)[0] % 0.5 == 0))
-        if self.track_error and not np.all(fits := self.fits(finite)):
-            format = self.arithmetic.working(())
-            error = format.unit * abs(finite) + np.minimum(abs(finite), format.floor)
-            number.sigma = np.where(fits, 0.0, error)
+        known = facts(value) if value.ndim else _facts_of_scalar(value.tobytes(), value.dtype)
+        number = Tracked(value, zero=value == 0 if self.track_zeros else None, dyadic=known.dyadic)
+        if self.track_error and not known.is_short:
+            format = self.arithmetic.working()
+            error = format.unit * known.size + self.xp.minimum(known.size, format.floor)
+            rounded = (format.unit > known.unit) | (known.size < format.floor)
+            if self.xp is not np or rounded.any():
+                number.sigma = self.xp.where(rounded, error, 0.0)
         return number
-
-    def fits(self, value: np.ndarray) -> Array:
-        """Find where a constant is exact in a kernel's format, as 0.5 is and 0.1 is not."""
-        format = self.arithmetic.working(())
-        narrow = np.float32 if format.unit <= FLOAT32.unit else ml_dtypes.bfloat16
-        narrow = np.float16 if format is FLOAT16 else narrow
-        return (value.real.astype(narrow) == value.real) & (value.imag.astype(narrow) == value.imag)
 
     def converted(self, value: Array) -> Tracked:
         """Wrap integers that were cast to floating point. Only large ones are rounded."""
-        error = magnitude(value) * self.arithmetic.working(()).unit
+        error = magnitude(value) * self.arithmetic.working().unit
         sigma = self.xp.where(error > 1, error, 0.0) if self.track_error else None
         return Tracked(value, sigma, zero=value == 0 if self.track_zeros else None)
 
 
+class Facts(NamedTuple):
+    """What is known of a constant before any format is."""
+
+    size: np.ndarray
+    unit: np.ndarray
+    """For each element, the largest unit roundoff of a format that has all its digits."""
+    dyadic: bool
+    is_short: bool
+    """Whether every format in which kernels compute holds it exactly, as it does 0.5 or 3."""
+
+
+def facts(value: np.ndarray) -> Facts:
+    """Look at the digits of a floating-point constant."""
+    finite = np.where(np.isfinite(value), value, 0)
+    digits = (np.frexp(np.stack([finite.real, finite.imag]))[0] * 2.0**53).astype(np.int64)
+    unit = np.min(np.where(digits == 0, 0.5, (digits & -digits) * 2.0**-53), 0)
+    size, dyadic = abs(finite), value.dtype.kind == "f" and bool(np.all(unit == 0.5))
+    is_short = (unit >= BFLOAT16.unit) & ((size == 0) | (size >= FLOAT16.floor))
+    return Facts(size, unit, dyadic, bool(np.all(is_short)))
+
+
 @lru_cache(maxsize=1024)
-def _scalar(
-    bits: bytes, dtype: np.dtype, arithmetic: Arithmetic, track_error: bool, track_zeros: bool
-) -> Tracked:
-    value = np.frombuffer(bits, dtype).reshape(())
-    return ErrorInterpreter(arithmetic, np, track_error, track_zeros)._inexact_constant(value)
+def _facts_of_scalar(bits: bytes, dtype: np.dtype) -> Facts:
+    return facts(np.frombuffer(bits, dtype).reshape(()))
 
 
 @dataclass(slots=True)
@@ -220,6 +202,8 @@ class StepContext:
 
     interpreter: ErrorInterpreter
     step: Step
+    usual: Format
+    """The step's format if none is declared."""
     format: Format
     program: Program
     path: Hashable
@@ -253,12 +237,12 @@ class StepContext:
     @property
     def accumulator(self) -> Format:
         """The format of the arithmetic inside library functions, and by default of sums."""
-        return finest([self.format, FLOAT32])
+        return self.interpreter.arithmetic.accumulator(self.format)
 
     @property
     def sum_format(self) -> Format:
         """The format of the running sum of a reduction, a scatter or a product."""
-        return self.interpreter.arithmetic.accumulate or self.accumulator
+        return self.interpreter.arithmetic.summing(self.format)
 
     def apply_all(self, *values: Array) -> list[Array]:
         """Evaluate the step on plain arrays, in float64 whatever dtype it was traced in."""
@@ -271,13 +255,21 @@ class StepContext:
         return self.apply_all(*values)[0]
 
     def rounded(
-        self, value: Array, *errors: Error, unit: float | None = None, zero: Array | None = None
+        self,
+        value: Array,
+        *errors: Error,
+        unit: float | None = None,
+        is_rounded: bool = True,
+        zero: Array | None = None,
     ) -> Tracked:
-        """Make a result whose σ combines `errors` with one rounding, of relative size `unit`."""
+        """Make a result whose σ combines `errors` with one rounding, of relative size `unit`.
+
+        A result that is not rounded, such as a product with a power of two, can still underflow.
+        """
         xp, sigma = self.xp, None
         if self.interpreter.track_error:
             size = magnitude(value)
-            own = None if unit == 0 else size * (unit or self.format.unit)
+            own = size * (self.format.unit if unit is None else unit) if is_rounded else None
             floor = self.format.floor
             limit = UNDERFLOW_MARGIN * floor
             if xp is not np or not size.min(initial=np.inf) * self.format.unit > limit:

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from gradoracle._core.answers import TYPICAL_ERROR
-from gradoracle._core.formats import FLOAT64, has_format
+from gradoracle._core.formats import has_format
 from gradoracle._graph.evaluate import evaluate_stacked
 from gradoracle._graph.program import Program, Step
 from gradoracle._graph.types import Array
@@ -64,8 +64,7 @@ class SampledInterpreter(ErrorInterpreter):
     def _gain(self) -> float:
         """How large an error is drawn, for a σ of 1."""
         # An error of float64's own size would be lost in the very addition that applies it.
-        lost = self.arithmetic.working(()) is FLOAT64
-        return constants.FLOAT64_GAIN if lost else TYPICAL_ERROR
+        return constants.FLOAT64_GAIN if self.arithmetic.is_float64 else TYPICAL_ERROR
 
     @cached_property
     def _plain(self) -> ErrorInterpreter:

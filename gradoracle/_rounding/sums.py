@@ -5,19 +5,21 @@ The error that the terms already have is not handled here. `sampled.py` measures
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gradoracle._core.formats import FLOAT32, Format
+from gradoracle._core.formats import BFLOAT16, FLOAT32, Format
 from gradoracle._graph.types import Array, Namespace
+from gradoracle._rounding.arithmetic import either, is_possible, larger
 from gradoracle._rounding.constants import LONG_PRODUCT
 from gradoracle._rounding.interpreter import StepContext, rule
 from gradoracle._rounding.tracked import Tracked, magnitude, quadrature, root_sum_square, total
 
 PRODUCTS = {"conv_general_dilated", "dot_general"}
 SUMS = PRODUCTS | {"cumsum", "reduce_sum", "reduce_window_sum", "scatter-add", "scatter_add"}
+_PART, _PARTS = 128, 32
+"""A split product is taken to have up to 32 parts, of at least 128 terms each."""
 
 
 def _accumulation(ctx: StepContext, y: Array, spread: Array, count: Array | float) -> Array:
@@ -35,8 +37,9 @@ def _accumulation(ctx: StepContext, y: Array, spread: Array, count: Array | floa
     size = size * (1 + likeness * (math.sqrt(tiles) - 1))
     error = quadrature(xp, growth * spread, size * (growth + additions * likeness**2 / 12))
     error = ctx.sum_format.unit * error
-    if ctx.sum_format.floor > ctx.format.floor:  # Small terms underflow in float16.
-        error = error + xp.minimum(spread, ctx.sum_format.floor) * xp.sqrt(additions)
+    if is_possible(underflows := ctx.sum_format.floor > ctx.format.floor):  # As in float16.
+        floor = either(underflows, ctx.sum_format.floor, 0.0)
+        error = error + xp.minimum(spread, floor) * xp.sqrt(additions)
     return error
 
 
@@ -74,7 +77,7 @@ def _reach(ctx: StepContext, x: Array, y: Array, spread: Array) -> Array:
     The backward of an average pool makes such runs. Giving each term its neighbour's sign adds them
     up, while random signs stay within three times their spread.
     """
-    negligible = ctx.sum_format.unit < ctx.format.unit / 2**10
+    negligible = ctx.interpreter.dtype is np.float32  # Beside the roundings of a 16-bit kernel.
     if ctx.step.name != "reduce_sum" or x.dtype.kind != "f" or negligible:
         return y
     xp, axes = ctx.xp, [axis for axis in ctx.step.params["axes"] if x.shape[axis] > 1]
@@ -130,21 +133,24 @@ def _bilinear(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
         return ctx.rounded(y, zero=zero)
     count = _terms(ctx, left.shape, right.shape)
     cheap = ctx.interpreter.provisional and ctx.step.name == "dot_general" and count > LONG_PRODUCT
-    sized = partial(root_sum_square, xp, _rank_one(ctx) if cheap else product)
-    spread = sized(abs(left), abs(right))
+    format, (_, narrow, _, split) = ctx.format, ctx.interpreter.arithmetic.declared
+    sizes = [abs(left), abs(right)]
+    if narrow and is_possible(narrow.floor > FLOAT32.floor):
+        sizes = [_with_underflow(xp, size, narrow) for size in sizes]
+    spread = root_sum_square(xp, _rank_one(ctx) if cheap else product, *sizes)
     # Each product may be rounded, or flushed, before it is added.
-    format = ctx.format
-    terms = total(format.unit * spread, xp.minimum(spread, format.floor) * math.sqrt(count))
-    narrow = ctx.interpreter.arithmetic.matmul
-    if narrow and narrow.unit > format.unit:
-        sizes = spread
-        if narrow.floor > FLOAT32.floor:
-            sizes = sized(*(_with_underflow(xp, abs(x), narrow) for x in (left, right)))
+    errors = [total(format.unit * spread, xp.minimum(spread, format.floor) * math.sqrt(count))]
+    if narrow:
         # Both operands are rounded. The error in proportion to the result stands for rounding it
         # too, as autocast does, or for the bias of operands that are cut to TF32 and not rounded.
-        bias = narrow.computed.unit * magnitude(y)
-        terms = quadrature(xp, terms, math.sqrt(2) * narrow.unit * sizes, bias)
-    return ctx.rounded(y, terms, _accumulation(ctx, y, spread, count), zero=zero)
+        unit = either(narrow.unit > format.unit, narrow.unit, 0.0)
+        errors += [
+            math.sqrt(2) * unit * spread,
+            either(unit > BFLOAT16.unit, BFLOAT16.unit, unit) * magnitude(y),
+        ]
+    if split:  # Each of the parts is added to a total of about the result's size.
+        errors.append(split.unit * math.sqrt(min(count / _PART, _PARTS)) / 2 * (spread + abs(y)))
+    return ctx.rounded(y, *errors, _accumulation(ctx, y, spread, count), zero=zero)
 
 
 def _with_underflow(xp: Namespace, size: Array, format: Format) -> Array:
@@ -152,10 +158,10 @@ def _with_underflow(xp: Namespace, size: Array, format: Format) -> Array:
 
     A float8 operand is taken to be scaled first, so that its largest element fills the range.
     """
-    floor = format.floor
-    if format.computed is not format:
-        floor = floor / format.largest * xp.max(xp.where(xp.isfinite(size), size, 0.0), initial=0.0)
-    return xp.where(size > 0, xp.maximum(size, floor / (2 * format.unit)), size)
+    largest = xp.max(xp.where(xp.isfinite(size), size, 0.0), initial=0.0)
+    floor = format.floor * either(format.unit > BFLOAT16.unit, largest / format.largest, 1.0)
+    least = either(format.floor > FLOAT32.floor, floor / larger(2 * format.unit, FLOAT32.unit), 0.0)
+    return xp.where(size > 0, xp.maximum(size, least), size)
 
 
 def _terms(ctx: StepContext, left: tuple[int, ...], right: tuple[int, ...]) -> int:

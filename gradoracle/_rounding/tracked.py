@@ -42,6 +42,11 @@ class Tracked:
     derivative: bool = field(default=False, metadata=_STATIC)
     """Whether it depends on a cotangent or a tangent."""
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether a kernel has this very value."""
+        return self.sigma is None and self.runs is None
+
 
 def is_inexact(value: Array) -> bool:
     """Whether an array is floating point. Random keys have a dtype without a kind."""

@@ -70,7 +70,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         is_product = device == "cuda" and _PRODUCTS.fullmatch(operator.partition(".")[0])
         if flag and is_product and getattr(torch.backends.cuda.matmul, flag):
             # cuBLAS may split a long sum, and round the parts to the result's dtype.
-            precision = f"compute={name},accumulate={name}" if autocast else f"accumulate={name}"
+            precision = f"compute={name},split={name}" if autocast else f"split={name}"
             self.reductions[precision] = f"PyTorch's {flag} is set"
 
 

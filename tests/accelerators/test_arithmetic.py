@@ -247,7 +247,7 @@ def test_cublas_may_sum_in_16_bits_while_its_flag_is_set(dtype, short):
 
     flag = f"allow_{short}_reduced_precision_reduction"
     for product in (lambda x: x @ x, lambda x: x.baddbmm(x, x), lambda x: F.linear(x, x.sum(0))):
-        assert allowed(product) == {f"accumulate={dtype}": f"PyTorch's {flag} is set"}
+        assert allowed(product) == {f"split={dtype}": f"PyTorch's {flag} is set"}
         assert not allowed(product, "cpu")
     assert not allowed(lambda x: x.sum(-1).softmax(-1).lgamma())
     setattr(torch.backends.cuda.matmul, flag, False)

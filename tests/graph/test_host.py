@@ -33,7 +33,7 @@ def test_the_interpreter_computes_what_jax_does(function, track_zeros):
     x = np.random.default_rng(0).normal(size=(2, 3, 4))
     with jax.enable_x64(True), np.errstate(all="ignore"):
         program = flatten(jax.make_jaxpr(function)(x))
-        (result,) = ErrorInterpreter(Arithmetic(FLOAT64), track_zeros=track_zeros).run(
+        (result,) = ErrorInterpreter(Arithmetic.of(FLOAT64), track_zeros=track_zeros).run(
             program, [Tracked(x)]
         )
         np.testing.assert_allclose(result.value, jax.jit(function)(x), rtol=1e-12, atol=1e-14)

@@ -49,7 +49,7 @@ class Screen:
 
     def __call__(self, problem: Problem) -> tuple[list[Array], Array | np.bool_]:
         """The program's outputs, and where they can be trusted."""
-        interpreter = ErrorInterpreter(Arithmetic(FLOAT64, strict=True))
+        interpreter = ErrorInterpreter(Arithmetic.of(FLOAT64, strict=True))
         with np.errstate(all="ignore"):
             sources = problem.sources(interpreter.arithmetic, False)
             arguments = [load(interpreter, *pair) for pair in zip(problem.arrays(), sources)]

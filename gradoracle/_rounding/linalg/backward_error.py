@@ -7,6 +7,7 @@ from operator import matmul
 import numpy as np
 
 from gradoracle._graph.types import Array, Namespace
+from gradoracle._rounding.arithmetic import larger
 from gradoracle._rounding.interpreter import StepContext
 from gradoracle._rounding.tracked import Error, Tracked, magnitude, quadrature, root_sum_square
 
@@ -16,7 +17,7 @@ MATRIX = (-2, -1)
 def unit(ctx: StepContext, a: Array, roundings: float = 1.0) -> float:
     """Return the relative error of a routine on the matrix `a`. It grows slowly with the size."""
     growth = math.sqrt(math.log2(2 * max(*a.shape[-2:], 1)) * (2 if a.dtype.kind == "c" else 1))
-    return max(roundings * growth * ctx.accumulator.unit, ctx.format.unit)
+    return larger(roundings * growth * ctx.accumulator.unit, ctx.format.unit)
 
 
 def norm(xp: Namespace, x: Array, axes: int | tuple[int, ...] = MATRIX) -> Array:

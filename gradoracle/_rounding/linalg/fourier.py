@@ -2,6 +2,7 @@
 
 import math
 
+from gradoracle._rounding.arithmetic import larger
 from gradoracle._rounding.interpreter import StepContext, rule
 from gradoracle._rounding.linalg.backward_error import all_zero, noise, norm, result, shared
 from gradoracle._rounding.tracked import Tracked
@@ -21,7 +22,7 @@ def _fft(ctx: StepContext, x: Tracked) -> Tracked:
         return result(ctx, y, zero=zero)
     gain = {"ifft": 1 / count, "irfft": 2 / count}.get(kind, 1.0)
     own = math.sqrt(math.log2(2 * count)) * _ROUNDINGS * ctx.accumulator.unit
-    own = max(own, ctx.format.unit)
+    own = larger(own, ctx.format.unit)
     spread = gain * norm(xp, noise(xp, x, own * abs(x.value)), axes)
     # Periodic errors, as in a pure tone or a constant input, concentrate in a few frequencies.
     common = own + shared(xp, x, axes)

@@ -56,7 +56,7 @@ def _spectrum(ctx: StepContext, a: Tracked, hermitian: bool) -> _Spectrum:
     inherited = through(xp, adjoint(u), noise(xp, a), v)
     error = quadrature(xp, inherited, transpose(inherited), own * largest(xp, row))
     sigma = quadrature(xp, xp.diagonal(error, 0, -2, -1)[..., None, :], shared(xp, a) * row)
-    if not hermitian and ctx.accumulator.name == "float64":
+    if not hermitian and ctx.interpreter.arithmetic.is_float64:
         error = quadrature(xp, error, _SVD_DEFLATION * own * xp.maximum(row, column))
     gap = xp.abs(row - column)
     together = xp.where(eye, 0.0, _angle(xp, error, gap))
