@@ -89,7 +89,8 @@ def prepare(
         )
         return home
 
-    home = home_for(*map(sum, zip((0, 0), *map(size_of, given))), "inputs")  # type: ignore[call-arg]
+    sizes = list(map(size_of, given))
+    home = home_for(sum(count for count, _ in sizes), sum(size for _, size in sizes), "inputs")
     read = [
         copy_of(x, f"input {i}", adapter, home, integers=op._takes_integers(i))
         for i, x in enumerate(given)

@@ -1,4 +1,4 @@
-"""Hand a caller's candidate to the driver. This needs no JAX, as fixtures are checked without it."""
+"""Hand a caller's candidate to the driver. Fixtures are checked here, so it needs no JAX."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -171,7 +171,7 @@ class _Observer:
                 self.add("an unused output", consistency.unused(case, candidate, self.results.main))
 
     def report_writes(self) -> None:
-        """Fail a kernel that writes into memory unknown to its framework, unless that is allowed."""
+        """Fail a kernel that writes into memory unknown to its framework, unless it may."""
         written = dict.fromkeys(map(tuple, self.candidate.written))
         what = " and ".join(_WRITTEN[kind].format(k) for kind, k in written if kind in _WRITTEN)
         if what and self.case.in_place:
@@ -191,7 +191,7 @@ class _Observer:
             self.results.notes.append(_refusal(name, error))
 
     def repeat(self, start: int) -> None:
-        """Repeat the plain call. Its results go before those of the probes, which it may explain."""
+        """Repeat the plain call. Its results go before the probes', which it may explain."""
         arrays, probe = (
             self.results.arrays,
             Probe("", self.case.cotangents[:1], uses=(Use(Way.REPEATED),)),

@@ -84,6 +84,6 @@ class Results:
             return True
         detail = f"got shape {got.shape}, expected {wanted}"
         self.faults.append(
-            Fault(part, Cause.SHAPE, detail, probe and probe.title, got.shape, wanted)
+            Fault(part, Cause.SHAPE, detail, probe.title if probe else None, got.shape, wanted)
         )
         return False

@@ -56,7 +56,7 @@ def scale_may_explain(results: Results, candidate: Candidate, probe: Probe, got:
 
 
 def _reach(results: Results, probe: Probe) -> float:
-    """How far from 1 the values inside a kernel may lie. Beyond float32's range, scaling is inexact.
+    """How far from 1 the values inside a kernel may lie, which limits how far they can be scaled.
 
     They are taken to be sums of products of two of the case's numbers, or of their reciprocals.
     """

@@ -43,11 +43,11 @@ def diagnose(
     again: Experiments | None,
     values: Arrays,
 ) -> Diagnosis:
-    """Return the first cause that fits. `again` can rerun the candidate, whose outputs are `values`."""
-    failing = found.index
+    """Return the first cause that fits. `again` reruns the candidate, which gave `values`."""
+    failing = found.elements
     if found.slope and part.order:
-        detail = f"{_times(1 + found.slope.slope)}, where rounding explains {found.slope.limit:.2%}"
-        return Diagnosis(Cause.SCALE, detail, 1 + float(found.slope.slope))
+        shown = f"{_times(1 + found.slope.slope)}, where rounding explains {found.slope.limit:.2%}"
+        return Diagnosis(Cause.SCALE, shown, 1 + float(found.slope.slope))
     got, imprecise = window.got.reshape(-1), verdict is Verdict.IMPRECISE
     narrow = _narrower_format(case, part, window, failing)
     if part.kind == "value" and not imprecise:

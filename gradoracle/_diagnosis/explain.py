@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -125,9 +126,9 @@ def _cotangent_cause(candidate: Candidate, result: Result, window: Window) -> Di
     nonfinite = np.isinf(window.error)
     if nonfinite.any() and any(bits.extent(v).has_zero for v in given):
         filled = [tuple(arrays.run(_without_zeros, v) for v in entry) for entry in cotangents]
-        got = window.on(candidate.reverse(filled)[part]).got.reshape(-1)
+        again = window.on(candidate.reverse(filled)[part]).got.reshape(-1)
         # Where the derivative is singular, only `strict` fails a NaN under a zero cotangent.
-        if case.strict or np.all(np.isfinite(got[nonfinite])):
+        if case.strict or np.all(np.isfinite(again[nonfinite])):
             return _ZERO_COTANGENT
     if _is_plain_or_broadcast(probe) and any(map(arrays.strides_of, given)):
         got = candidate.reverse(dense(cotangents, case.device))[part]
@@ -139,5 +140,5 @@ def _is_plain_or_broadcast(probe: Probe | None) -> bool:
     return not probe or probe.name == BROADCAST
 
 
-def _without_zeros(xp: object, v: Array) -> Array:
-    return xp.where(v == 0, v.dtype.type(0.5), v)  # type: ignore[attr-defined]
+def _without_zeros(xp: Any, v: Array) -> Array:
+    return xp.where(v == 0, v.dtype.type(0.5), v)

@@ -22,7 +22,7 @@ _PLOTTED = 200
 class Failing(NamedTuple):
     """The failing elements of a window."""
 
-    index: np.ndarray
+    elements: np.ndarray
     allowed: np.ndarray
     """For every element, the error that rounding could explain."""
     together: bool = False
@@ -44,8 +44,8 @@ def failing_elements(summary: Summary, window: Window) -> Failing:
     slope, members = summary.slope, np.ones(window.got.shape, bool)
     if slope and slope.axis is not None:
         along = np.arange(members.shape[slope.axis]) + window.start[slope.axis]
-        if slope.index in along:
-            np.moveaxis(members, slope.axis, -1)[...] = along == slope.index
+        if slope.position in along:
+            np.moveaxis(members, slope.axis, -1)[...] = along == slope.position
     return Failing(np.flatnonzero(members), limit * window.sigma, together=True, slope=slope)
 
 
@@ -63,18 +63,18 @@ def finding(
     if summary.tied is not None:
         nearest = np.ravel(window.target.value)
         error = np.zeros(error.shape)
-        error[failing.index] = abs(got - nearest)[failing.index]
-    worst = failing.index[np.argmax(np.nan_to_num(error / window.sigma)[failing.index])]
-    failed, (where, _) = len(failing.index), locate(case, window, failing.index)
+        error[failing.elements] = abs(got - nearest)[failing.elements]
+    worst = failing.elements[np.argmax(np.nan_to_num(error / window.sigma)[failing.elements])]
+    failed, (where, _) = len(failing.elements), locate(case, window, failing.elements)
     if summary.counts["failing"] > failed and shape != window.whole:
         failed, where = summary.counts["failing"], f"the worst in {_box(window, np.array([worst]))}"
     elif failing.slope:
-        axis, k = failing.slope.axis, failing.slope.index
+        axis, k = failing.slope.axis, failing.slope.position
         failed = summary.size // (1 if axis is None else summary.shape[axis])
         where = "" if axis is None else f"all in [{', '.join([':'] * axis + [str(k)])}]"
     if failing.together:
         where = "each by little, but too many for rounding" + (where and "; ") + where
-    plotted = np.union1d(_spaced(np.arange(got.size)), [*_spaced(failing.index), worst])
+    plotted = np.union1d(_spaced(np.arange(got.size)), [*_spaced(failing.elements), worst])
     flat = np.ravel_multi_index(_in_whole(window, plotted), window.whole) if shape else plotted
     return Finding(
         **result.part._asdict(),
@@ -110,7 +110,8 @@ def _in_whole(window: Window, index: np.ndarray) -> tuple[np.ndarray, ...]:
 
 def _box(window: Window, index: np.ndarray) -> str:
     spans = zip(_in_whole(window, index), window.whole)
-    return f"[{', '.join(':' if np.ptp(k) + 1 == n else f'{k.min()}:{k.max() + 1}' for k, n in spans)}]"
+    slices = (":" if np.ptp(k) + 1 == n else f"{k.min()}:{k.max() + 1}" for k, n in spans)
+    return f"[{', '.join(slices)}]"
 
 
 def locate(case: Case, window: Window, failing: np.ndarray) -> tuple[str, bool]:

@@ -1,23 +1,22 @@
-"""One check: observe the candidate, judge it under each hypothesis in turn, and explain a failure."""
+"""One check: observe the candidate, judge it under each hypothesis, and explain a failure."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradoracle._candidate.candidate import Candidate
 from gradoracle._candidate.observe import observe
 from gradoracle._candidate.results import Result, Results
 from gradoracle._candidate.uses import Way
-from gradoracle._core.answers import Oracle, Question
+from gradoracle._core.answers import Oracle
 from gradoracle._core.case import Part
 from gradoracle._core.precision import Precision
 from gradoracle._core.report import Cause, Finding, Report, Verdict, worst
 from gradoracle._diagnosis.explain import explain
 from gradoracle._diagnosis.window import Window
+from gradoracle._driver.decision import Decision
 from gradoracle._driver.hypotheses import hypotheses, narrower
 from gradoracle._judge.coverage import conclude
 from gradoracle._judge.integers import Integers, with_integers
-from gradoracle._judge.judge import Judgement, judge
+from gradoracle._judge.judge import judge
 from gradoracle._judge.summary import Summary
 from gradoracle.adapters.base import dtype_name
 
@@ -33,92 +32,21 @@ def check(candidate: Candidate, oracle: Oracle, integers: Integers | None = None
     return report
 
 
-@dataclass
-class Decision:
-    """What the hypotheses have made of a candidate's results."""
-
-    precision: Precision
-    """The last that was permitted. `summaries` are under this, or an earlier one that they passed."""
-    failing: dict[Result, Verdict]
-    summaries: dict[Result, Summary] = field(default_factory=dict)
-    device: str = "cpu"
-    notes: list[str] = field(default_factory=list)
-
-    def question(self, precision: Precision, *, thorough: bool, whole: bool = False) -> Question:
-        """Ask about the failing parts, and first about the places where they were worst."""
-        windows = {r.part: self.summaries[r].window for r in self.failing if r in self.summaries}
-        doubts = {part: window.place if window else () for part, window in windows.items()}
-        return Question(precision, thorough, doubts or None, whole)
-
-
 def decide(results: Results, oracle: Oracle) -> Decision:
-    """Judge all results under the first hypothesis, and under each later one those still in doubt."""
-    decision = Decision(results.case.claimed, dict.fromkeys(results.arrays, Verdict.WRONG))
-    last = Judgement({})
-    for hypothesis in hypotheses(results, stored=oracle.is_stored) if results.arrays else ():
-        if hypothesis.thorough and not last.provisional:
+    """Judge every result under the first hypothesis, and under later ones those still in doubt."""
+    decision = Decision(results)
+    for hypothesis in hypotheses(results, stored=oracle.is_stored):
+        if hypothesis.thorough and not decision.is_provisional:
             continue
-        whole = bool(decision.summaries) and not last.partial
-        question = decision.question(
-            hypothesis.precision, thorough=hypothesis.thorough, whole=whole
-        )
+        question = decision.question(hypothesis.precision, thorough=hypothesis.thorough)
         if (answers := oracle.ask(question)) is None:
-            if hypothesis.reason and oracle.is_stored:
-                decision.notes = [
-                    _note(hypothesis.reason, "but these bounds were made without", question)
-                ]
+            decision.pass_over(hypothesis, stored=oracle.is_stored)
             continue
-        last = judge(results, list(decision.failing), answers, until_all_fail=bool(question.doubts))
-        if hypothesis.verdict is Verdict.IMPRECISE:
-            decision.failing |= dict.fromkeys(_excused(decision, last), Verdict.IMPRECISE)
-            break
-        _take(decision, last, hypothesis.precision)
-        if hypothesis.reason:
-            decision.notes = [_note(hypothesis.reason, "so it was judged with", question)]
-        decision.failing = dict.fromkeys(_doubts(results, decision, last), Verdict.WRONG)
-        if not decision.failing:
+        doubts, is_retry = list(decision.doubts), bool(question.doubts)
+        decision.take(hypothesis, judge(results, doubts, answers, until_all_fail=is_retry))
+        if not decision.doubts:
             break
     return decision
-
-
-def _note(reason: str, consequence: str, question: Question) -> str:
-    return f"{reason}, {consequence} precision={question.precision.argument!r}"
-
-
-def _take(decision: Decision, judgement: Judgement, precision: Precision) -> None:
-    """Replace the summaries. One that stopped at a failure keeps the counts of the whole array."""
-    if not decision.summaries or judgement.device != "cpu":
-        decision.device = judgement.device
-    decision.precision = precision
-    for result, summary in judgement.summaries.items():
-        if summary.seen < summary.size:
-            summary.counts, summary.seen = (
-                decision.summaries[result].counts | summary.counts,
-                summary.size,
-            )
-        decision.summaries[result] = summary
-
-
-def _doubts(results: Results, decision: Decision, last: Judgement) -> list[Result]:
-    """The results that fail. Under provisional answers, also those that proved too little."""
-    unsure: set[Part] = set()
-    if last.provisional:
-        checks, _ = conclude(results, decision.summaries, {})
-        unsure = {check._part for check in checks if check.verdict is Verdict.INCONCLUSIVE}
-    return [
-        r for r, summary in decision.summaries.items() if r.part in unsure or not summary.passes
-    ]
-
-
-def _excused(decision: Decision, lower: Judgement) -> Iterator[Result]:
-    """The results that pass in a lower precision, if its wider bounds still check most of them."""
-    for result, summary in lower.summaries.items():
-        enough = (
-            summary.checked == summary.size
-            or 2 * summary.checked > decision.summaries[result].checked
-        )
-        if summary.passes and enough:
-            yield result
 
 
 class Outcome(NamedTuple):
@@ -131,20 +59,16 @@ class Outcome(NamedTuple):
 
 
 def report_on(results: Results, oracle: Oracle, candidate: Candidate | None = None) -> Outcome:
-    """Judge a candidate's results, and write the report. With `candidate`, a failure is explored."""
+    """Judge a candidate's results, and write the report. `candidate` helps to find a cause."""
     case, decision = results.case, decide(results, oracle)
     failures = {r: (decision.summaries[r], v) for r, v in _one_for_each_part(decision).items()}
     findings = {found._part: found for found in explain(results, failures, candidate)}
-    for part, cause, detail, probe, got, expected in reversed(results.faults):
-        if cause is Cause.SHAPE or part not in findings or findings[part].probe:
-            known = {
-                "cause": cause,
-                "detail": detail,
-                "probe": probe,
-                "got": got,
-                "expected": expected,
-            }
-            findings[part] = Finding(**part._asdict(), verdict=Verdict.WRONG, **known)  # type: ignore[arg-type]
+    for fault in reversed(results.faults):
+        other = findings.get(fault.part)
+        if not other or other.probe or fault.cause is Cause.SHAPE:
+            fields = fault._asdict() | fault.part._asdict()
+            del fields["part"]
+            findings[fault.part] = Finding(**fields, verdict=Verdict.WRONG)
     checks, notes = conclude(
         results, decision.summaries, {p: f.verdict for p, f in findings.items()}
     )
@@ -176,20 +100,20 @@ def report_on(results: Results, oracle: Oracle, candidate: Candidate | None = No
 def _one_for_each_part(decision: Decision) -> dict[Result, Verdict]:
     """Choose the failure to report for each part: the first that is `wrong`, or else the first."""
     chosen: dict[Part, Result] = {}
-    for result, verdict in decision.failing.items():
+    for result, verdict in decision.doubts.items():
         first = chosen.setdefault(result.part, result)
         # A cast that makes the plain call imprecise is expected to lose range too.
         is_scaled = result.probe and result.probe.has(Way.SCALED)
-        if verdict is Verdict.WRONG and decision.failing[first] is not verdict and not is_scaled:
+        if verdict is Verdict.WRONG and decision.doubts[first] is not verdict and not is_scaled:
             chosen[result.part] = result
-    return {result: decision.failing[result] for result in chosen.values()}
+    return {result: decision.doubts[result] for result in chosen.values()}
 
 
 def _mildest(results: Results, decision: Decision, oracle: Oracle) -> Precision | None:
     """Find the first declaration under which every failing result would pass."""
     if oracle.is_stored:
         return None
-    failing = list(decision.failing)
+    failing = list(decision.doubts)
     plain = [r for r in failing if not r.probe] or failing
     error = max(Window.of(r.got, decision.summaries[r]).relative_error for r in plain)
     for precision in narrower(results.case, decision.precision, error):

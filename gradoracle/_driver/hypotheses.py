@@ -39,6 +39,8 @@ def hypotheses(results: Results, *, stored: bool) -> Iterator[Hypothesis]:
     permission is checked as tightly as any other. `stored` answers know nothing of them.
     """
     last = declared = results.case.claimed
+    if not results.arrays:
+        return
     yield Hypothesis(declared)
     yield Hypothesis(declared, thorough=True)
     for text, reason in [] if declared.compute else results.narrowings():

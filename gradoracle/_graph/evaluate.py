@@ -27,7 +27,7 @@ def evaluate(xp: Namespace, step: Step, *values: Array) -> list[Array]:
         return [_swapped(step, *values)]
     if step.name in ("scatter-add", "scatter_add"):
         layout, mode = step.params["dimension_numbers"], step.params["mode"]
-        return [xp.asarray(lax.scatter_add(*values, layout, mode=mode))]  # type: ignore[call-arg]
+        return [xp.asarray(lax.scatter_add(values[0], values[1], values[2], layout, mode=mode))]
     if any(isinstance(entry, Jaxpr) for entry in step.params.values()):
         # The function inside the step was traced in float64, and takes nothing else.
         values = tuple(x.astype(float) if x.dtype == np.float32 else x for x in values)

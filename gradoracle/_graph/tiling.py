@@ -233,11 +233,12 @@ class _Planner:
             for step, axes in steps
             for slot, axis in zip(step.outputs, axes[len(step.inputs) :])
         }
-        again: set[int] = set()
+        cheap: set[int] = set()
         for step, _ in steps:
-            cheap = step.name in _MOVES and all(s in again or s not in cut for s in step.inputs)
-            large = (s for s in step.outputs if self.sizes[s] > self.largest_stored)
-            again.update(s for s in (step.outputs if cheap else large) if cut[s] is not None)
+            if step.name in _MOVES and all(s in cheap or s not in cut for s in step.inputs):
+                cheap.update(step.outputs)
+        large = {slot for slot in cut if self.sizes[slot] > self.largest_stored}
+        again = {slot for slot in cheap | large if cut[slot] is not None}
         final = set(self.program.outputs)
         again -= {*wanted, *final}
         before, self.ready = self.ready, self.ready | (cut.keys() - again)
@@ -255,7 +256,7 @@ class _Planner:
         size = max([self.limit, *whole])
         most = max(1, body.length * size // max(self.sizes[slot] for slot in cut))
         body.tile = next((n for n in range(most, most // 2, -1) if body.length % n == 0), most)
-        costly = body.needs | (body.outputs - final) | (again & read)
+        costly = body.needs | (body.outputs - final) | (again & read) - cheap
         body.cost = sum(self.sizes[slot] for slot in costly)
         saved = sum(self.sizes[slot] for slot in cut.keys() - body.outputs)
         return bool(body.outputs) and body.tile < body.length and saved >= body.cost

@@ -107,8 +107,6 @@ def _shortfall(
     if part.order == 0:
         no_value = counts["undefined"] == found.size
         return "the function has no value here: choose inputs in its domain" if no_value else None
-    if not found.size:
-        return "the arrays are empty: choose inputs with elements"
     kinks = counts["unchecked_kink"] if part.order > 1 else 0
     unanswerable, blind = max(counts["no_reference"], kinks), _is_blind(found.power)
     # Without power, a gradient passes only if it is 0, or on kinks, and all of it was checked.
@@ -118,6 +116,8 @@ def _shortfall(
         return None
     if kinks == found.size and any(c.checked for p, c in checks.items() if p[:2] == part[:2]):
         return None
+    if not found.size:
+        return "the arrays are empty: choose inputs with elements"
     # Name the cause that accounts for at least half of the elements.
     if not enough and 2 * counts["nonfinite"] >= found.size - found.checked:
         return (

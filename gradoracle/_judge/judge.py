@@ -55,7 +55,7 @@ def judge(
             if expected.ties and _may_be_tied(result) and summary.passes:
                 if id(result.run) not in broken:
                     broken[id(result.run)] = _broken_ties(results, result, expected)
-                if len(tied := broken[id(result.run)].get(result.part, ())):
+                if (tied := broken[id(result.run)].get(result.part)) is not None and len(tied):
                     summary.tied, summary.window = tied, target
         if until_all_fail and not any(summary.passes for summary in found.summaries.values()):
             break
@@ -122,7 +122,8 @@ def _may_be_tied(result: Result) -> bool:
 def _broken_ties(results: Results, result: Result, expected: Expected) -> dict[Part, np.ndarray]:
     """For each gradient of a call, the tied elements whose shares are not valid."""
     parts, run = [Part(1, "reverse", "input", i) for i in results.case.wrt], result.run
-    shaped = (p in run and (run[p] is None or run[p].shape == results.shape(p)) for p in parts)
+    shapes = {part: y.shape for part, y in run.items() if y is not None}
+    shaped = (p in run and shapes.get(p, results.shape(p)) == results.shape(p) for p in parts)
     if not expected.ties or not all(shaped):
         return {}
     targets = [expected.targets[part] for part in parts]

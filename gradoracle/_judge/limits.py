@@ -17,20 +17,20 @@ from gradoracle._core.arrays import Array
 from gradoracle._core.formats import BFLOAT16
 
 GROUP_MARGIN = 6
-"""The mean or RMS of n independent errors is 6 / √n too large with probability exp(−6² / 2) = 2e-8."""
+"""The mean or RMS of n independent errors is 6 / √n too large with probability 2e-8."""
 SHARED_IN_ARRAY, SHARED_IN_SLICE = 2.0, 3.0
 """Errors that elements share do not average out. All elements of an array may share this many σ,
 and those of a row more, since they share the error of a normaliser such as softmax's."""
 NOISE_SIGMAS = 3.0
 """How much of a fault a kernel's own rounding may offset, when the power is worked out."""
 UNKNOWN_FACTOR = BFLOAT16.unit
-"""A slope that is always allowed. A kernel may round a factor such as 1/n to bfloat16, or truncate."""
+"""A slope that is always allowed. A kernel may round a factor such as 1/n, or truncate."""
 SLOPE_SPREADS = 7
 """Student's t for the spread of 16 runs exceeds this with probability 4e-6."""
 
 
 def element_limit(size: int) -> float:
-    """The limit of one error in an array of this size. It grows to keep the rate of false alarms."""
+    """The limit of one error in an array of this size. It grows, to keep false alarms as rare."""
     return math.sqrt(ELEMENT_SIGMAS**2 + 2 * math.log(max(size / 2**28, 1)))
 
 

@@ -112,7 +112,7 @@ class Slope(NamedTuple):
     slope: float
     limit: float
     axis: int | None
-    index: int
+    position: int
     """The group is this slice along that axis, or the whole array."""
 
 
@@ -127,7 +127,7 @@ class Summary:
     seen: int = 0
     """How many elements have been compared."""
     peaks: dict[str, float] = field(default_factory=dict)
-    """The largest error / σ ("peak"), signal ("best"), and `limits.excess` of a "row" or "column"."""
+    """The largest error / σ ("peak"), signal ("best"), and excess of a "row" or a "column"."""
     counts: Counter[str] = field(default_factory=Counter)
     sums: tuple[np.ndarray, ...] = ()
     drifts: tuple[np.ndarray, ...] = ()

@@ -88,11 +88,12 @@ def whole(problem: Problem, probe: Case | None = None) -> Answers:
         probe = probe and probe.on_host()
     shape = problem.case.inputs[0].shape
     main, broadcast = Joined(shape), Joined(shape)
-    raveled = probe and flattened(replace(problem, case=probe))
+    raveled = flattened(replace(problem, case=probe)) if probe else None
 
     def work(place: slice, block: Problem) -> str:
         is_all = block.case.inputs[0].size == problem.case.inputs[0].size
-        found = _answer(block, raveled and (raveled if is_all else raveled.subset(place)).case)
+        own = raveled.subset(place) if raveled and not is_all else raveled
+        found = _answer(block, own.case if own else None)
         main.add(place, found.main)
         if found.broadcast:
             gradients = {p: target for p, target in found.broadcast.targets.items() if p.order}
@@ -111,7 +112,7 @@ def _with_values(second: Expected | None, main: Expected) -> Expected | None:
 
 
 def _problems(problem: Problem, probe: Case | None) -> list[Problem]:
-    """The problems to run: the main one, and the second set's unless rescaling gives its targets."""
+    """The problems to run: the main one, and the second set's unless rescaling can serve."""
     if probe is None:
         return [problem]
     is_loss = effort.is_large(problem) and problem.case.cotangents[0][0].size == 1
@@ -145,13 +146,11 @@ def _in_blocks(problem: Problem, probe: Case | None, question: Question) -> Iter
     ):
         block = problem.block(place)
         found = _answer(block, probe and replace(problem, case=probe).block(place).case)
-        main, second = (_at(place, expected) for expected in (found.main, found.broadcast))
-        yield replace(found, main=main, broadcast=second, partial=True)
+        second = found.broadcast and _at(place, found.broadcast)
+        yield replace(found, main=_at(place, found.main), broadcast=second, partial=True)
 
 
-def _at(place: Place, expected: Expected | None) -> Expected | None:
-    if expected is None:
-        return None
+def _at(place: Place, expected: Expected) -> Expected:
     placed = {part: replace(target, place=place) for part, target in expected.targets.items()}
     return replace(expected, targets=placed)
 

@@ -52,7 +52,7 @@ def _are_equal(xp: Any, a: Array, b: Array) -> Array:
 
 def _range(xp: Any, value: Array, change: dict[str, Array], *, ranks: bool) -> tuple[Array, Array]:
     change = {name: array.reshape(value.shape) for name, array in change.items()}
-    low, high = (change.get(end, change["value"]) for end in ("low", "high"))
+    low, high = (change[end if end in change else "value"] for end in ("low", "high"))
     # A spread gives no range, and samples of a ranking miss some of its many orders.
     free = ranks & (low < high) if "low" in change else ~(change["sigma"] < 0.01)
     free = free | change.get("no_reference", False)

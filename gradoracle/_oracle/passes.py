@@ -4,7 +4,7 @@ Each function takes a list of problems that differ only in their cotangents, and
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,10 +21,10 @@ from gradoracle._oracle.assembly import Assembly, Recipe, assemble
 from gradoracle._oracle.execute import Executor, Piece
 from gradoracle._oracle.problem import Care, Problem
 from gradoracle._oracle.readings import Reading
-from gradoracle._rounding import Arithmetic, ErrorInterpreter, SampledInterpreter, Tracked
+from gradoracle._rounding import ErrorInterpreter, SampledInterpreter, Tracked
 
 _PADDED_SIZES = (2**12, 2**16, 2**20)
-"""A small elementwise problem on a device gets one of these, so that a new shape compiles nothing."""
+"""A small elementwise problem on a device gets one of these, so new shapes compile nothing."""
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Pass:
     """Where they were computed."""
     is_open: bool = False
     """Whether a branch could go either way, and its effect is not yet in σ."""
-    opened: Array | None = None
+    opened: Array = None
     """In an elementwise problem, at which elements."""
     near_misses: int = 0
     """How many branches are open through rounding, and not through an exact tie."""
@@ -106,7 +106,7 @@ def require_memory(problems: Sequence[Problem], options: Options, *, whole: bool
         memory.require(needed, executor.device, f"the reference for {problems[0].case.op}")
 
 
-def pieces(problems: Sequence[Problem], options: Options) -> Iterator[list[Pass]]:
+def pieces(problems: Sequence[Problem], options: Options) -> Generator[list[Pass], None, None]:
     """Run the program, and yield each problem's readings as they are computed."""
     first = problems[0]
     for executor, assembly in _programs(problems, options):

@@ -1,4 +1,4 @@
-"""`Reading`: the value and σ of one part, with the few numbers that the host needs to know of it."""
+"""`Reading`: the value and σ of one part, with the few numbers that the host needs of it."""
 
 from typing import Any, NamedTuple
 
@@ -46,8 +46,9 @@ def of(
     place: Place,
     count: int = 0,
 ) -> Reading:
-    """Make the reading of a program's result. It has drifts if `count` runs of each formula are given."""
-    overview, drifts = Overview(), ()
+    """Make the reading of a result. `runs`, with `count` for each formula, give it drifts."""
+    overview = Overview()
+    drifts: tuple[np.ndarray, ...] = ()
     device = arrays.device_of(value)
     for block in blocks(value.shape, block_size(device)) if device else [()]:
         own = None if runs is None else arrays.cut(runs, block and (slice(0, len(runs)), *block))

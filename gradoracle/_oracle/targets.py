@@ -1,5 +1,6 @@
 """Turn values and σ into targets: which elements can be checked, and which may be NaN."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,12 +21,12 @@ from gradoracle._oracle.subgradients.ranges import open_kinks
 
 
 def expected(problems: Sequence[Problem], passes: Sequence[Pass]) -> list[Expected]:
-    """Make the targets of problems that differ only in their cotangents. The first is the main one."""
+    """Make the targets of the main problem, and of any that differ from it in their cotangents."""
     results = []
     for problem, found in zip(problems, passes):
         for part, reading in found.readings.items():
             if _cancels(problem, part, reading, is_main=found is passes[0]):
-                # Other algebra need not cancel as neatly, and then errs as under the main cotangents.
+                # Other algebra need not cancel as neatly, and then errs as in the main problem.
                 main = passes[0].readings.get(part, reading)
                 main = main if main.place == reading.place else reading
                 ratio = scale(problem, part) / (scale(problems[0], part) or 1.0)
@@ -101,14 +102,14 @@ def _negligible(problem: Problem, part: Part) -> float:
 
 
 def _beside_others(problem: Problem, part: Part, target: Target, reading: Reading) -> float:
-    """The same, for an element that counts as checked because it is tested along with the others."""
+    """The same, for an element that counts as checked because it is tested in a group."""
     overview = reading.overview
     if problem.derivatives.elementwise:
         return 0.0
     if part.order and not overview.largest:
         # This is the size that it would have if its terms, whose signs are random, did not cancel.
         terms = sum(v.size for v in problem.case.vectors_of(part)[0])
-        return scale(problem, part) * max(terms / max(np.prod(problem.shape(part)), 1), 1) ** 0.5
+        return scale(problem, part) * max(terms / max(math.prod(problem.shape(part)), 1), 1) ** 0.5
     if target.estimated:  # A normwise bound is as wide at a zero as at the largest element.
         return constants.NORMWISE_NEGLIGIBLE * overview.largest_resolved
     return ELEMENT_SIGMAS * overview.signal / max(target.value.size, 1)

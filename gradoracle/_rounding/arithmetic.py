@@ -23,9 +23,8 @@ def either(condition: Any, yes: Any, no: Any) -> Any:
     if isinstance(condition, bool | np.bool_):
         return yes if condition else no
     if isinstance(yes, Format):
-        return Format(
-            "", *(jnp.where(condition, *pair) for pair in zip(_numbers(yes), _numbers(no)))
-        )
+        numbers: Any = [jnp.where(condition, *pair) for pair in zip(_numbers(yes), _numbers(no))]
+        return Format("", *numbers)
     return jnp.where(condition, yes, no)
 
 

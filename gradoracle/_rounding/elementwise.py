@@ -189,7 +189,7 @@ def _fast_error(ctx: StepContext, y: Array, x: Array, *others: Array) -> Array |
         return constants.FAST_TANH_ERROR * magnitude(y)
     if name == "tan":  # __tanf is __sinf(x) * (1 / __cosf(x)).
         sine, cosine = constants.FAST_ABSOLUTE["sin"], constants.FAST_ABSOLUTE["cos"]
-        return xp.where(y == 0, 0.0, (sine + cosine * abs(y)) * xp.hypot(1.0, y))
+        return xp.where(y == 0, 0.0, (sine + cosine * magnitude(y)) * xp.hypot(1.0, y))
     if name in constants.FAST_ABSOLUTE:
         return xp.where(y == 0, 0.0, constants.FAST_ABSOLUTE[name]).astype(y.dtype)
     return None

@@ -149,7 +149,9 @@ def _bilinear(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
             either(unit > BFLOAT16.unit, BFLOAT16.unit, unit) * magnitude(y),
         ]
     if split:  # Each of the parts is added to a total of about the result's size.
-        errors.append(split.unit * math.sqrt(min(count / _PART, _PARTS)) / 2 * (spread + abs(y)))
+        errors.append(
+            split.unit * math.sqrt(min(count / _PART, _PARTS)) / 2 * (spread + magnitude(y))
+        )
     return ctx.rounded(y, *errors, _accumulation(ctx, y, spread, count), zero=zero)
 
 

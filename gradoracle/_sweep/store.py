@@ -70,7 +70,9 @@ class Store:
         def ask(question: Question) -> Iterable[Answers] | None:
             """Few candidates need the next lower precision, so its answers are added late."""
             if (prefix := prefixes.get(question.precision)) is None:
-                return live().ask(question)
+                declared = replace(settings, precision=question.precision.name)
+                other, oracle = self.ask(op, drawn, seed, declared, adapter)
+                return oracle.ask(Question(other.claimed))
             if prefix not in asked:
                 asked.add(prefix)
                 if found := live().whole(question.precision):

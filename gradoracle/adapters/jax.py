@@ -18,7 +18,7 @@ from ._training import Outcome, Step, Usage, decoy, scaled, with_aliases
 from .base import FLOAT8, Adapter, Data, Function, Job, as_data, dtype_name
 
 _SMALL = 2**14
-"""NumPy prepares arrays of up to this many elements, since JAX would compile that for each shape."""
+"""NumPy prepares arrays of up to this many elements, since JAX compiles for each shape."""
 
 
 @cache

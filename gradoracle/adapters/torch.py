@@ -76,7 +76,7 @@ class Torch(Adapter):
         return buffer.as_strided(shape, strides, offset).data
 
     def view(self, data: Data) -> Any:
-        """A tensor on the memory of `data`, which is only to be read. A broadcast has no repeats."""
+        """A tensor on the memory of `data`, only to be read. A broadcast loses its repeats."""
         values, dtype = data.values, getattr(torch, data.dtype)
         once = tuple(slice(None if stride else 1) for stride in data.strides or ())
         if not isinstance(values, np.ndarray):

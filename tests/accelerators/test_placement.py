@@ -51,8 +51,14 @@ def test_an_adapter_that_cannot_be_moved_is_refused():
 @pytest.mark.parametrize("asked", [True, False])
 def test_a_reproducer_runs_on_the_same_device(asked, capsys):
     x, device = (X, "cpu:1") if asked else (jax.device_put(X, jax.devices("cpu")[1]), None)
-    exec(compare("sin", [x], candidate=jnp.cos, device=device).reproducer, {"cos": jnp.cos})
-    assert "cpu:1" in capsys.readouterr().out.partition("import")[0]
+    seen = []
+
+    def cos(x):
+        seen.extend([] if isinstance(x, jax.core.Tracer) else x.devices())
+        return jnp.cos(x)
+
+    exec(compare("sin", [x], candidate=jnp.cos, device=device).reproducer, {"cos": cos})
+    assert capsys.readouterr().out.startswith("wrong") and set(seen) == {jax.devices("cpu")[1]}
 
 
 def test_a_candidate_may_run_where_the_oracle_cannot():

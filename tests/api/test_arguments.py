@@ -252,7 +252,7 @@ X = torch.tensor(GRID)
         ("sin", [None], {}, "input 0 is NoneType"),
         ("sin", [[[1.0], [1.0, 2.0]]], {}, "not a rectangular array"),
         ("sin", [X.to(torch.float8_e5m2fnuz)], {}, "input 0 is float8_e5m2fnuz"),
-        ("sin", [np.broadcast_to(0.5, (2**40,))], {}, "the limit is"),
+        ("sin", [np.broadcast_to(0.5, (2**40,))], {}, "the budget is"),
         ("sin", [X], {"cotangents": [[1.0, 0.0]]}, r"cotangents\[0\] has shape \(2,\)"),
         ("sin", [X], {"cotangents": [X, X]}, "one entry per order"),
         ("sin", [X], {"cotangents": [X * torch.nan]}, "must be finite"),

@@ -149,7 +149,7 @@ def test_a_crash_costs_a_row(tmp_path):
         ("--sizes 0", "whole numbers"),
         ("--sizes 1.5", "whole numbers"),
         ("--sizes inf", "whole numbers"),
-        ("--sizes 1e12", "too many"),
+        ("--sizes 1e12", "the budget is"),
         ("--ops tanhh", "did you mean 'tanh'"),
         ("--frameworks theano", "not an installed framework"),
         ("--device cuda:99", "cannot use the device"),

@@ -45,7 +45,7 @@ def test_integer_and_boolean_outputs_are_compared(name, dtype):
     report = compare(definition, [X.to(dtype)], candidate=sound)
     assert report.ok and not report.notes, report
     report = compare(definition, [X.to(dtype)], candidate=faulty)
-    crowded = name == "order" and dtype == torch.bfloat16  # Nearly every element is in a tie.
+    crowded = name in ("order", "top k") and dtype == torch.bfloat16  # Nearly all are in ties.
     assert not report.ok and (crowded or causes(report) == {"forward"}), report
 
 

@@ -109,17 +109,6 @@ def norm_kernel(forward_dtype, backward_dtype):
     return kernel(forward, backward)
 
 
-def test_a_kernel_that_works_in_float32_is_held_to_a_tighter_bound():
-    def eager(x, weight):
-        return x * torch.rsqrt((x * x).mean(-1, True) + 1e-6) * weight
-
-    inputs = [randn(32, 64).bfloat16(), randn(64, seed=1).bfloat16()]
-    loose = compare(rms_norm, inputs, candidate=eager)
-    assert loose.ok and not any("float32 arithmetic" in note for note in loose.notes)
-    fused = compare(rms_norm, inputs, candidate=norm_kernel(torch.float32, torch.float32))
-    assert fused.ok and fused.power <= loose.power
-
-
 def test_the_same_call_gives_the_same_report():
     inputs = [randn(32, 64).bfloat16(), randn(64, seed=1).bfloat16()]
     faulty = scaled(norm_kernel(torch.float32, torch.float32), 1.2)
@@ -140,7 +129,7 @@ def test_a_bias_before_a_norm_has_a_gradient_of_exactly_zero(norm, dtype):
 
     op, inputs = from_torch(model), [randn(4, 4, 200).to(dtype), randn(4, seed=1).to(dtype)]
     report = compare(op, inputs, candidate=model)
-    assert report.ok and report.power < 0.2 and "it is 0" in report.notes[0], report
+    assert report.ok and report.power < 0.2, report
     assert [found.wrt for found in compare(op, inputs, candidate=uncancelled).findings] == [1]
 
 

@@ -164,7 +164,7 @@ def test_a_zero_cotangent_makes_no_case_conclusive():
 
 def test_a_gradient_with_no_correct_digit_never_passes():
     x = torch.linspace(2.2, 3, 16).bfloat16()
-    assert compare("tanh", [x])
+    assert not compare("tanh", [x]).findings
     assert not compare("tanh", [x], candidate=lambda x: x.tanh().detach())
 
 

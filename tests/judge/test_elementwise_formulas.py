@@ -102,5 +102,5 @@ def test_sound_formulas_pass_and_faults_in_them_do_not(name):
 )
 def test_strict_refuses_a_formula_that_cancels(name, x):
     op, candidate = SOUND[name]
-    assert compare(op, [torch.tensor([x])], candidate=candidate).ok
-    assert not compare(op, [torch.tensor([x])], candidate=candidate, strict=True).ok
+    assert compare(op, [torch.tensor([x, 0.5])], candidate=candidate).ok
+    assert compare(op, [torch.tensor([x, 0.5])], candidate=candidate, strict=True).findings

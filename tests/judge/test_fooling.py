@@ -52,8 +52,8 @@ SOUND = {
         [t([1.0, 1.125, -9], BF16)],
         lambda x: (x + 100).max(0).values,
     ),
-    "saturated tanh": ("tanh", [t([25.0], F64)], None),
-    "gelu tail": (exact_gelu, [t([-10.0, -6.0])], erf_gelu),
+    "saturated tanh": ("tanh", [t([25.0, 0.5], F64)], None),
+    "gelu tail": (exact_gelu, [t([-10.0, -6.0, 0.5])], erf_gelu),
     "logsumexp": (jax.nn.logsumexp, [t([100.0, 100], BF16)], lambda x: x.logsumexp(0)),
     "stationary point": (
         lambda x: (jnp.sqrt(x) * jnp.sqrt(x) - x) ** 2,
@@ -70,6 +70,11 @@ SOUND = {
     "in-place forward": ("exp", [t([0.3, 1.2])], torch.exp_),
     "mixed dtypes": ("multiply", [t([0.3, 1.7]), t([1.1, -2.3], BF16)], None),
 }
+
+
+def test_a_saturated_tail_alone_proves_nothing():
+    for candidate in torch.tanh, lambda x: -x.tanh() + 2 * x.tanh().detach():
+        assert compare("tanh", [t([25.0], F64)], candidate=candidate).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("name", SOUND)

@@ -12,8 +12,10 @@ import pytest
 
 from gradoracle import adapter, compare, reference
 from gradoracle._catalogue import resolve
-from gradoracle._oracle import devices, execute
+from gradoracle._oracle import devices
+from gradoracle._rounding import ErrorInterpreter
 from tests.oracle.lowering import lowered_for_cuda
+from tests.routes.routes import forced
 
 
 def has_gpu():
@@ -69,12 +71,11 @@ def test_the_error_of_xlas_own_functions_blames_no_kernel(device):
     assert compare("log1p", [x], candidate=pair, framework=adapter("numpy"), device=device)
 
 
-def test_the_oracle_and_the_candidate_follow_the_inputs(monkeypatch):
-    second, seen, put = jax.devices("cpu")[1], [], jax.device_put
-    monkeypatch.setattr(jax, "device_put", lambda x, device: seen.append(device) or put(x, device))
-    report = compare("sin", [put(X, second)])
-    assert report.ok and report.device == "cpu:1" and set(seen) == {second}
-    assert compare("sin", [X]).device == "cpu"
+def test_a_large_problem_follows_its_inputs_and_a_small_one_stays_in_numpy():
+    x = jax.device_put(X, jax.devices("cpu")[1])
+    assert compare("sin", [x]).device == "cpu"
+    with forced("compiled"):
+        assert compare("sin", [x]).device == "cpu:1"
 
 
 def test_a_new_shape_compiles_nothing():
@@ -123,15 +124,21 @@ def test_a_product_on_a_device_never_takes_tf32():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_masks_branches_and_loops_run_on_the_device(device, monkeypatch):
-    def on_jax_arrays(interpreter, *arguments):
-        seen.append(interpreter.xp)
-        return interpret(interpreter, *arguments)
+@pytest.mark.parametrize("op", [masked_recurrence, lambda x: jnp.clip(x, -0.5, 0.5)])
+def test_masks_ties_and_loops_of_a_large_problem_run_on_the_device(op, device, monkeypatch):
+    """Every program goes through this method, those of a survey of ties too."""
 
-    seen, interpret = [], execute._interpret
-    monkeypatch.setattr(execute, "_interpret", on_jax_arrays)
-    assert compare(masked_recurrence, [X], device=device).ok
-    assert seen and set(seen) == {jnp}
+    def noting_the_namespace(interpreter, *arguments):
+        seen.append(interpreter.xp)
+        return run(interpreter, *arguments)
+
+    seen, run = [], ErrorInterpreter.run
+    monkeypatch.setattr(ErrorInterpreter, "run", noting_the_namespace)
+    with forced("compiled"):
+        report = compare(
+            op, [np.where(X[1, 1] == X, 0, np.where(X[2, 1] == X, 0.5, X))], device=device
+        )
+    assert report.ok and report.device == device and set(seen) == {jnp}, report
 
 
 @pytest.mark.parametrize("call", [compare, reference])
@@ -142,7 +149,7 @@ def test_a_missing_device_is_an_error(call, device):
 
 
 def test_inputs_on_a_device_that_jax_cannot_use_are_judged_on_the_cpu():
-    assert devices.choose_device(None, ["mps:0"]) == "cpu"
+    assert devices.choose_device(None, ["mps:0"]).name == "cpu"
 
 
 @pytest.mark.parametrize(("given", "found"), [(None, "false"), ("true", "true")])
@@ -166,5 +173,5 @@ def test_cuda_tensors_are_taken_as_they_are():
         return a @ b
 
     x = torch.from_numpy(X).cuda()
-    report = compare("matmul", [x, x.T], candidate=candidate, order=2)
+    report = compare("matmul", [x, x.T], candidate=candidate, order=2, device="cuda:0")
     assert report.ok and report.device == "cuda:0" and set(seen) == {"cuda"}

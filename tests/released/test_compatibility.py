@@ -78,6 +78,9 @@ def test_the_report_of_a_sweep_and_its_known_failures(tmp_path):
     done = CliRunner().invoke(main, [*line.split(), *map(str, files)])
     assert done.exit_code == 0, done.output
     old, new = released_report("sweep.json"), json.loads(report.read_text())
+    for result in old["results"]:  # A pass now needs a power under 100%.
+        if result["verdict"] == "pass" and result["power"] >= 1:
+            result["verdict"] = "inconclusive"
     assert_compatible(old, new)
     assert new["counts"]["known"] == old["counts"]["wrong"] > 0
     assert rewritten.read_text() == known.read_text()

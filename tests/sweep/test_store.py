@@ -8,8 +8,8 @@ import torch
 
 import gradoracle
 from gradoracle._catalogue import lookup
-from gradoracle._core.samples import Drawn
 from gradoracle._core import folders
+from gradoracle._core.samples import Drawn
 from gradoracle._sweep import store
 from gradoracle._sweep.execute import _drawn, execute
 from gradoracle._sweep.plan import plan

@@ -69,7 +69,7 @@ def _range(
     has_tie: bool,
     untested: bool,
 ) -> Any:
-    """The fields of one target with its range, what is `known` of the lower orders, and where it varies."""
+    """Return a target's fields with its range, what is now `known`, and where it varies."""
     value, several, jumps, on_kink = (
         target["value"],
         spread["several"],

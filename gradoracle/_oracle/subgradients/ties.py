@@ -47,7 +47,7 @@ def per_element(
     members, basis, linked = arrays.run(_directions, *fields, survey.gradients)
     if not arrays.is_jax(basis):
         size, elements = gradients[0].value.size, np.flatnonzero(linked)
-        members = elements if index is ... else index[elements]  # type: ignore[index]
+        members = elements if index is ... else np.asarray(index)[elements]
         members, basis = members[:, None] + size * np.arange(len(gradients)), basis[linked]
     return replace(no_ties(), span_index=members, span_basis=basis)
 

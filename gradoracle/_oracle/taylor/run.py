@@ -74,7 +74,8 @@ def _with_roots(problem: Problem, found: dict[Part, np.ndarray]) -> dict[Part, n
                     case.cotangents[part.order - 1] if case.cotangents else [1.0] * len(lower)
                 )
                 scale = sum(gradient * abs(v) for gradient, v in zip(lower, vector))
-                root = ~result.opened & (ELEMENT_SIGMAS * sigma < _NEGLIGIBLE * scale)
+                root = ELEMENT_SIGMAS * sigma < _NEGLIGIBLE * scale
+                root = root & ~result.opened if result.is_open else root
                 found[part] = np.where(root & np.isnan(found[part]), value, found[part])
     return found
 
