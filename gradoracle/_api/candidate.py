@@ -64,11 +64,7 @@ def try_candidate(
     if candidate is not None:
         arguments["candidate"] = source_name(candidate, "my_kernel")
     first = min(report.findings, key=lambda found: found.verdict is not report.verdict)
-
-    def again(case: Case) -> Report:
-        return check(observer(case), oracle, integers)
-
-    code = reproducer(case, first, source or repr(case.op), arguments, observer, again)
+    code = reproducer(case, first, source or repr(case.op), arguments, observer)
     return replace(report, reproducer=code)
 
 

@@ -33,11 +33,11 @@ def compare(
     strict: bool = False,
     seed: int | None = None,
     device: str | None = None,
-    in_place: bool = True,
+    in_place: bool = False,
 ) -> Report:
     """Check a kernel's value and gradients against a definition, and return the report.
 
-    An exception in the candidate reaches the caller unchanged. If it is the framework's way to
+    An exception in the plain call reaches the caller unchanged. If it is the framework's way to
     say that it lacks a dtype or a higher derivative, the verdict is `unsupported` instead, and
     lower orders are still judged. The same call gives the same report, from any thread.
 
@@ -73,7 +73,8 @@ def compare(
         device: Where the framework runs, and the reference too if JAX can. Default: where the
             inputs are, but the reference of a small problem is computed on the CPU.
         in_place: Whether a kernel may overwrite its inputs, cotangents or saved tensors without
-            telling its framework. If so the report notes it, and if not it is `wrong`.
+            telling its framework. It must then be run backward only once, on tensors that nothing
+            else reads. Its gradients are judged as strictly as ever.
 
     Returns:
         A `Report`, which is true if the check passed.
@@ -89,6 +90,35 @@ def compare(
         >>> gradoracle.compare("silu", [x], candidate=lambda x: x * x.sigmoid()).ok
         True
     """
+    return compare_with(
+        op,
+        inputs,
+        candidate=candidate,
+        framework=framework,
+        order=order,
+        mode=mode,
+        params=params,
+        wrt=wrt,
+        cotangents=cotangents,
+        precision=precision,
+        strict=strict,
+        seed=seed,
+        device=device,
+        in_place=in_place,
+    )
+
+
+def compare_with(
+    op: Any,
+    inputs: Any,
+    *,
+    candidate: Any,
+    framework: Any = None,
+    wrt: Any = None,
+    device: str | None = None,
+    **options: Any,
+) -> Report:
+    """`compare`, with any options of `prepare`."""
     with bind(op, inputs, wrt, candidate) as bound:
         if (candidate is None and bound.op._specialize) or is_module(candidate):
             framework = framework or "torch"
@@ -97,19 +127,12 @@ def compare(
         call = prepare(
             bound.op,
             bound.inputs,
-            order=order,
-            mode=mode,
-            params=params,
             wrt=bound.wrt,
-            cotangents=cotangents,
-            precision=precision,
-            strict=strict,
-            seed=seed,
-            in_place=in_place,
             adapter=adapter,
             accept=found.append,
             device=device,
-            on_device="dlpack" in adapter.usages,
+            on_device="dlpack" in adapter.served,
+            **options,
         )
         bound.notes += found[-1].notes
         return bound.labelled(_check(call, bound, found[-1], adapter, device))

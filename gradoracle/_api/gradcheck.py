@@ -9,7 +9,7 @@ from typing import Any
 from gradoracle import _oracle
 from gradoracle._api.arguments import read_params
 from gradoracle._api.binding import is_module
-from gradoracle._api.compare import compare
+from gradoracle._api.compare import compare, compare_with
 from gradoracle._api.inputs import as_list
 from gradoracle._api.pytrees import Arguments, is_array
 from gradoracle._candidate.frameworks import owner
@@ -18,11 +18,17 @@ from gradoracle._core.op import Op
 from gradoracle._core.report import GradientError, Report
 from gradoracle._torch import from_torch
 
-_TOLERANCES = ("eps", "atol", "rtol", "nondet_tol", "fast_mode")
-_COVERED = {"check_undefined_grad", "check_grad_dtypes", "check_batched_grad"}
-_COVERED |= {"gen_non_contig_grad_outputs", "check_rev_over_rev"}
-"""Options that switch on a test which is always run here."""
-_UNCOVERED = ("check_batched_forward_grad", "check_sparse_nnz", "masked")
+_NEEDLESS = {"eps", "atol", "rtol", "nondet_tol", "fast_mode"}
+_NEEDLESS |= {"check_grad_dtypes", "check_rev_over_rev", "check_sparse_nnz", "masked"}
+"""PyTorch's options that change nothing: its tolerances, and tests that always run or never fail."""
+_PROBES = {
+    "check_undefined_grad": "undefined",
+    "check_batched_grad": "batched",
+    "check_batched_forward_grad": "batched_forward",
+    "check_fwd_over_rev": "mixed",
+    "gen_non_contig_grad_outputs": "cotangents",
+}
+"""PyTorch's options that ask for a probe, each with its name in `Case.asked`."""
 _TRUSTED = (
     "the forward was taken on trust, as the definition that the backward must match; pass "
     "reference= to check the forward too"
@@ -48,8 +54,8 @@ def gradcheck(
             `func` itself, with any custom derivative rules in it ignored.
         kwargs: The keyword arguments, which may hold tensors too.
         raise_exception: Whether to raise `GradientError` unless the verdict is `pass`.
-        **options: Those of `compare`, such as `order` and `precision`, but `in_place` is False by
-            default. Also those of `torch.autograd.gradcheck`, whose tolerances are not used.
+        **options: Those of `compare`, such as `order` and `precision`. Also those of
+            `torch.autograd.gradcheck`, whose tolerances are not used.
 
     Returns:
         A `Report`, which is true if the check passed.
@@ -68,7 +74,8 @@ def gradcheck(
     _require_function("func", func)
     if not isinstance(reference, str | None):
         _require_function("reference", reference)
-    notes = _translate(options) + [_TRUSTED] * (reference is None)
+    options = _translate(options)
+    notes = [_TRUSTED] if reference is None else []
     keywords = read_params(options.pop("params", None)) | read_params(kwargs)
     arguments = Arguments(as_list(inputs), keywords, lambda x: is_array(x) and owner(x) == "torch")
     if arguments.arrays or is_module(func):
@@ -82,7 +89,7 @@ def gradcheck(
         op = replace(op, _forward_only=True)
         if not op._specialize:
             op = replace(op, _specialize=_oracle.own_forward.specialize)
-    report = compare(op, arguments, candidate=func, **{"in_place": False, **options})
+    report = compare_with(op, arguments, candidate=func, **options)
     # The caller's own line reproduces a failure, with the seed that the report names.
     report = replace(report, reproducer="")._with_notes(*notes)
     if raise_exception and not report.ok:
@@ -134,21 +141,19 @@ def _definition(given: Any, in_torch: bool) -> Op:
     return from_torch(given) if in_torch and not isinstance(given, str | Op) else resolve(given)
 
 
-def _translate(options: dict[str, Any]) -> list[str]:
-    """Replace PyTorch's options by those of `compare`, and return notes on any that do nothing."""
-    forward, reverse = (
-        options.pop("check_forward_ad", False),
-        options.pop("check_backward_ad", True),
-    )
-    forward = options.pop("check_fwd_over_rev", False) or forward
+def _translate(given: dict[str, Any]) -> dict[str, Any]:
+    """Replace PyTorch's options by those of `compare_with`."""
+    options = {"check_undefined_grad": True, **given}
+    options = {name: value for name, value in options.items() if name not in _NEEDLESS}
+    asked = frozenset(probe for name, probe in _PROBES.items() if options.pop(name, False))
+    forward = options.pop("check_forward_ad", False) or "batched_forward" in asked
+    reverse = options.pop("check_backward_ad", True) or "batched" in asked
     if not (forward or reverse):
         raise ValueError("one of check_forward_ad and check_backward_ad must be true")
     if forward:
         options.setdefault("mode", "both" if reverse else "forward")
-    unused = [name for name in _TOLERANCES if name in options]
-    skipped = [name for name in _UNCOVERED if options.get(name)]
-    for name in (*_TOLERANCES, *_COVERED, *_UNCOVERED):
-        options.pop(name, None)
+    if "mixed" in asked:
+        options.setdefault("order", 2)
     known = set(inspect.signature(compare).parameters) - {"op", "inputs", "candidate"}
     if unknown := sorted(set(options) - known):
         close = difflib.get_close_matches(unknown[0], [*known, "reference", "kwargs"], 1, 0.5)
@@ -156,7 +161,4 @@ def _translate(options: dict[str, Any]) -> list[str]:
         raise TypeError(
             f"gradcheck has no option {unknown[0]!r}{guess}; arguments of func go in kwargs="
         )
-    notes = [f"{', '.join(unused)}: unused, since each bound is derived from rounding error"]
-    return notes * bool(unused) + [
-        f"{name} has no counterpart, and was not run" for name in skipped
-    ]
+    return {**options, "asked": asked}

@@ -58,7 +58,7 @@ def copy_of(
 ) -> Copy:
     """Copy an argument into NumPy or, in a large problem, into JAX on the device `home`."""
     name = owner(given)
-    if home and name and size_of(given)[0] > arrays.SMALL and "dlpack" in _reader(name).usages:
+    if home and name and size_of(given)[0] > arrays.SMALL and "dlpack" in _reader(name).served:
         with arrays.on_devices().working_on():
             data = _usable(_reader(name).share(given, home), what)
         return Copy(arrays.from_shared(data, home), data.device, data.strides)

@@ -6,13 +6,12 @@ uses share their runs.
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import combinations
 
 import numpy as np
 
 from gradoracle._candidate.candidate import Candidate
-from gradoracle._candidate.probes import BROADCAST, VARIED, ZERO, Probe, zeros
+from gradoracle._candidate.probes import CONSTANT, JOINT, VARIED, ZERO, Probe, zeros
 from gradoracle._candidate.uses import Use, Way
 from gradoracle._core import bits
 from gradoracle._core.case import Case
@@ -23,7 +22,7 @@ MAX_SUBSETS = 4
 # The small scale underflows float16 and is below any usual epsilon, and the large one overflows
 # it. Both are far inside float32's range. A float16 kernel has room only for a modest one.
 _SMALL, _LARGE, _MODEST = (Use(Way.SCALED, exponent) for exponent in ("-30", "20", "5"))
-_FOR_KERNELS = ("accumulated", "batched", "checkpointed", "interleaved", "offset")
+_FOR_KERNELS = {"accumulated", "batched", "checkpointed", "held", "interleaved", "joint", "offset"}
 """Uses that a framework's own operators are spared: they keep no state, and share one way of
 finding an array's first element."""
 
@@ -44,102 +43,170 @@ def subsets(members: tuple[int, ...]) -> list[tuple[int, ...]]:
     return [tuple(m for k, m in enumerate(members) if k >> bit & 1 == side) for bit, side in sides]
 
 
-def _features(candidate: Candidate) -> frozenset[str]:
-    """Name the uses that have a meaning for this candidate, and that its adapter can make."""
-    adapter = candidate.adapter
-    features = adapter.usages | {"scaled", *(["inputs", "cotangents"] if adapter.strided else [])}
-    return features.difference(_FOR_KERNELS) if candidate.built_in else features
-
-
-@lru_cache(maxsize=256)
-def _bundles(
-    features: frozenset[str],
-    count: int,
-    wrt: tuple[int, ...],
-    rank: int,
-    *,
-    narrow: bool,
-    few: bool,
-) -> list[tuple[Use, ...]]:
-    """Bundle the uses for `count` inputs. The second bundle is for the second set of cotangents."""
-    everything = tuple(range(count))
-
-    def inputs(even: str, odd: str) -> list[Use]:
-        """Neighbours get different layouts, since a kernel may use one's strides for both."""
-        if even == odd or count == 1:
-            return [Use(Way.INPUTS, even, everything)]
-        return [Use(Way.INPUTS, even, everything[::2]), Use(Way.INPUTS, odd, everything[1::2])]
-
-    def cotangents(layout: str) -> Use:
-        return Use(Way.COTANGENTS, layout)
-
-    def offered(use: Use) -> bool:
-        return use.way.name.lower() in features and (use.how != "offset" or "offset" in features)
-
-    one, other = inputs("transposed", "row-padded"), inputs("row-padded", "transposed")
-    large, checkpoint = _MODEST if narrow else _LARGE, Use(Way.CHECKPOINTED)
-    live = [wrt[:1], wrt[1:]] if few else subsets(wrt)
-    splits = len(wrt) > 1 and "frozen" in features
-    frozen = [[Use(Way.FROZEN, positions=group)] for group in live] if splits else [[]]
-    history = [Use(Way.INTERLEAVED), Use(Way.ACCUMULATED), *([] if narrow else [_SMALL])]
-    bundles = [[cotangents("row-padded" if rank > 1 else "strided"), *history]]
-    if not splits and ("inputs" not in features or (count == 1 and rank < 2)):
-        bundles += [[*one, checkpoint], [*inputs("offset", "offset"), cotangents("offset"), large]]
-    elif few or "inputs" not in features:
-        bundles.append([*other, checkpoint])
-        bundles += [[*one, cotangents("transposed"), large, *uses] for uses in frozen]
-    else:
-        bundles += [inputs("offset", "offset"), [*other, cotangents("transposed"), checkpoint]]
-        bundles += [[*one, cotangents("offset"), large, *uses] for uses in frozen]
-        if rank > 2:
-            bundles.append([*inputs("permuted", "permuted"), cotangents("permuted")])
-    if not few:
-        bundles.append([Use(Way.BATCHED)])
-    return [tuple(filter(offered, bundle)) for bundle in bundles]
-
-
-def first_order(case: Case, candidate: Candidate) -> Iterator[Probe]:
-    """Yield the probes of order 1. Those that leave the forward pass as it is come first."""
-    main, uniform = case.cotangents[:1], case.has_uniform_cotangents
-    rank = max(x.ndim - x.shape.count(1) for x in (*case.inputs, *main[0]))
-    few, narrow = candidate.built_in, has_float16_range(candidate)
-    bundles = _bundles(
-        _features(candidate), len(case.inputs), case.wrt, rank, narrow=narrow, few=few
+def _offered(candidate: Candidate, *uses: Use) -> tuple[Use, ...]:
+    """Keep the uses that have a meaning for this candidate, and that its adapter can make."""
+    served = _features(candidate)
+    return tuple(
+        use
+        for use in uses
+        if use.way.name.lower() in served and (use.how != "offset" or "offset" in served)
     )
-    yield Probe(ZERO, (zeros(main[0]),), zeroed=0)
-    for k, uses in enumerate(bundles):
-        if k == 1:
-            second = case.broadcast_probe().cotangents[:1]
-            yield Probe(VARIED if uniform else BROADCAST, second, own_targets=True, uses=uses)
-        elif uses:
+
+
+def _features(candidate: Candidate) -> frozenset[str]:
+    adapter = candidate.adapter
+    features = adapter.served | {"scaled", *(["inputs", "cotangents"] if adapter.strided else [])}
+    return features - _FOR_KERNELS if candidate.built_in else features
+
+
+def _rank(case: Case) -> int:
+    return max(x.ndim - x.shape.count(1) for x in (*case.inputs, *case.cotangents[0]))
+
+
+def _inputs(case: Case, even: str, odd: str) -> list[Use]:
+    """Neighbours get different layouts, since a kernel may use one's strides for both."""
+    everything = tuple(range(len(case.inputs)))
+    if even == odd or len(everything) == 1:
+        return [Use(Way.INPUTS, even, everything)]
+    return [Use(Way.INPUTS, even, everything[::2]), Use(Way.INPUTS, odd, everything[1::2])]
+
+
+def backward_only(case: Case, candidate: Candidate, order: int) -> Iterator[Probe]:
+    """Yield the probes that may follow the plain call on its graph, in the order that they need."""
+    main = case.cotangents[:order]
+    zero = Probe(ZERO, (*main[:-1], zeros(main[-1])), zeroed=order - 1)
+    yield zero
+    if order == 1 or not candidate.built_in:
+        layout = Use(Way.COTANGENTS, "row-padded" if _rank(case) > 1 and order == 1 else "strided")
+        uses = [layout, Use(Way.INTERLEAVED), Use(Way.ACCUMULATED)]
+        if not has_float16_range(candidate):
+            uses.append(_SMALL)
+        if offered := _offered(candidate, *uses):
+            yield Probe("", main, uses=offered)
+    if "undefined" in case.asked and _offered(candidate, Use(Way.UNDEFINED)):
+        yield zero.using(Use(Way.UNDEFINED))
+    if _offered(candidate, Use(Way.HELD)):
+        yield Probe("", main).using(Use(Way.HELD))
+
+
+def whole_calls(case: Case, candidate: Candidate, order: int) -> Iterator[Probe]:
+    """Yield the probes of one order that need a forward pass of their own."""
+    main, second = case.cotangents[:order], case.broadcast_probe().cotangents[:order]
+    for k in range(order - 1):
+        yield Probe(ZERO, (*main[:k], zeros(main[k]), *main[k + 1 :]), zeroed=k)
+    first, *bundles = (_first_order if order == 1 else _higher_order)(case, candidate)
+    broadcast = Use(Way.COTANGENTS, "broadcast")
+    if len(second) == order and case.has_uniform_cotangents:
+        yield Probe(VARIED, second, own_targets=True, uses=_offered(candidate, *first))
+        bundles += [[broadcast]] if order == 1 and all(map(bits.is_constant, main[0])) else []
+    elif len(second) == order:
+        yield Probe(CONSTANT, second, own_targets=True, uses=_offered(candidate, broadcast, *first))
+    for bundle in bundles:
+        if uses := _offered(candidate, *bundle):
             yield Probe("", main, uses=uses)
-    if uniform and candidate.adapter.strided and all(map(bits.is_constant, main[0])):
-        yield Probe(BROADCAST, (tuple(np.broadcast_to(bits.first(v), v.shape) for v in main[0]),))
+    yield from (Probe("", main).using(use) for use in _asked(case, candidate, order))
 
 
-def higher_orders(case: Case, candidate: Candidate) -> Iterator[Probe]:
-    """Yield the probes of order 2 and above."""
-    given = case.cotangents
-    for k, entry in enumerate(given):
-        yield Probe(ZERO, (*given[:k], zeros(entry), *given[k + 1 :]), max(k + 1, 2), k)
-    if candidate.adapter.strided:
-        layout = Use(Way.INPUTS, "transposed", tuple(range(len(case.inputs))))
-        yield Probe("", given, 2).using(Use(Way.COTANGENTS, "strided"), layout)
-    name = VARIED if case.has_uniform_cotangents else BROADCAST
-    yield Probe(name, case.broadcast_probe().cotangents, 2, own_targets=True)
-    # A real Hessian is symmetric, so its product with a tangent is the gradient of order 2.
-    real = not any(x.dtype.kind == "c" for x in (*case.inputs, *given[0]))
-    if case.tangents and real and "mixed" in candidate.adapter.usages:
-        yield Probe("", given[:2], 2).using(Use(Way.MIXED))
+def _first_order(case: Case, candidate: Candidate) -> list[list[Use]]:
+    """Bundle the uses of order 1. The first bundle is for the second set of cotangents."""
+    features, few, rank = _features(candidate), candidate.built_in, _rank(case)
+    one, other = (
+        _inputs(case, "transposed", "row-padded"),
+        _inputs(case, "row-padded", "transposed"),
+    )
+    shifted, large = (
+        _inputs(case, "offset", "offset"),
+        _MODEST if has_float16_range(candidate) else _LARGE,
+    )
+    offset, transposed, permuted = (
+        Use(Way.COTANGENTS, layout) for layout in ("offset", "transposed", "permuted")
+    )
+    checkpoint = [] if _changes_its_inputs(candidate) else [Use(Way.CHECKPOINTED)]
+    live = [case.wrt[:1], case.wrt[1:]] if few else subsets(case.wrt)
+    splits = len(case.wrt) > 1 and "frozen" in features
+    frozen = [[Use(Way.FROZEN, positions=group)] for group in live] if splits else [[]]
+    if not splits and ("inputs" not in features or (len(case.inputs) == 1 and rank < 2)):
+        bundles = [[*one, *checkpoint], [*shifted, offset, large]]
+    elif few or "inputs" not in features:
+        bundles = [[*other, *checkpoint], *([*one, transposed, large, *uses] for uses in frozen)]
+    else:
+        bundles = [shifted, [*other, transposed, *checkpoint]]
+        bundles += [[*one, offset, large, *uses] for uses in frozen]
+        if rank > 2:
+            bundles.append([*_inputs(case, "permuted", "permuted"), permuted])
+    return bundles if candidate.written else [*bundles, [Use(Way.BATCHED)]]
 
 
-def aliases(case: Case, candidate: Candidate) -> list[tuple[int, ...]]:
-    """Return the positions to give one array: the caller's own, or else a pair that could be."""
-    if "aliased" not in candidate.adapter.usages:
-        return []
-    if case.aliases or candidate.built_in:
-        groups = (tuple(i for i in group if i in case.wrt) for group in case.aliases)
-        return [group for group in groups if len(group) > 1]
+def _higher_order(case: Case, candidate: Candidate) -> list[list[Use]]:
+    """The same for order 2 and above."""
+    layouts = [Use(Way.COTANGENTS, "strided"), *_inputs(case, "transposed", "transposed")]
+    if candidate.built_in or "native" not in candidate.adapter.served or len(case.wrt) > 1:
+        return [[], layouts]
+    return [[], layouts, [Use(Way.FROZEN, positions=case.wrt)]]  # This freezes the cotangents.
+
+
+def _asked(case: Case, candidate: Candidate, order: int) -> Iterator[Use]:
+    """Yield the uses that the caller's options ask for."""
+    if order == case.order and "batched" in case.asked:
+        yield Use(Way.BATCHED, asked=True)
+    if order == case.order and "cotangents" in case.asked and candidate.adapter.strided:
+        yield Use(Way.COTANGENTS, "strided", asked=True)
+    # A Hessian is symmetric, so its product with a tangent is the gradient of order 2.
+    real = not any(x.dtype.kind == "c" for x in (*case.inputs, *case.cotangents[0]))
+    if "mixed" in case.asked and order <= 2 and (real or case.conjugate):
+        yield Use(Way.MIXED, asked=True)
+    elif case.tangents and order == 2 and real:
+        yield from _offered(candidate, Use(Way.MIXED))
+
+
+def forward_mode(case: Case, candidate: Candidate) -> Iterator[Probe]:
+    """Yield the probes of forward mode. Each must give the sum of the plain calls' results."""
+    joint = Probe(JOINT, case.tangents[:1])
+    if "joint" in _features(candidate):
+        yield joint.using(*_offered(candidate, *_inputs(case, "transposed", "row-padded")))
+    if "batched_forward" in case.asked:
+        yield joint.using(Use(Way.BATCHED_FORWARD, asked=True))
+
+
+def unused(
+    case: Case, candidate: Candidate, order: int
+) -> Iterator[tuple[Probe, Probe, Probe | None]]:
+    """Yield a probe that leaves outputs out of the loss, and its twin with zeros for them.
+
+    At order 2 the outputs are the gradients, and a third probe freezes the inputs of the others.
+    """
+    *lower, last = main = case.cotangents[:order]
+    is_tried = order == 1 or (
+        order == 2 and "native" in _features(candidate) and not candidate.built_in
+    )
+    if len(last) < 2 or not is_tried or "unused" not in _features(candidate):
+        return
+    for used in subsets(tuple(range(len(last)))):
+        partly = tuple(v if k in used else zeros((v,))[0] for k, v in enumerate(last))
+        plain, frozen = Probe("", main), None
+        if order > 1:
+            frozen = plain.using(Use(Way.FROZEN, positions=tuple(case.wrt[k] for k in used)))
+        yield plain.using(Use(Way.UNUSED, positions=used)), Probe("", (*lower, partly)), frozen
+
+
+def aliases(case: Case, candidate: Candidate) -> Iterator[tuple[Probe, Probe | None]]:
+    """Yield a probe with one array at several positions, and its twin with copies of that array.
+
+    The positions are the caller's own, whose twin is the plain call, or else some that could be.
+    """
+    if "aliased" not in candidate.adapter.served or _changes_its_inputs(candidate):
+        return
+    groups = [tuple(i for i in group if i in case.wrt) for group in case.aliases]
     kinds = {i: (case.inputs[i].shape, case.inputs[i].dtype) for i in sorted(case.wrt)}
     pair = next((p for p in combinations(kinds, 2) if kinds[p[0]] == kinds[p[1]]), None)
-    return [tuple(i for i in kinds if kinds[i] == kinds[pair[0]])] if pair else []
+    if pair and not case.aliases and not candidate.built_in:
+        groups = [tuple(i for i in kinds if kinds[i] == kinds[pair[0]])]
+    plain = Probe("", case.cotangents[:1])
+    for group in (group for group in groups if len(group) > 1):
+        copies = None if case.aliases else plain.using(Use(Way.ALIASED, "copies", group))
+        yield plain.using(Use(Way.ALIASED, positions=group)), copies
+
+
+def _changes_its_inputs(candidate: Candidate) -> bool:
+    """Such a kernel cannot run twice on its inputs, or take one of them twice."""
+    return any(kind in ("input", "declared") for kind, _ in candidate.written)

@@ -3,30 +3,28 @@
 They find faults that a plain call misses, such as a division by the cotangent. `plan` chooses them.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gradoracle._candidate.uses import Use, Way
-from gradoracle._core import arrays, bits
+from gradoracle._core import arrays
 from gradoracle._core.arrays import Array
 from gradoracle._core.case import Arrays, Part
 
 Observed = dict[Part, "Array | None"]
 """The candidate's result for some parts. None is an absent gradient, which is judged as zero."""
 
-ZERO, BROADCAST = "a zero cotangent", "a broadcast cotangent"
-VARIED = "cotangents that are not all alike"
+ZERO, CONSTANT = "a zero cotangent", "a constant cotangent"
+VARIED, JOINT = "cotangents that are not all alike", "tangents for all inputs at once"
 
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    """Cotangents for one more run in reverse mode, and how to call the candidate."""
+    """Cotangents for one more run, and how to call the candidate."""
 
     name: str
     """What the cotangents are. Empty for the case's own."""
     cotangents: tuple[Arrays, ...]
-    first: int = 1
-    """The lowest order to run. Lower ones would repeat the main run."""
+    """One entry for each order. In forward mode these are the tangents."""
     zeroed: int | None = None
     """The index in `cotangents` of the tuple that is all zeros, if there is one."""
     own_targets: bool = False
@@ -38,17 +36,22 @@ class Probe:
         """Describe the probe for a report."""
         return ", ".join(filter(None, [self.name, *map(str, self.uses)])) or str(Use(Way.REPEATED))
 
+    @property
+    def mode(self) -> str:
+        return "forward" if self.name == JOINT else "reverse"
+
     def has(self, way: Way) -> Use | None:
         """Return the first use of this kind, if there is one."""
-        for use in self.uses:
-            if use.way is way:
-                return use
-        return None
+        return next((use for use in self.uses if use.way is way), None)
 
     def using(self, *uses: Use) -> "Probe":
         """The same probe with more uses."""
-        fields = self.name, self.cotangents, self.first, self.zeroed, self.own_targets
-        return Probe(*fields, self.uses + uses)
+        return replace(self, uses=self.uses + uses)
+
+    def apart(self) -> list["Probe"]:
+        """The probe's own cotangents with no use, if it has some, and then with each use alone."""
+        singles = [replace(self, uses=(use,)) for use in self.uses]
+        return [replace(self, uses=()), *singles] if self.name else singles
 
     def without(self, way: Way) -> "Probe":
         """The same probe without one kind of use."""
@@ -62,20 +65,5 @@ class Probe:
 
 def zeros(entry: Arrays, device: str | None = None) -> Arrays:
     """Zeros in place of some cotangents."""
-    return tuple(_filled(v, 0, device) for v in entry)
-
-
-def dense(cotangents: Sequence[Arrays], device: str | None) -> list[Arrays]:
-    """Return the cotangents in contiguous memory."""
-
-    def contiguous(v: Array) -> Array:
-        if arrays.is_jax(v) or (device and v.size and arrays.distinct(v).size == 1):
-            return v if arrays.is_jax(v) else _filled(v, bits.first(v), device)
-        return v.copy(order="C")
-
-    return [tuple(map(contiguous, entry)) for entry in cotangents]
-
-
-def _filled(like: Array, value: complex, device: str | None) -> Array:
-    device = arrays.device_of(like) or (device if like.size > arrays.SMALL else None)
-    return arrays.full(like.shape, value, like.dtype, device)
+    homes = [arrays.device_of(v) or (device if v.size > arrays.SMALL else None) for v in entry]
+    return tuple(arrays.full(v.shape, 0, v.dtype, home) for v, home in zip(entry, homes))

@@ -29,8 +29,9 @@ class Result:
     run: Observed = field(default_factory=dict)
     """All arrays of the same call, for judging tied gradients together."""
     slack: Slack = field(default_factory=Slack)
-    targets: Callable[[], Iterable[Target]] | None = None
-    """What to expect, if that comes from the candidate's other calls and not from the oracle."""
+    targets: Callable[[float], Iterable[Target]] | None = None
+    """What to expect, if that comes from the candidate's other calls and not from the oracle. It
+    takes the relative σ of the plain call."""
 
     @property
     def is_second_set(self) -> bool:
@@ -73,6 +74,11 @@ class Results:
         if part.output is None:
             return self.case.inputs[part.wrt or 0].shape
         return self.shapes[part.output]
+
+    def decline(self, parts: list[Part], reason: str) -> None:
+        """Record that some parts could not be checked."""
+        self.declined += parts
+        self.notes.append(reason)
 
     def add(self, result: Result) -> bool:
         """Record an array, and return whether it has the right shape."""

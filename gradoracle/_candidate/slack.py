@@ -1,5 +1,6 @@
 """What a probe may cost a correct kernel in accuracy and in range."""
 
+import math
 from typing import Any
 
 from gradoracle._candidate.candidate import Candidate
@@ -58,10 +59,12 @@ def scale_may_explain(results: Results, candidate: Candidate, probe: Probe, got:
 def _reach(results: Results, probe: Probe) -> float:
     """How far from 1 the values inside a kernel may lie, which limits how far they can be scaled.
 
-    They are taken to be sums of products of two of the case's numbers, or of their reciprocals.
+    They are taken to be sums of products of the case's numbers, or of their reciprocals, with one
+    more factor than the order.
     """
-    given = [x for x in (*results.case.inputs, *probe.cotangents[0]) if has_format(x.dtype)]
-    found = [y for part, y in results.main.items() if part.order < 2 and y is not None]
+    order, vectors = len(probe.cotangents), [v for entry in probe.cotangents for v in entry]
+    given = [x for x in (*results.case.inputs, *vectors) if has_format(x.dtype)]
+    found = [y for part, y in results.main.items() if part.order <= order and y is not None]
     sizes = [bits.extent(x).largest for x in given + found]
     reach = max(1.0, *sizes, *(1 / bits.extent(x).smallest for x in given))
-    return reach * reach * sum(x.size for x in given)
+    return math.prod([reach] * (order + 1)) * sum(x.size for x in given)

@@ -16,37 +16,23 @@ _PADDING = 8  # Elements after each row, which keep its alignment.
 class Way(Enum):
     """A kind of call. Its value holds its name, and the cause and advice if it alone fails."""
 
-    INPUTS = ("{how} input{s} {positions}", Cause.LAYOUT, "wrong for an input laid out like this")
-    COTANGENTS = ("{how} cotangents", Cause.LAYOUT, "wrong for a cotangent laid out like this")
-    DIFFERENTIATED = (
-        "differentiation",
-        Cause.GRAD_MODE,
-        "the value is right only while no gradient is recorded",
-    )
-    FROZEN = (
-        "all frozen but input{s} {positions}",
-        Cause.FROZEN_INPUT,
-        "right only if the other inputs need gradients too; check needs_input_grad",
-    )
-    UNUSED = (
-        "a loss that uses only output{s} {positions}",
-        Cause.UNUSED_OUTPUT,
-        "the gradient differs from that under zero cotangents for the other outputs",
-    )
-    ALIASED = (
-        "one array as inputs {positions}",
-        Cause.ALIASING,
-        "the gradient is not the sum of those for separate copies",
-    )
+    INPUTS = "{how} input{s} {positions}", Cause.LAYOUT, "wrong for an input laid out like this"
+    COTANGENTS = "{how} cotangents", Cause.LAYOUT, "wrong for a cotangent laid out like this"
+    DIFFERENTIATED = "differentiation", Cause.GRAD_MODE, "right only while no graph is recorded"
+    FROZEN = "all frozen but input{s} {positions}", Cause.FROZEN_INPUT, "check needs_input_grad"
+    UNUSED = "a loss on output{s} {positions} alone", Cause.UNUSED_OUTPUT, "None must act as zeros"
+    UNDEFINED = "passed as None", Cause.UNUSED_OUTPUT, "None must act as zeros"
+    ALIASED = "one array as inputs {positions}", Cause.ALIASING, "not the sum of those for copies"
     INTERLEAVED = (
         "another forward pass before the backward pass",
         Cause.INTERLEAVING,
         "calls share state; does the forward keep something in a global or a reused buffer?",
     )
+    HELD = "a later call", Cause.INTERLEAVING, "it overwrites the gradient that it returned before"
     ACCUMULATED = (
         "accumulation into .grad over two steps",
         Cause.ACCUMULATION,
-        ".grad took over memory that the kernel uses again, or that another gradient shares",
+        "the backward writes to .grad itself, or returns memory that it uses for something else",
     )
     CHECKPOINTED = (
         "a reentrant checkpoint",
@@ -58,26 +44,22 @@ class Way(Enum):
         Cause.COTANGENT_SCALE,
         "not proportional to the cotangent; look for a cast to float16, a clamp or an epsilon",
     )
-    BATCHED = (
-        "batched cotangents",
-        Cause.BATCHING,
-        "the backward is wrong under vmap, which Jacobians and per-sample gradients use",
-    )
+    BATCHED = "batched cotangents", Cause.BATCHING, "the backward is wrong under vmap"
+    BATCHED_FORWARD = "batched tangents", Cause.BATCHING, "forward mode is wrong under vmap"
     MIXED = (
         "forward mode over reverse mode",
         Cause.FORWARD_OVER_REVERSE,
         "the forward derivative of the backward pass is wrong",
     )
-    SHARED = (
-        "a second backward pass",
-        Cause.IN_PLACE,
-        "the backward overwrites what the forward saved",
-    )
+    SHARED = "a second backward pass", Cause.IN_PLACE, "the backward overwrites what it saved"
     REPEATED = (
         "a repeated call",
         Cause.NOT_REPEATABLE,
         "the first call was right; is a buffer not cleared, or is there a race?",
     )
+
+    def __init__(self, title: str, cause: Cause, advice: str) -> None:
+        self.title, self.cause, self.advice = title, cause, advice
 
 
 class Use(NamedTuple):
@@ -87,10 +69,12 @@ class Use(NamedTuple):
     how: str = ""
     """A layout's name, a scale's exponent, or "copies" for equal arrays in place of aliases."""
     positions: tuple[int, ...] = ()
+    asked: bool = False
+    """Whether the caller asked for it, so that a check which cannot make it does not pass."""
 
     def __str__(self) -> str:
         positions, s = ", ".join(map(str, self.positions)), "s" * (len(self.positions) > 1)
-        return self.way.value[0].format(how=self.how, positions=positions, s=s)
+        return self.way.title.format(how=self.how, positions=positions, s=s)
 
 
 def laid_out(data: Data, layout: str) -> Data:
@@ -100,6 +84,8 @@ def laid_out(data: Data, layout: str) -> Data:
     long = [axis for axis in axes if shape[axis] > 1]
     if not long or not data.values.size or layout in ("contiguous", "offset"):
         return data._replace(strides=None)
+    if layout == "broadcast":
+        return data._replace(strides=(0,) * len(shape))
     if layout == "row-padded":
         shape[-1] += _PADDING * (len(shape) > 1)
     elif layout == "strided" or len(long) == 1:

@@ -71,8 +71,10 @@ class Case:
     """The caller's `precision`, as its `Precision.name`."""
     strict: bool = False
     seed: int = 0
-    in_place: bool = True
+    in_place: bool = False
     """Whether a kernel may overwrite its arguments or what it saved, unknown to its framework."""
+    asked: frozenset[str] = frozenset()
+    """The probes that `gradcheck`'s options ask for, by the lower-case names of their `Way`."""
     integers: int = 0
     """How many integer and boolean outputs the operator has."""
     narrows: bool = False

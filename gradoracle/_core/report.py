@@ -177,7 +177,7 @@ class Report:
         findings: A `Finding` for each array that failed, lowest order first.
         checks: A `Check` for every array.
         notes: Remarks, such as why something went unchecked.
-        reproducer: Python that was seen to fail again. It is empty if there is none.
+        reproducer: Python that repeats the failing call. It is empty if there is none.
         device: Where the reference was computed.
     """
 

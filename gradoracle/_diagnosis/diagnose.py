@@ -1,37 +1,36 @@
 """Find the likely cause of a failure from the pattern of its errors."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
-from typing import NamedTuple
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from gradoracle._core.answers import ELEMENT_SIGMAS
+from gradoracle._core.arrays import Shape
 from gradoracle._core.blocks import sample
 from gradoracle._core.case import Arrays, Case, Part
 from gradoracle._core.formats import REAL_DTYPES, format_of
 from gradoracle._core.report import Cause, Verdict
 from gradoracle._diagnosis import patterns
 from gradoracle._diagnosis.experiments import Experiments
-from gradoracle._diagnosis.locate import Failing, locate
+from gradoracle._diagnosis.locate import Diagnosis, Failing, locate
 from gradoracle._diagnosis.window import Window
 from gradoracle._judge.limits import NOISE_SIGMAS
 
 # These choose a cause and never a verdict. All are set by judgement.
 _CAST_ROUNDINGS, _ACCUMULATOR_ROUNDINGS = 16, 32  # The most that a narrower format explains.
 _MIN_PATTERN = 3  # The fewest failing elements that show whether an error is rounding.
+_MIN_BLOCK = 4  # The fewest that show one factor, where rounding or chance could give it too.
 _MISSING_SUM_SHARE = 0.6  # Of a sum's square. A sum of two terms, less one of them, holds 0.5.
 _MIN_FORMULA_SHARE = 0.02  # Fewer wrong elements than this are too scattered for a wrong formula.
 _PARTIAL = "the result is a part of the right sum, without terms that hold {:.0%} of its square"
-
-
-class Diagnosis(NamedTuple):
-    """A cause with its explanation for the report, and the factor of a sign or scale error."""
-
-    cause: Cause
-    detail: str
-    factor: float | None = None
+_ROUNDING = Diagnosis(
+    Cause.PRECISION, "the errors behave as rounding does; look for a cast or a narrow accumulator"
+)
 
 
 def diagnose(
@@ -50,7 +49,11 @@ def diagnose(
         return Diagnosis(Cause.SCALE, shown, 1 + float(found.slope.slope))
     got, imprecise = window.got.reshape(-1), verdict is Verdict.IMPRECISE
     narrow = _narrower_format(case, part, window, failing)
+    off = np.union1d(failing, np.flatnonzero(window.ratio > NOISE_SIGMAS))
+    is_testable = again and len(off) >= _MIN_PATTERN
     if part.kind == "value" and not imprecise:
+        if narrow or (again and is_testable and again.is_rounding(off)):
+            return _ROUNDING
         return Diagnosis(Cause.FORWARD, "the function's value already differs")
     if not np.all(np.isfinite(got[failing])):
         return Diagnosis(Cause.NON_FINITE, "NaN or infinity where the derivative is finite")
@@ -58,11 +61,12 @@ def diagnose(
         return Diagnosis(Cause.INVALID_SUBGRADIENT, "on a kink or jump, and valid for neither side")
     if not np.any(got[np.isfinite(got)]):
         return Diagnosis(Cause.MISSING, "the gradient is absent or zero throughout")
-    if again and again.ignores_cotangents():
+    if again and part.order and again.ignores_cotangents():
         return Diagnosis(Cause.IGNORED_COTANGENT, "the gradient does not depend on the cotangent")
     if replace(window, got=-window.got).passes:
         return Diagnosis(Cause.SIGN, "the negated gradient would pass", -1.0)
-    if (factor := _common_factor(window, failing, imprecise)) is not None:
+    is_evident = len(failing) >= (_MIN_BLOCK if imprecise else 2)
+    if (factor := _common_factor(window, np.True_, is_evident=is_evident)) is not None:
         hint = ", as for a mean in place of a sum" if _is_mean_for_sum(case, part, factor) else ""
         return Diagnosis(Cause.SCALE, _times(factor) + hint, factor)
     if detail := patterns.transposed(window):
@@ -71,16 +75,16 @@ def diagnose(
         return Diagnosis(Cause.SHIFTED, detail)
     if not imprecise and (detail := patterns.special_value(case, window, failing)):
         return Diagnosis(Cause.SPECIAL_VALUE, detail)
+    for block in _blocks(window.got.shape, failing) if len(failing) >= _MIN_BLOCK else ():
+        if (factor := _common_factor(window, block, is_evident=True)) is not None:
+            return Diagnosis(Cause.SCALE, f"in one block {_times(factor)}", factor)
     if narrow:
         return Diagnosis(Cause.PRECISION, f"the results have only the digits of {narrow}")
-    off = np.union1d(failing, np.flatnonzero(window.ratio > NOISE_SIGMAS))
-    rounding = again.is_rounding(off) if again and len(off) >= _MIN_PATTERN else None
+    rounding = again.is_rounding(off) if again and is_testable else None
     if imprecise and rounding is not False:
         lower = "float32" if case.format_of(part).name == "float64" else "tf32"
-        return Diagnosis(
-            Cause.PRECISION, f"the errors are those of {lower} or less; see precision="
-        )
-    if again and not rounding and (dropped := _dropped(case, part, window, again)):
+        return Diagnosis(Cause.PRECISION, f"the errors are those of {lower} or less")
+    if again and part.order and not rounding and (dropped := _dropped(case, part, window, again)):
         return dropped
     if locate(case, window, failing)[1] and not rounding and _has_an_edge(window, failing, off):
         return Diagnosis(
@@ -89,8 +93,7 @@ def diagnose(
     if detail := patterns.input_range(case, window):
         return Diagnosis(Cause.INPUT_RANGE, detail)
     if rounding or (rounding is None and _looks_like_noise(case, part, window)):
-        detail = "the errors behave as rounding does; look for a cast or a narrow accumulator"
-        return Diagnosis(Cause.PRECISION, detail)
+        return _ROUNDING
     if detail := patterns.reduced_term(case, window, values) or patterns.few_products(window):
         return Diagnosis(Cause.MISSING_TERM, detail)
     if not case.elementwise and (share := patterns.share_held(window)) is not None:
@@ -148,22 +151,32 @@ def _is_mean_for_sum(case: Case, part: Part, factor: float) -> bool:
     return part.kind == "input" and copies > 1 and abs(factor * copies - 1) < 0.01
 
 
-def _common_factor(window: Window, failing: np.ndarray, imprecise: bool) -> float | None:
-    """Fit one factor by weighted least squares, and return it if it explains every error."""
-    usable = window.checked & ~np.asarray(window.on_kink) & (window.nearest != 0)
-    expected, got = window.nearest[usable], window.got.reshape(-1)[usable]
-    if not len(expected):
-        return None
-    weight = (abs(expected) / window.sigma[usable]) ** 2
-    factor = 1 + float(np.sum(weight * (got / expected - 1).real) / np.sum(weight))
-    if not np.isfinite(factor) or factor == 0:
-        return None
-    if not replace(window, got=window.got / factor).passes:
+def _blocks(shape: Shape, failing: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield flat masks of the blocks that hold the failing elements: a grid, slices, or a run."""
+    grids = np.indices(shape, sparse=True)
+    slices = [np.isin(grid, k) for grid, k in zip(grids, np.unravel_index(failing, shape))]
+    for mask in reduce(np.logical_and, slices), *slices:
+        if not mask.all():
+            yield np.broadcast_to(mask, shape).reshape(-1)
+    yield np.isin(np.arange(math.prod(shape)), np.arange(failing.min(), failing.max() + 1))
+
+
+def _common_factor(window: Window, block: Any, *, is_evident: bool) -> float | None:
+    """Fit one factor to a block by weighted least squares, and return it if it explains all."""
+    usable = block & window.checked & ~np.asarray(window.on_kink) & (window.nearest != 0)
+    got = window.got.reshape(-1)
+    weight = (abs(window.nearest) / window.sigma)[usable] ** 2
+    factor = 1 + float(np.sum(weight * (got / window.nearest - 1)[usable].real) / np.sum(weight))
+
+    def explains(factor: float) -> bool:
+        mended = np.where(block, got / factor, got).reshape(window.got.shape)
+        return bool(np.isfinite(factor) and factor and replace(window, got=mended).passes)
+
+    if not explains(factor):
         return None
     # Any single error fits some factor, so ask for several elements or a simple fraction.
     near = Fraction(factor).limit_denominator(4)
-    is_simple = near not in (0, 1) and replace(window, got=window.got / float(near)).passes
-    return factor if is_simple or len(failing) >= (4 if imprecise else 2) else None
+    return factor if is_evident or (near != 1 and explains(float(near))) else None
 
 
 def _narrower_format(case: Case, part: Part, window: Window, failing: np.ndarray) -> str | None:

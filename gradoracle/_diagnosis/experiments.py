@@ -1,13 +1,15 @@
 """Run a failing candidate again on changed cotangents and inputs, to see what it depends on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gradoracle._candidate.candidate import Candidate
+from gradoracle._candidate.uses import Use
 from gradoracle._core import arrays, bits
 from gradoracle._core.arrays import Array, to_data
 from gradoracle._core.case import Arrays, Part
@@ -18,21 +20,27 @@ _FACTOR = 0.8125  # Not a power of two, so that every rounding falls differently
 
 
 class Experiments:
-    """Experiments on one gradient that failed under `cotangents`, in each of which it is linear."""
+    """Experiments on one result that failed under `cotangents`, in each of which it is linear."""
 
     def __init__(
         self, candidate: Candidate, cotangents: tuple[Arrays, ...], part: Part, window: Window
     ) -> None:
         self.candidate, self.part, self.window = candidate, part, window
-        *self.earlier, self.last = cotangents[: part.order]
+        self.cotangents = cotangents[: part.order]
+        self.last = self.cotangents[-1] if part.order else ()
 
-    def _run(self, last: Arrays, candidate: Candidate | None = None) -> np.ndarray:
-        """Return the gradient, flat, or NaN if the kernel refuses what it is given."""
+    def run(self, cotangents: Sequence[Arrays] = (), uses: Sequence[Use] = ()) -> Window:
+        """Compute the result again. It is NaN if the kernel refuses what it is given."""
         try:
-            got = (candidate or self.candidate).reverse([*self.earlier, last])[self.part]
-            return self.window.on(got).got.reshape(-1)
+            if not self.part.order:
+                return self.window.on(self.candidate.values(uses)[self.part.output or 0])
+            found = self.candidate.reverse(cotangents or self.cotangents, uses)
+            return self.window.on(found[self.part])
         except Exception:
-            return np.full(self.window.sigma.shape, np.nan)
+            return replace(self.window, got=np.full(self.window.got.shape, np.nan))
+
+    def _under(self, last: Arrays) -> np.ndarray:
+        return self.run([*self.cotangents[:-1], last]).got.reshape(-1)
 
     def _changed(self, change: Callable[[Array], Array], only: int | None) -> Arrays:
         return tuple(change(v) if only in (None, k) else v for k, v in enumerate(self.last))
@@ -41,7 +49,7 @@ class Experiments:
         changed = self._changed(change, only)
         if all(arrays.measure(_are_equal, *pair) for pair in zip(changed, self.last)):
             return False
-        moved = abs(self._run(changed) - self.window.got.reshape(-1))
+        moved = abs(self._under(changed) - self.window.got.reshape(-1))
         return bool(np.all(moved <= np.minimum(self.window.sigma, self.window.error.max() / 8)))
 
     def ignores_cotangents(self) -> bool:
@@ -78,22 +86,22 @@ class Experiments:
             change = abs(change)[failing]
             return bool(np.mean((change > error / 3) & (change > noise * sigma)) > 0.25)
 
-        scaled = self._run(self._changed(partial(_times, _FACTOR), None))
-        if rivals_the_error(scaled / _FACTOR - got, 1.5):
+        scaled = self._changed(partial(_times, _FACTOR), None)
+        if scaled and rivals_the_error(self._under(scaled) / _FACTOR - got, 1.5):
             return True
         # A second difference with this step is about 1/256 of a smooth function's relative error.
         relative = np.median(error / np.maximum(abs(got[failing]), error))
-        sides = [self._run(self.last, self._moved(sign * relative**0.5 / 16)) for sign in (1, -1)]
+        sides = [self._moved(sign * relative**0.5 / 16) for sign in (1, -1)]
         return bool(relative < 0.05) and rivals_the_error(sides[0] + sides[1] - 2 * got, 4)
 
-    def _moved(self, step: float) -> Candidate:
-        """The candidate with its inputs moved at random. Opposite steps are exactly opposite."""
+    def _moved(self, step: float) -> np.ndarray:
+        """The result with the inputs moved at random. Opposite steps are exactly opposite."""
         moved, inputs = copy(self.candidate), list(self.candidate.job.inputs)
         for i in moved.case.wrt:
             values = arrays.run(_shifted, moved.case.inputs[i], np.uint32(i), step)
             inputs[i] = to_data(values, None, inputs[i].device, moved.bits)
         moved.job = moved.job._replace(inputs=inputs)
-        return moved
+        return Experiments(moved, self.cotangents, self.part, self.window).run().got.reshape(-1)
 
 
 def _wide(x: Array) -> Array:

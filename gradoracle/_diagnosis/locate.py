@@ -1,22 +1,27 @@
 """Say which elements of a result fail, where they lie, and which is the worst."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from gradoracle._candidate.results import Result
 from gradoracle._core.answers import ELEMENT_SIGMAS
 from gradoracle._core.case import Case
-from gradoracle._core.report import Finding, Verdict
+from gradoracle._core.report import Cause, Finding
 from gradoracle._diagnosis.window import Window
 from gradoracle._judge import limits
 from gradoracle._judge.summary import Slope, Summary
 
-if TYPE_CHECKING:
-    from gradoracle._diagnosis.diagnose import Diagnosis
-
 _PLOTTED = 200
+
+
+class Diagnosis(NamedTuple):
+    """A cause with its explanation for the report, and the factor of a sign or scale error."""
+
+    cause: Cause
+    detail: str
+    factor: float | None = None
 
 
 class Failing(NamedTuple):
@@ -49,15 +54,8 @@ def failing_elements(summary: Summary, window: Window) -> Failing:
     return Failing(np.flatnonzero(members), limit * window.sigma, together=True, slope=slope)
 
 
-def finding(
-    case: Case,
-    result: Result,
-    summary: Summary,
-    window: Window,
-    verdict: Verdict,
-    diagnosis: "Diagnosis",
-) -> Finding:
-    """Describe a failure, with its worst element."""
+def finding(case: Case, summary: Summary, window: Window, bare: Finding) -> Finding:
+    """Add to a finding its worst element, and where the failing ones lie."""
     failing, shape = failing_elements(summary, window), window.got.shape
     got, nearest, error = window.got.reshape(-1), window.nearest, window.error
     if summary.tied is not None:
@@ -76,12 +74,8 @@ def finding(
         where = "each by little, but too many for rounding" + (where and "; ") + where
     plotted = np.union1d(_spaced(np.arange(got.size)), [*_spaced(failing.elements), worst])
     flat = np.ravel_multi_index(_in_whole(window, plotted), window.whole) if shape else plotted
-    return Finding(
-        **result.part._asdict(),
-        verdict=verdict,
-        cause=diagnosis.cause,
-        detail=diagnosis.detail,
-        factor=diagnosis.factor,
+    return replace(
+        bare,
         index=tuple(map(int, _in_whole(window, worst))),
         got=got[worst].item(),
         expected=nearest[worst].item(),
@@ -89,7 +83,6 @@ def finding(
         failed=failed,
         size=summary.size,
         where=where,
-        probe=result.probe.title if result.probe else None,
         errors=tuple(
             (int(place), float(error[k]), float(ELEMENT_SIGMAS * window.sigma[k]))
             for place, k in zip(flat, plotted)

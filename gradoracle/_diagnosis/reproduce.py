@@ -1,7 +1,8 @@
-"""Write a few lines of Python that reproduce a failure, and try them before they are printed."""
+"""Write a few lines of Python that reproduce a failure."""
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from gradoracle._candidate.probes import ZERO
 from gradoracle._core.arrays import cut, strides_of, to_data
 from gradoracle._core.case import Arrays, Case
 from gradoracle._core.formats import FLOAT8_DTYPES, widen
-from gradoracle._core.report import Cause, Finding, Report
+from gradoracle._core.report import Cause, Finding
 from gradoracle.adapters.base import storage
 
 _MAX_PRINTED = 64
@@ -48,12 +49,7 @@ def _entry(entry: Arrays) -> str:
 
 def _shrunk(case: Case, finding: Finding, observer: Callable[[Case], Candidate]) -> Case | None:
     """Return the case of the worst element alone, if the candidate fails on that too."""
-    if (
-        not case.elementwise
-        or finding.index is None
-        or not finding.errors
-        or finding.cause in _POSITIONAL
-    ):
+    if not case.elementwise or finding.index is None or finding.cause in _POSITIONAL:
         return None
     position = np.ravel_multi_index(finding.index, case.inputs[0].shape) if finding.index else 0
     bounds = [bound for k, error, bound in finding.errors if k == position and not error <= bound]
@@ -86,14 +82,18 @@ def reproducer(
     op: str,
     arguments: dict[str, str],
     observer: Callable[[Case], Candidate],
-    check: Callable[[Case], Report] | None = None,
 ) -> str:
     """Code that calls `compare` again. `op` and `arguments` are the source text for the call.
 
-    `observer` runs the candidate on a smaller case, and `check` judges it on this one again.
+    `observer` runs the candidate on a smaller case.
     """
-    small = _shrunk(case, finding, observer)
-    case, order = small or case, max(finding.order, 1)
+    with suppress(Exception):  # The verdict stands, whatever goes wrong here.
+        return _code(_shrunk(case, finding, observer) or case, finding, op, arguments)
+    return ""
+
+
+def _code(case: Case, finding: Finding, op: str, arguments: dict[str, str]) -> str:
+    order = max(finding.order, 1)
     defaults = tuple(i for i, x in enumerate(case.inputs) if x.dtype.kind not in "biu")
     mixed = finding.cause is Cause.FORWARD_OVER_REVERSE
     options: dict[str, Any] = {
@@ -103,7 +103,7 @@ def reproducer(
         "wrt": list(case.wrt) if case.wrt != defaults else None,
         "precision": case.claimed.argument,
         "strict": case.strict or None,
-        "in_place": None if case.in_place else False,
+        "in_place": case.in_place or None,
         "seed": case.seed,
     }
     texts = {**arguments, **{key: repr(v) for key, v in options.items() if v is not None}}
@@ -121,14 +121,5 @@ def reproducer(
     needed = {"ml_dtypes": "ml_dtypes.", "numpy as np": "np."}
     modules = [module for module, mark in needed.items() if any(mark in line for line in lines)]
     lines.insert(0, f"import {', '.join(['gradoracle', *modules])}")
-    if printed and check and not small and not _fails_again(case, lines, check):
-        lines.append("# This passed when it was run again, so the fault comes and goes.")
     call = ", ".join([op, "inputs", *(f"{key}={text}" for key, text in texts.items())])
     return "\n".join([*lines, f"print(gradoracle.compare({call}))"])
-
-
-def _fails_again(case: Case, lines: list[str], check: Callable[[Case], Report]) -> bool:
-    """Build the inputs from the lines that will be printed, which hold only numbers."""
-    names: dict[str, Any] = {}
-    exec("\n".join(lines), names)
-    return bool(check(replace(case, inputs=tuple(names["inputs"]))).findings)

@@ -1,5 +1,6 @@
 """One check: observe the candidate, judge it under each hypothesis, and explain a failure."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from gradoracle._candidate.candidate import Candidate
@@ -61,8 +62,10 @@ class Outcome(NamedTuple):
 def report_on(results: Results, oracle: Oracle, candidate: Candidate | None = None) -> Outcome:
     """Judge a candidate's results, and write the report. `candidate` helps to find a cause."""
     case, decision = results.case, decide(results, oracle)
-    failures = {r: (decision.summaries[r], v) for r, v in _one_for_each_part(decision).items()}
-    findings = {found._part: found for found in explain(results, failures, candidate)}
+    findings = {
+        result.part: explain(results, result, decision.summaries, verdict, candidate)
+        for result, verdict in _one_for_each_part(decision).items()
+    }
     for fault in reversed(results.faults):
         other = findings.get(fault.part)
         if not other or other.probe or fault.cause is Cause.SHAPE:
@@ -75,7 +78,12 @@ def report_on(results: Results, oracle: Oracle, candidate: Candidate | None = No
     notes = [*results.notes, *notes, *decision.notes]
     causes = {found.cause for found in findings.values()}
     noisy = causes & _LIKE_ROUNDING and not causes & {Cause.SCALE, Cause.SIGN}
-    if passing := _mildest(results, decision, oracle) if noisy and not results.faults else None:
+    passing = None
+    if noisy and not results.faults:
+        with suppress(Exception):  # The verdict stands, whatever goes wrong in explaining it.
+            passing = _mildest(results, decision, oracle)
+    # A small mistake in a formula would pass too, so the errors must be known to be rounding.
+    if passing and causes == {Cause.PRECISION}:
         notes.append(
             f"it passes with precision={passing.argument!r}; declare that only if the kernel is "
             "meant to compute so"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gradoracle._candidate.results import Results
 from gradoracle._core.answers import next_lower
 from gradoracle._core.case import Case
-from gradoracle._core.formats import finest
+from gradoracle._core.formats import FLOAT32, FLOAT64, finest
 from gradoracle._core.precision import Precision, parse_precision
 from gradoracle._core.report import Verdict
 
@@ -64,5 +64,6 @@ def narrower(case: Case, declared: Precision, error: float) -> Iterator[Precisio
         most = _MOST_SUMMED_ROUNDINGS if rung.accumulate else _MOST_ROUNDINGS
         sized = format.unit / _MOST_ROUNDINGS <= error <= format.unit * most
         coarser = format.unit > own.unit or (format is own and own.is_half and not rung.matmul)
-        if sized and coarser and rung.over(declared) != declared:
+        is_plausible = own is not FLOAT64 or format is FLOAT32  # Nobody means less in float64 code.
+        if sized and coarser and is_plausible and rung.over(declared) != declared:
             yield rung.over(declared)

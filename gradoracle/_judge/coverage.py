@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gradoracle._candidate.probes import VARIED, ZERO
+from gradoracle._candidate.probes import VARIED
 from gradoracle._candidate.results import Result, Results
 from gradoracle._core import bits
 from gradoracle._core.case import Case, Part
+from gradoracle._core.formats import FLOAT64
 from gradoracle._core.report import Check, Verdict
 from gradoracle._judge.summary import Summary
 
@@ -89,8 +90,9 @@ def _with_second_set(
 
 
 def _has_zero_cotangent(case: Case, result: Result) -> bool:
+    """Whether a result is for the caller's own cotangents, and those hold a zero."""
     if not result.part.order or result.probe:
-        return bool(result.part.order and result.probe and result.probe.name == ZERO)
+        return False
     return any(bits.extent(v).has_zero for entry in case.vectors_of(result.part) for v in entry)
 
 
@@ -125,9 +127,10 @@ def _shortfall(
             "have one: choose inputs inside the domain and off singular points and ties, write "
             "the definition another way, or leave this input out of wrt="
         )
-    if summary.has_ranges and 2 * (counts["on_kink"] + unanswerable) >= found.size:
-        return "the inputs are on or too near kinks: move them away, or use a wider dtype"
     format = case.format_of(part)
+    wider = "" if format is FLOAT64 else ", or use a wider dtype"
+    if summary.has_ranges and 2 * (counts["on_kink"] + unanswerable) >= found.size:
+        return f"the inputs are on or too near kinks: move them away{wider}"
     if (
         summary.window
         and 0 < bits.extent(summary.window.value).largest < format.floor / format.unit
@@ -136,7 +139,6 @@ def _shortfall(
             f"it underflows in {format.name}: scale the loss, as training does, by passing larger "
             "cotangents="
         )
-    return (
-        "rounding or overflow could hide a fault: use a wider dtype or better-conditioned inputs, "
-        "or pass precision= if the kernel computes in a wider format"
-    )
+    if wider:
+        wider += ", or pass precision= if the kernel computes in a wider format"
+    return f"rounding or overflow could hide a fault: choose better-conditioned inputs{wider}"

@@ -37,14 +37,16 @@ def judge(
 ) -> Judgement:
     """Summarize the errors of some results. With `until_all_fail`, it may skip the last pieces."""
     case = results.case
-    own = {result: new_summary(results, result) for result in wanted if result.targets}
-    for result, summary in own.items():
-        for target in result.targets():  # type: ignore[misc]
-            summary.add(result.got, target)
+    own = [result for result in wanted if result.targets]
+    # A result that is compared with another of the candidate's is held to the plain call's σ.
+    plain = {
+        r.part: r for r in results.arrays if not r.probe and any(r.part == o.part for o in own)
+    }
+    judged = dict.fromkeys([*(result for result in wanted if not result.targets), *plain.values()])
     found = Judgement({})
-    for answers in pieces if len(own) < len(wanted) else ():
+    for answers in pieces:
         if not (answers.partial and found.partial):
-            found.summaries = {r: new_summary(results, r) for r in wanted if r not in own}
+            found.summaries = {result: new_summary(results, result) for result in judged}
         found = Judgement(found.summaries, answers.device, answers.provisional, answers.partial)
         broken: dict[int, dict[Part, np.ndarray]] = {}
         for result, summary in found.summaries.items():
@@ -59,8 +61,18 @@ def judge(
                     summary.tied, summary.window = tied, target
         if until_all_fail and not any(summary.passes for summary in found.summaries.values()):
             break
-    found.summaries |= own
+    for result in own:
+        found.summaries[result] = summary = new_summary(results, result)
+        for target in result.targets(_accuracy(found.summaries[plain[result.part]])):  # type: ignore[misc]
+            summary.add(result.got, target)
+    found.summaries = {result: found.summaries[result] for result in wanted}
     return found
+
+
+def _accuracy(summary: Summary) -> float:
+    """The relative σ of a typical element, or 0 if the reference is 0 throughout."""
+    count, *_, signal = summary.sums[0][:, 0] if summary.sums else (0, 0)
+    return float(count / signal) if signal else 0.0
 
 
 def new_summary(results: Results, result: Result) -> Summary:

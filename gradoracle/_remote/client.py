@@ -22,6 +22,8 @@ class Remote(Adapter):
     """
 
     python: str
+    usages: frozenset[str] = frozenset()
+    """Those that the real adapter serves, once it has started."""
 
     def __init__(self, key: str, target: str, python: Any, device: str | None) -> None:
         self.python = _find_interpreter(python)

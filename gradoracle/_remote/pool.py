@@ -9,6 +9,7 @@ from typing import Any
 
 from gradoracle._remote import wire
 from gradoracle._remote.process import Process
+from gradoracle.adapters._refusals import set_stage
 from gradoracle.adapters.base import Unsupported
 
 _UNSUPPORTED = f"{Unsupported.__module__}.{Unsupported.__name__}"
@@ -111,5 +112,6 @@ def _exception(described: dict[str, Any], python: str) -> Exception:
     error = next((_BUILT_IN[name] for name in types if name in _BUILT_IN), RuntimeError)(message)
     if isinstance(error, ImportError):
         error.name = described["module"]
+    set_stage(error, described["stage"])
     error.add_note(f"In {python}:\n{described['traceback'].rstrip()}")
     return error

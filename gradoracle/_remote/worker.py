@@ -40,7 +40,7 @@ def attributes(*which: Any) -> Any:
     """The attributes that `Remote` copies from the real adapter. `which` selects that adapter."""
     adapter, names = _adapter(*which), ("name", "device", "dtypes", "conjugate", "strided")
     found = {name: getattr(adapter, name) for name in names}
-    return {**found, "operators": dict.fromkeys(adapter.operators), "usages": [*adapter.usages]}
+    return {**found, "operators": dict.fromkeys(adapter.operators), "usages": [*adapter.served]}
 
 
 def _job(fields: Any, directory: str) -> Any:
@@ -71,7 +71,10 @@ def narrowings(fields: Any, directory: str, *which: Any) -> Any:
 
 
 def _describe(error: BaseException) -> Any:
+    from gradoracle.adapters._refusals import stage_of
+
     return {
+        "stage": stage_of(error),
         "types": [f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__],
         "message": str(error),
         "module": error.name if isinstance(error, ImportError) else None,

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 import traceback
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-if TYPE_CHECKING:
-    from .base import Adapter, Job
+from ._jobs import Job
+
+FORWARD, DERIVATIVE = "forward", "derivative"
+"""The stages in which a kernel may raise. Only in the first can it refuse its arguments."""
 
 _ABOUT_A_DTYPE = re.compile(
     r"not implemented for '|[Uu]nsupported (dtype|data type)|does not accept dtype|Low precision"
@@ -19,16 +22,34 @@ _NAMES_AN_INTEGER = re.compile(
 )
 
 
-def refusal(adapter: Adapter, job: Job, error: Exception) -> str | None:
-    """Return the framework's reason if an exception means "not supported", or else None."""
-    text, patterns = str(error), [adapter.declines]
-    if len(job.vectors) > 1 or job.forward is not None:
-        patterns.append(adapter.lacks_derivative)
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Record in any exception which stage raised it. The outermost stage counts."""
+    try:
+        yield
+    except Exception as error:
+        set_stage(error, name)
+        raise
+
+
+def set_stage(error: BaseException, name: str | None) -> None:
+    vars(error)["gradoracle_stage"] = name
+
+
+def stage_of(error: BaseException) -> str | None:
+    """The stage that raised an exception, or None if it did not come from a kernel."""
+    return vars(error).get("gradoracle_stage")
+
+
+def refusal(job: Job, error: Exception, declines: str | None, lacks: str | None) -> str | None:
+    """Return the framework's reason if an exception matches a pattern for "not supported"."""
+    text = str(error)
+    if lacks:
         # Pallas has no one message for a kernel that it cannot differentiate.
         for frame, _ in traceback.walk_tb(error.__traceback__):
             if frame.f_code.co_name.startswith("_pallas_call_"):
                 text += f"\npallas_call's {frame.f_code.co_name} cannot differentiate the kernel"
-    for pattern in patterns:
+    for pattern in declines, lacks:
         if pattern and (found := re.search(pattern, text)):
             line = text[text.rfind("\n", 0, found.start()) + 1 :].strip().splitlines()[0]
             if not _is_the_kernels_own_dtype(job, line):

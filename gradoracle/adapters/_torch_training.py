@@ -4,83 +4,30 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
-from ._training import DECOY_FACTOR, Outcome, Step, Usage, same_bits, with_aliases
-from .base import Adapter, Data, Job
+from ._torch_graph import (
+    REENTRANT,
+    frees_what_it_saved,
+    is_custom,
+    is_freed,
+    nodes,
+    require_backward,
+    scaled_copy,
+    would_crash,
+    writable,
+)
+from ._training import DECOY_FACTOR, Outcome, Step, Usage, from_opposites, same_bits, with_aliases
+from .base import Adapter, Data, Job, Unsupported
 
-REENTRANT = r"compatible with \.grad\(\)"
-"""How a reentrant checkpoint refuses every backward pass but a plain `backward()`."""
 _OFFSET = 128
 """This keeps the alignment that kernels may rely on. A misaligned load would end a CUDA context."""
-
-
-class _WritableAlias(torch.autograd.Function):
-    """An identity whose result is neither a leaf nor a view, so a kernel may modify it in place.
-
-    It shares memory with its input, which is rebuilt before it is used for another forward pass.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Any) -> Any:
-        ctx.set_materialize_grads(False)
-        return x.resolve_conj().data
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
-        return grad
-
-
-def writable(x: Any) -> Any:
-    """A tensor that a kernel may modify in place. For small ones a copy is the cheaper way."""
-    plain = x.numel() <= 2**14 and x.is_contiguous() and not x.storage_offset()
-    dual = not plain and forward_ad.unpack_dual(x).tangent is not None
-    return x.clone() if plain or dual else _WritableAlias.apply(x)
-
-
-def nodes(outputs: Sequence[Any]) -> Iterator[Any]:
-    """Yield every node of the outputs' autograd graph."""
-    stack, seen = [y.grad_fn for y in outputs], set()
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            yield node
-            stack += [following for following, _ in node.next_functions]
-
-
-def _is_freed(x: Any) -> bool:
-    dense = type(x) is torch.Tensor and x.layout == torch.strided
-    return dense and x.numel() > 0 and not x.untyped_storage().nbytes()
-
-
-def _is_custom(node: Any) -> bool:
-    """Whether a node's backward is a user's, in Python or in C++, rather than PyTorch's own."""
-    return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
-
-
-def _would_crash(node: Any) -> bool:
-    """Whether a backward writes through a null pointer, as this one does in PyTorch 2.13."""
-    if node.name() != "NativeGroupNormBackward0" or node.next_functions[0][0] is not None:
-        return False
-    x = node._saved_input
-    return bool(x.is_cpu and not x.is_contiguous())
-
-
-def _frees_what_it_saved(outputs: Sequence[Any]) -> bool:
-    """Whether a second backward pass would read freed memory, which could end the process."""
-    for node in nodes(outputs):
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            with suppress(RuntimeError):  # Then the second backward pass raises the same error.
-                if any(map(_is_freed, [*vars(node).values(), *node.saved_tensors])):
-                    return True
-    return False
 
 
 class _Leaves(torch.overrides.TorchFunctionMode):
@@ -121,49 +68,66 @@ class _Checkpoint(torch.autograd.Function):
         return None, None, *(next(found) if x.requires_grad else None for x in inputs)
 
 
+class _NoCotangents(torch.autograd.Function):
+    """A loss whose backward gives None, so that the backward passes before it get no cotangent."""
+
+    @staticmethod
+    def forward(ctx: Any, *outputs: Any) -> Any:
+        ctx.count = len(outputs)
+        return outputs[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: Any) -> Any:
+        return (None,) * ctx.count
+
+
 class _Session:
     """The steps of one request. With `others`, every backward pass is a plain `backward()`."""
 
     def __init__(self, adapter: Any, job: Job, usage: Usage, others: _Leaves | None) -> None:
-        self.adapter, self.job, self.usage, self.others = adapter, job, usage, others
-        self.call = adapter._caller(job)
-        self.inputs = self.arrays()
-        self.leaves = [self.inputs[i].requires_grad_() for i in job.wrt]
+        self.adapter, self.usage, self.others = adapter, usage, others
+        self.job, self.call = adapter._lifted(job, usage)
+        self.leaves: list[Any] = []
         self.outputs: list[Any] = []
-        if others:
-            others.keep(self.leaves)
+        # A kernel can reach `.grad` only if it gets the leaves themselves, as it does parameters.
+        self.gives_leaves = isinstance(job.function, str) or any(s.accumulated for s in usage.steps)
 
-    def arrays(self) -> list[Any]:
-        inputs, offset = self.job.inputs, self.usage.offset
-        return [self.adapter.array(x, _OFFSET * (i in offset)) for i, x in enumerate(inputs)]
+    def array(self, data: Data, *, offset: bool) -> Any:
+        if offset and "offset" in self.adapter.served:
+            return self.adapter.placed(data, _OFFSET)
+        return self.adapter.array(data)
 
     def run(self) -> list[Outcome]:
         steps, outcomes = self.usage.steps, []
         written: list[tuple[str, int]] = []
+        held: Sequence[Any] = ()
         for k, step in enumerate(steps):
+            if step.held:
+                outcomes.append(Outcome((), [g if g is None else self.read(g) for g in held]))
+                continue
             following = steps[k + 1] if k + 1 < len(steps) else Step((), fresh=True)
             if k == 0 or step.fresh or written:
-                self.forward(again=k > 0)
+                self.forward()
             if step.interleaved:
                 self.disturb()
             values = [self.read(y) for y in self.outputs if step.values]
-            vectors: list[Any] = [
-                v and self.adapter.array(v, _OFFSET * step.offset) for v in step.cotangents
-            ]
+            vectors: list[Any] = [v and self.array(v, offset=step.offset) for v in step.cotangents]
             for v in vectors if step.scale != 1 else ():
                 _distinct(v).mul_(step.scale)
             if step.batched:
-                return self.batched(vectors)
-            adds = step.accumulated or following.accumulated
-            found = self.pull(self.outputs, vectors, self.leaves, not following.fresh, adds)
+                found = self.batched(vectors, as_gradcheck=step.as_gradcheck)
+            else:
+                adds = step.accumulated or following.accumulated
+                found = self.pull(self.outputs, vectors, self.leaves, not following.fresh, adds)
             gradients = [None if g is None else self.read(g, step.scale) for g in found]
             for x in self.leaves:  # NaN from a zero cotangent would spoil the next step's sum.
                 if x.grad is not None and not (following.accumulated and _is_zero(x.grad)):
                     x.grad = None
             if following.accumulated:
                 self.separate_views()
-            if k == 0 and self.usage.watched:
-                written = self.writes(step, vectors)
+            if k == 0:
+                written = self.writes(step, vectors) if self.usage.watched else []
+                held = found if steps[-1].held else ()
             del found, vectors  # The next step would otherwise run beside them.
             outcomes.append(Outcome(values, gradients, written))
         return outcomes
@@ -176,10 +140,11 @@ class _Session:
         """
         if len(self.leaves) < 2:
             return
-        custom = filter(_is_custom, nodes(self.outputs))
+        custom = filter(is_custom, nodes(self.outputs))
         direct = {following for node in custom for following, _ in node.next_functions}
         for i, x in zip(self.job.wrt, self.leaves):
-            if x.grad is not None and self.given[i].grad_fn not in direct and self.shares(x):
+            edge = torch.autograd.graph.get_gradient_edge(self.given[i])
+            if x.grad is not None and edge.node not in direct and self.shares(x):
                 x.grad = x.grad.clone()
 
     def shares(self, leaf: Any) -> bool:
@@ -196,18 +161,32 @@ class _Session:
             if enabled != torch.is_grad_enabled():
                 torch.set_grad_enabled(enabled)
 
-    def forward(self, again: bool) -> None:
-        self.outputs = []
-        for x, fresh in zip(self.inputs, self.arrays()) if again else ():
-            x.data = fresh
-        own = isinstance(self.job.function, str)  # PyTorch's operators leave their inputs alone.
-        given = [x if own or not x.requires_grad else writable(x) for x in self.inputs]
+    def forward(self) -> None:
+        """Run the forward pass on new inputs, which take over the `.grad` of the last ones."""
+        sums, self.outputs, offset = [x.grad for x in self.leaves], [], self.usage.offset
+        self.inputs = [self.array(x, offset=i in offset) for i, x in enumerate(self.job.inputs)]
+        self.leaves = [self.inputs[i].requires_grad_() for i in self.job.wrt]
+        if self.others:
+            self.others.keep(self.leaves)
+        for x, total in zip(self.leaves, sums):
+            x.grad = total
+        given = [
+            writable(x) if x.requires_grad and not self.gives_leaves else x for x in self.inputs
+        ]
         self.given = with_aliases(given, self.usage.aliased)
         self.versions = [x._version for x in self.given]
-        if self.usage.checkpointed:
-            self.outputs = list(_Checkpoint.apply(self.floating, self.pull, *self.given))
-        else:
-            self.outputs = self.floating(self.given)
+        try:
+            if self.usage.checkpointed:
+                self.outputs = list(_Checkpoint.apply(self.floating, self.pull, *self.given))
+            else:
+                self.outputs = self.floating(self.given)
+        except RuntimeError:
+            if not self.gives_leaves:
+                raise
+            self.gives_leaves = False  # PyTorch forbids in-place operators on a leaf.
+            return self.forward()
+        if self.job.vectors:
+            require_backward(self.outputs)
         if self.others:
             self.others.keep([getattr(node, "variable", None) for node in nodes(self.outputs)])
 
@@ -229,12 +208,16 @@ class _Session:
         keep: bool = False,
         adds: bool = False,
     ) -> Sequence[Any]:
+        live = [y for y in outputs if y.requires_grad]
+        if live and all(v is None for v in vectors):
+            outputs = [_NoCotangents.apply(*live)]
+            vectors = [torch.ones_like(outputs[0])]
         pairs = [(y, v) for y, v in zip(outputs, vectors) if v is not None and y.requires_grad]
         if not pairs:
             return [None] * len(leaves)
         ys, vs = zip(*pairs)
-        if any(map(_would_crash, nodes(ys))):
-            raise RuntimeError(
+        if any(map(would_crash, nodes(ys))):
+            raise Unsupported(
                 "PyTorch's group norm crashes on the CPU if a channels-last input needs no gradient"
             )
         if not (adds or self.others):
@@ -242,20 +225,22 @@ class _Session:
         torch.autograd.backward(ys, vs, keep, inputs=None if self.others else leaves)
         return [x.grad for x in leaves]
 
-    def batched(self, vectors: list[Any]) -> list[Outcome]:
-        def pull(*vectors: Any) -> list[Any]:
+    def batched(self, vectors: list[Any], *, as_gradcheck: bool) -> Sequence[Any]:
+        def pull(*vectors: Any) -> tuple[Any, ...]:
             found = self.pull(self.outputs, vectors, self.leaves)
-            return [torch.zeros_like(x) if g is None else g for x, g in zip(self.leaves, found)]
+            return tuple(
+                torch.zeros_like(x) if g is None else g for x, g in zip(self.leaves, found)
+            )
 
-        if not any(map(_is_custom, nodes(self.outputs))):
-            return []
-        # Not `is_grads_batched`, whose older vmap can crash on a kernel that uses `.data`.
+        if as_gradcheck:  # This older vmap can end the process if a kernel uses `.data`.
+            from torch._vmap_internals import _vmap as vmap
+        elif any(map(is_custom, nodes(self.outputs))):
+            vmap = torch.vmap
+        else:
+            raise Unsupported("only a custom backward pass is tried under vmap")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            found = torch.vmap(pull)(*(torch.stack([v, -v]) for v in vectors))
-        return [
-            Outcome((), [self.read(g[k], sign) for g in found]) for k, sign in enumerate((1, -1))
-        ]
+            return list(map(from_opposites, vmap(pull)(*(torch.stack([v, -v]) for v in vectors))))
 
     def read(self, x: Any, divisor: float = 1) -> Data:
         """Copy a result, since the kernel may write its next one into the same memory."""
@@ -275,11 +260,13 @@ class _Session:
                 found.append(("input", i))
         pairs = enumerate(zip(vectors, step.cotangents))
         found += [("cotangent", k) for k, (v, data) in pairs if data and self.differs(v, data)]
-        return found or [("saved", 0)] * _frees_what_it_saved(self.outputs)
+        return found or [("saved", 0)] * frees_what_it_saved(self.outputs)
 
     def differs(self, x: Any, data: Data) -> bool:
-        if _is_freed(x):
+        if is_freed(x):
             return True
+        if "bits" not in self.adapter.served:  # A subclass makes or reads the tensors.
+            return not torch.equal(_bits(x.detach()), _bits(self.adapter.array(data)))
         if isinstance(data.values, np.ndarray) and not (data.strides and 0 in data.strides):
             return not same_bits(self.adapter.raw(x).values, data.values)
         now, before = _distinct(x.detach()), self.adapter.view(data)
@@ -295,16 +282,6 @@ def _bits(x: Any) -> Any:
 def _distinct(x: Any) -> Any:
     """A view that has each element of a broadcast tensor once."""
     return x if all(strides := x.stride()) else x[tuple(slice(None if s else 1) for s in strides)]
-
-
-def scaled_copy(x: Any, factor: float) -> Any:
-    """A contiguous copy of a tensor, times a number."""
-    if factor != 1 and x.is_contiguous() and not x.is_complex():
-        return x * factor
-    copy = x.clone(memory_format=torch.contiguous_format)
-    if factor != 1:  # Part by part, since a complex product turns an infinity into NaN.
-        (torch.view_as_real(copy) if copy.is_complex() else copy).mul_(factor)
-    return copy
 
 
 def _is_zero(x: Any) -> bool:

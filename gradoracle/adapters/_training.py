@@ -1,28 +1,25 @@
-"""Requests to call a kernel as training does, and how any adapter can serve the simpler ones."""
+"""Requests to call a kernel as training does, and what adapters share in serving them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from .base import Adapter, Data, Job
+from ._jobs import Data
 
-MIXED = -1
-"""As `Job.forward`: forward mode over reverse mode, with the tangents last in `Job.vectors`."""
 DECOY_FACTOR = 0.75
 """Another call's inputs are the real ones reversed and times this, which keeps most domains."""
 
 
 class Step(NamedTuple):
-    """One backward pass of the first order."""
+    """One backward pass."""
 
     cotangents: Sequence[Data | None]
-    """None stands for an output that the loss does not use."""
+    """None stands for an output that the loss does not use. If all are None, the backward pass
+    still runs, and gets no cotangent."""
     scale: float = 1.0
     """A power of two that multiplies the cotangents, and then divides the gradients."""
     values: bool = True
@@ -36,7 +33,11 @@ class Step(NamedTuple):
     accumulated: bool = False
     """Whether this step and the previous one, whose cotangents are 0, add into one `.grad`."""
     batched: bool = False
-    """Whether to map the backward over the cotangents and their negatives, for two outcomes."""
+    """Whether to map the backward over the cotangents and their negatives, for the same result."""
+    as_gradcheck: bool = False
+    """Whether to map it as `torch.autograd.gradcheck` does, and not by `torch.vmap`."""
+    held: bool = False
+    """Whether to run nothing, and read again the arrays that the first step returned."""
 
 
 class Usage(NamedTuple):
@@ -50,6 +51,8 @@ class Usage(NamedTuple):
     checkpointed: bool = False
     watched: bool = False
     """Whether to look for writes into the arguments, or without steps for integer outputs."""
+    frozen_cotangents: bool = False
+    """Above order 1, whether the first cotangents need no gradient, as in a gradient penalty."""
 
 
 class Outcome(NamedTuple):
@@ -106,33 +109,6 @@ def with_aliases(inputs: Sequence[Any], positions: Sequence[int]) -> list[Any]:
     return [inputs[positions[0]] if i in positions else x for i, x in enumerate(inputs)]
 
 
-def train_by_evaluating(adapter: Adapter, job: Job, usage: Usage) -> list[Outcome]:
-    """Serve at most one step by wrapping the function, so that `evaluate` alone runs it."""
-    step, count = usage.steps[0] if usage.steps else Step(()), len(job.inputs)
-    seen: list[Any] = []
-    unused = [k for k, v in enumerate(step.cotangents) if v is None]
-
-    function: Any = job.function
-    if unused and isinstance(function, str):
-        function = adapter.operators[function]
-
-    def wrapper(*arrays: Any, **params: Any) -> Any:
-        result = function(*with_aliases(arrays[:count], usage.aliased), **params)
-        seen[:] = leaves(result)
-        if step.interleaved:
-            with suppress(Exception):  # The other inputs may be outside the kernel's domain.
-                function(*arrays[count:], **params)
-        if not unused:
-            return result
-        return [y for k, y in enumerate(filter(adapter.is_floating, seen)) if k not in unused]
-
-    looks = (adapter.eager and step.values) if usage.steps else usage.watched
-    if callable(function) and (looks or unused or usage.aliased or step.interleaved):
-        decoys = map(decoy, job.inputs) if step.interleaved else ()
-        job = job._replace(function=wrapper, inputs=[*job.inputs, *decoys])
-    if not usage.steps:
-        values = [y for y in adapter.evaluate(job) if y is not None]
-        return [Outcome(values + [adapter.data(y) for y in seen if not adapter.is_floating(y)])]
-    vectors = [[scaled(v, step.scale) for v in step.cotangents if v is not None]]
-    gradients = [scaled(g, 1 / step.scale) for g in adapter.evaluate(job._replace(vectors=vectors))]
-    return [Outcome([adapter.data(y) for y in seen if looks and adapter.is_floating(y)], gradients)]
+def from_opposites(pair: Any) -> Any:
+    """The result for a vector, from those for it and its negative. An error in either shows."""
+    return pair[0] - (pair[0] + pair[1]) / 2

@@ -8,61 +8,30 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property, lru_cache, partial
+from typing import Any, ClassVar
 
 import numpy as np
 
+from ._jobs import JOINT, MIXED, MIXED_COTANGENT, Data, Job, Unsupported
 from ._load import load_candidate, load_object
-from ._refusals import refusal, wrong_result
-from ._training import MIXED, Outcome, Usage, leaves, train_by_evaluating
+from ._refusals import FORWARD, refusal, stage, wrong_result
+from ._training import Outcome, Step, Usage, decoy, leaves, same_bits, scaled, with_aliases
 
 Function = Callable[[list[Any]], list[Any]]
 
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _FLOATING = re.compile("float|complex|half|double")
-
-
-class Unsupported(Exception):
-    """The framework declines this operator, order, mode or dtype."""
-
-
-class Data(NamedTuple):
-    """An array on its way into or out of a framework."""
-
-    values: Any
-    """The elements in NumPy. For bfloat16, which NumPy lacks, the same numbers as float32. An
-    adapter with the usage "dlpack" may instead get a JAX array, and give one of its own."""
-    dtype: str
-    strides: tuple[int, ...] | None = None
-    """The layout, counted in elements. None is row-major."""
-    device: str | None = None
-    """None is the adapter's device."""
-
-    @property
-    def floating(self) -> bool:
-        """Whether the dtype is real or complex floating point."""
-        return "float" in self.dtype or "complex" in self.dtype
-
-
-class Job(NamedTuple):
-    """A request for one derivative, of one order, at given inputs."""
-
-    function: str | Callable[..., Any]
-    """A catalogue name, for the framework's own operator, or a candidate, or "module:function"."""
-    inputs: Sequence[Data]
-    params: Mapping[str, Any]
-    wrt: Sequence[int] = ()
-    vectors: Sequence[Sequence[Data]] = ()
-    """The cotangents or tangents, as one list for each order. In reverse mode the first list has
-    one array per output. Every other list has one array per input in `wrt`."""
-    forward: int | None = None
-    """None for reverse mode. In forward mode, the input that the first order is taken along."""
-    conjugate: bool = False
-    """Whether complex gradients are wanted in PyTorch's convention rather than JAX's."""
-    shared: tuple[int, str] | None = None
-    """A number of elements and a device. Larger results are wanted there, as `share` gives them."""
+_RAW = {"bits", "dlpack"}
+_NATIVE = {"native", "accumulated", "batched", "checkpointed", "held", "shared", "undefined"}
+_BYPASSING = {
+    "array": {*_RAW, "offset"},
+    "data": _RAW,
+    "vjp": {*_RAW, *_NATIVE, "offset"},
+    "evaluate": {*_RAW, *_NATIVE, "offset", "joint", "mixed", "batched_forward"},
+}
+"""For each method, the usages that go around it or ask more of it than is documented."""
 
 
 class Adapter:
@@ -87,20 +56,13 @@ class Adapter:
     """A regular expression for the framework's error messages that mean "not supported"."""
     lacks_derivative: str | None = None
     """The same for messages that mean so only above order 1 or in forward mode."""
-    usages: frozenset[str] = frozenset({"aliased", "frozen", "interleaved", "mixed", "unused"})
-    """The ways of calling that this adapter serves. With "bits", bfloat16 may come as 2 bytes.
-    With "dlpack", it has `share`, and `array` also takes a JAX array."""
+    usages: frozenset[str] = frozenset(
+        {"aliased", "frozen", "interleaved", "joint", "mixed", "unused"}
+    )
+    """The ways of calling that this class can serve. With "native", it has a `_train`. With "bits",
+    bfloat16 may come as 2 bytes. With "dlpack", it has `share`, and `array` takes JAX's arrays."""
     _array_types: ClassVar[tuple[type, ...]] = (object,)
-    """What a candidate may return, alone or in containers."""
-
-    def __init_subclass__(cls) -> None:
-        # An inherited `train` would bypass the methods that a subclass replaces.
-        replaced = {"array", "data", "vjp", "evaluate", "_derive"} & set(vars(cls))
-        if replaced and "train" not in vars(cls):
-            cls.train, cls.raw = Adapter.train, Adapter.raw  # type: ignore[method-assign]
-            cls.eager = vars(cls).get("eager", False)
-            cls._array_types = vars(cls).get("_array_types", (object,))
-            cls.usages &= Adapter.usages - ({"mixed"} if "evaluate" in replaced else set())
+    """What a candidate may return, alone or in containers, unless a subclass replaces `data`."""
 
     def __init__(self, device: str | None = None) -> None:
         if device not in (None, "cpu"):
@@ -109,6 +71,17 @@ class Adapter:
 
     def __repr__(self) -> str:
         return f"<gradoracle.Adapter {self.name}>"
+
+    @cached_property
+    def served(self) -> frozenset[str]:
+        """`usages`, without those that would bypass a method which a subclass has replaced."""
+        replaced = [name for name in _BYPASSING if self._replaces(name, "usages")]
+        return self.usages.difference(*(_BYPASSING[name] for name in replaced))
+
+    def _replaces(self, method: str, attribute: str) -> bool:
+        """Whether a method is not that of the class which has set an attribute."""
+        owner = next(base for base in type(self).__mro__ if attribute in vars(base))
+        return getattr(type(self), method) is not getattr(owner, method, None)
 
     def array(self, data: Data) -> Any:
         """A new array of the framework's, which shares no memory with `data`."""
@@ -171,7 +144,7 @@ class Adapter:
         Order 0 and forward mode give one array for each floating output. Reverse mode gives one
         for each of `wrt` and, from order 2, one more for each output's cotangent.
         """
-        with self._running(job) as job:
+        with self._running(job, len(job.vectors)) as job:
             return [
                 None if y is None else self._shared(job, y) or self.data(y)
                 for y in self._derive(job)
@@ -184,12 +157,89 @@ class Adapter:
         return None
 
     def train(self, job: Job, usage: Usage) -> list[Outcome]:
-        """Run the first order in the ways that `usages` lists, and return each step's outcome."""
-        loaded = load_candidate(job.function)
-        return train_by_evaluating(self, job._replace(function=loaded), usage)
+        """Take the order after `job.vectors` in the ways that are `served`, once for each step."""
+        if "native" not in self.served:
+            job = job._replace(function=load_candidate(job.function))
+            return [self._evaluated(job, usage, step) for step in usage.steps or [Step(())]]
+
+        def converted(arrays: Sequence[Data | None]) -> list[Data | None]:
+            return [x and self._converted(job, x) for x in arrays]
+
+        steps = [step._replace(cotangents=converted(step.cotangents)) for step in usage.steps]
+        with self._running(job, len(job.vectors) + 1) as job:
+            outcomes = self._train(job, usage._replace(steps=steps))
+        return [found._replace(gradients=converted(found.gradients)) for found in outcomes]
+
+    def _train(self, job: Job, usage: Usage) -> list[Outcome]:
+        """`train` by the framework's own means, and in its convention for complex gradients."""
+        raise NotImplementedError
+
+    def _converted(self, job: Job, data: Data) -> Data:
+        """Convert between the job's convention for complex gradients and the framework's."""
+        same = job.conjugate == self.conjugate or "complex" not in data.dtype
+        return data if same else data._replace(values=np.asarray(data.values.conj()))
+
+    def _evaluated(self, job: Job, usage: Usage, step: Step) -> Outcome:
+        """Serve one step by wrapping the function, so that `evaluate` alone runs it."""
+        count, seen = len(job.inputs), list[Any]()
+        unused = [k for k, v in enumerate(step.cotangents) if v is None]
+        function: Any = job.function
+        if unused and isinstance(function, str):
+            function = self.operators[function]
+
+        def wrapper(*arrays: Any, **params: Any) -> Any:
+            result = function(*with_aliases(arrays[:count], usage.aliased), **params)
+            seen[:] = leaves(result)
+            if step.interleaved:
+                with suppress(Exception):  # The other inputs may be outside the kernel's domain.
+                    function(*arrays[count:], **params)
+            if not unused:
+                return result
+            return [y for k, y in enumerate(filter(self.is_floating, seen)) if k not in unused]
+
+        looks = (self.eager and step.values and not job.vectors) if usage.steps else usage.watched
+        if callable(function) and (looks or unused or usage.aliased or step.interleaved):
+            decoys = map(decoy, job.inputs) if step.interleaved else ()
+            job = job._replace(function=wrapper, inputs=[*job.inputs, *decoys])
+        if not usage.steps:
+            values = [y for y in self.evaluate(job) if y is not None]
+            return Outcome(values + [self.data(y) for y in seen if not self.is_floating(y)])
+        given, made = [scaled(v, step.scale) for v in step.cotangents if v is not None], list[Any]()
+        watched = usage.watched and step is usage.steps[0]
+        job = job._replace(vectors=[*job.vectors, given], made=made if watched else None)
+        gradients = [scaled(g, 1 / step.scale) for g in self.evaluate(job)]
+        written = [
+            ("cotangent", k)
+            for k, (v, data) in enumerate(zip(made, given))
+            if not same_bits(self.data(v).values, self.data(self.array(data)).values)
+        ]
+        values = [self.data(y) for y in seen if looks and self.is_floating(y)]
+        return Outcome(values, gradients, written)
+
+    def _lifted(self, job: Job, usage: Usage) -> tuple[Job, Function]:
+        """The job and the function whose first order is the order after `job.vectors`.
+
+        That function gives the gradients, and takes the first cotangents as further inputs.
+        """
+        call, count = self._caller(job), len(job.inputs)
+        if not job.vectors:
+            return job, call
+        # `_reverse` keeps the graph of every order but the job's last.
+        deeper = job._replace(vectors=[*job.vectors, ()])
+
+        def gradients(arrays: Sequence[Any]) -> list[Any]:
+            inputs, heads = list(arrays[:count]), list(arrays[count:])
+            vectors = [heads, *(list(map(self.array, entry)) for entry in job.vectors[1:])]
+            function, primals = self._varying(job, call, inputs), [inputs[i] for i in job.wrt]
+            return self._gradients(deeper, function, vectors, primals + heads)
+
+        heads = range(count, count + (0 if usage.frozen_cotangents else len(job.vectors[0])))
+        return job._replace(
+            inputs=[*job.inputs, *job.vectors[0]], wrt=[*job.wrt, *heads]
+        ), gradients
 
     @contextmanager
-    def _running(self, job: Job) -> Iterator[Job]:
+    def _running(self, job: Job, order: int = 0) -> Iterator[Job]:
         """Load a job's function, enter its context, and turn a refusal into `Unsupported`."""
         job = job._replace(function=load_candidate(job.function))
         for x in job.inputs:
@@ -201,7 +251,10 @@ class Adapter:
             with self.context(job):
                 yield job
         except Exception as error:
-            if reason := refusal(self, job, error):
+            higher = order > 1 or job.forward is not None
+            if reason := refusal(
+                job, error, self.declines, self.lacks_derivative if higher else None
+            ):
                 raise Unsupported(reason) from error
             raise
 
@@ -209,40 +262,55 @@ class Adapter:
         """A job's function, from a list of all inputs to a list of all outputs."""
         call = self.operators[job.function] if isinstance(job.function, str) else job.function
 
+        types = (object,) if self._replaces("data", "_array_types") else self._array_types
+
         def outputs(inputs: Sequence[Any]) -> list[Any]:
-            found = leaves(result := call(*inputs, **job.params))
-            strangers = [y for y in found if not isinstance(y, self._array_types)]
+            with stage(FORWARD):
+                found = leaves(result := call(*inputs, **job.params))
+            strangers = [y for y in found if not isinstance(y, types)]
             if strangers or not found:
                 raise TypeError(wrong_result(self.name, strangers[0] if strangers else result))
             return found
 
         return outputs
 
-    def _derive(self, job: Job) -> Sequence[Any]:
-        call, inputs = self._caller(job), [self.array(x) for x in job.inputs]
-        vectors = [[self.array(v) for v in entry] for entry in job.vectors]
+    def _varying(self, job: Job, call: Function, inputs: list[Any]) -> Function:
+        """A function from the inputs in `job.wrt` to the floating outputs."""
 
         def function(varied: list[Any]) -> list[Any]:
             given = dict(zip(job.wrt, varied))
             outputs = call([given.get(i, x) for i, x in enumerate(inputs)])
             return [y for y in outputs if self.is_floating(y)]
 
-        varied = [inputs[i] for i in job.wrt]
+        return function
+
+    def _derive(self, job: Job) -> Sequence[Any]:
+        call, inputs = self._caller(job), [self.array(x) for x in job.inputs]
+        vectors = [[self.array(v) for v in entry] for entry in job.vectors]
+        function, varied = self._varying(job, call, inputs), [inputs[i] for i in job.wrt]
         if not vectors:
             return function(varied)
-        if job.forward not in (None, MIXED):
+        if job.made is not None:
+            job.made.extend(vectors[-1])
+        if job.forward is None:
+            return self._reverse(job, function, vectors, [*varied, *vectors[0]])
+        if job.forward not in (MIXED, MIXED_COTANGENT):
             return self._forward(job, function, vectors, varied)
-        return self._reverse(job, function, vectors, [*varied, *vectors[0]])
+        heads, tangents = vectors
+
+        def gradients(moved: list[Any]) -> list[Any]:
+            primals = [*moved, *heads] if job.forward == MIXED else [*varied, *moved]
+            return self._gradients(job, function, [heads], primals)
+
+        return self.jvp(gradients, varied if job.forward == MIXED else heads, tangents, False)
+
+    def _gradients(self, job: Job, function: Function, vectors: list, primals: list) -> list[Any]:
+        """What `_reverse` gives for the inputs, with zeros in place of None."""
+        found = self._reverse(job, function, vectors, primals)
+        return [self._zeros(job.inputs[i]) if g is None else g for i, g in zip(job.wrt, found)]
 
     def _reverse(self, job: Job, function: Function, vectors: list, primals: list) -> list[Any]:
         """Order k is the VJP of order k − 1. `primals` ends with the first cotangents."""
-        count = len(job.wrt)
-
-        def previous_order(primals: list[Any]) -> list[Any]:
-            gradients = self._reverse(job, function, vectors[:-1], primals)[:count]
-            return [
-                self._zeros(job.inputs[i]) if g is None else g for i, g in zip(job.wrt, gradients)
-            ]
 
         def to_convention(arrays: Sequence[Any]) -> list[Any]:
             if job.conjugate == self.conjugate:
@@ -251,16 +319,12 @@ class Adapter:
                 self.conj(x) if x is not None and "complex" in str(x.dtype) else x for x in arrays
             ]
 
-        nested = len(vectors) < len(job.vectors)
-        if job.forward == MIXED and not nested:
-            heads = primals[count:]
-            return list(
-                self.jvp(lambda x: previous_order(x + heads), primals[:count], vectors[-1], False)
-            )
+        count, nested = len(job.wrt), len(vectors) < len(job.vectors)
         if len(vectors) == 1:
             return to_convention(
                 self.vjp(function, primals[:count], to_convention(primals[count:]), nested)
             )
+        previous_order = partial(self._gradients, job, function, vectors[:-1])
         return to_convention(self.vjp(previous_order, primals, to_convention(vectors[-1]), nested))
 
     def _forward(self, job: Job, function: Function, vectors: list, varied: list) -> list[Any]:
@@ -271,6 +335,8 @@ class Adapter:
                 return self._forward(job, function, vectors[:-1], varied)
 
             return list(self.jvp(previous_order, varied, vectors[-1], nested))
+        if job.forward == JOINT:
+            return list(self.jvp(function, varied, vectors[0], nested))
         k = list(job.wrt).index(job.forward)  # type: ignore[arg-type]
 
         def along(moved: list[Any]) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import compress
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 from ._jax_operators import OPERATORS
 from ._jax_settings import narrowings
 from ._load import device_name
-from ._training import Outcome, Step, Usage, decoy, scaled, with_aliases
+from ._training import Outcome, Step, Usage, decoy, from_opposites, scaled, with_aliases
 from .base import FLOAT8, Adapter, Data, Function, Job, as_data, dtype_name
 
 _SMALL = 2**14
@@ -50,7 +51,8 @@ def device_of(array: Any) -> str:
 
 
 def _as_bits(data: Data) -> Data:
-    return data._replace(values=data.values.view(np.uint16)) if data.dtype == "bfloat16" else data
+    is_half = data.dtype == "bfloat16" and data.values.itemsize == 2
+    return data._replace(values=data.values.view(np.uint16)) if is_half else data
 
 
 def _as_numbers(data: Data) -> Data:
@@ -72,7 +74,7 @@ class Jax(Adapter):
         r"|Transpose rule .* not implemented|Linearization failed to produce known values"
         r"|pallas_call's \w*(jvp|transpose|linearize)\w*"
     )
-    usages = Adapter.usages | {"batched", "bits", "dlpack", "shared"}
+    usages = Adapter.usages | {"batched", "bits", "dlpack", "native", "shared"}
 
     def __init__(self, device: str | None = None) -> None:
         self.device = device
@@ -97,44 +99,40 @@ class Jax(Adapter):
         return as_data(data.values, data.device)
 
     def raw(self, array: Any) -> Data:
-        return _as_bits(self._read(array))
+        return _as_bits(self._read(array)) if "bits" in self.served else self.data(array)
 
     def _read(self, array: Any) -> Data:
         values = np.asarray(array)
         device = device_of(array) if isinstance(array, jax.Array) else None
         return Data(values, dtype_name(values.dtype), None, device)
 
-    def train(self, job: Job, usage: Usage) -> list[Outcome]:
-        with self._running(job) as job:
-            call, inputs = self._caller(job), [self.array(x) for x in job.inputs]
-            if not usage.steps:
-                return [Outcome([self._result(job, y) for y in call(inputs)])]
-            used = [v is not None for v in usage.steps[0].cotangents]
+    def _train(self, job: Job, usage: Usage) -> list[Outcome]:
+        job, call = self._lifted(job, usage)
+        inputs = [self.array(x) for x in job.inputs]
+        if not usage.steps:
+            return [Outcome([self._result(job, y) for y in call(inputs)])]
 
-            def linearize(inputs: list[Any]) -> Any:
-                def function(varied: list[Any]) -> list[Any]:
-                    given = dict(zip(job.wrt, varied))
-                    arrays = [given.get(i, x) for i, x in enumerate(inputs)]
-                    outputs = filter(self.is_floating, call(with_aliases(arrays, usage.aliased)))
-                    return [y for y, wanted in zip(outputs, used) if wanted]
+        def linearize(inputs: list[Any], used: list[bool]) -> Any:
+            whole = self._varying(job, lambda x: call(with_aliases(x, usage.aliased)), inputs)
+            return jax.vjp(lambda x: [*compress(whole(x), used)], [inputs[i] for i in job.wrt])
 
-                return jax.vjp(function, [inputs[i] for i in job.wrt])
-
-            outputs, pull = linearize(inputs)
-            outcomes = []
-            for step in usage.steps:
-                if step.interleaved:
-                    with suppress(Exception):  # These may be outside the kernel's domain.
-                        linearize([self.array(decoy(_as_numbers(x))) for x in job.inputs])
-                outcomes += self._pull(job, pull, outputs, step)
-            return outcomes
+        outcomes, used = [], list[bool]()
+        for step in usage.steps:
+            before, used = used, [v is not None for v in step.cotangents]
+            if used != before:  # Arrays cannot change, so one forward pass serves all steps.
+                outputs, pull = linearize(inputs, used)
+            if step.interleaved:
+                with suppress(Exception):  # These may be outside the kernel's domain.
+                    linearize([self.array(decoy(_as_numbers(x))) for x in job.inputs], used)
+            outcomes.append(self._pull(job, pull, outputs, step))
+        return outcomes
 
     def _result(self, job: Job, array: Any, factor: float = 1) -> Data:
         if shared := self._shared(job, array):
             return scaled(shared, factor)
-        return _as_bits(scaled(self._read(array), factor))
+        return _as_bits(scaled(_as_numbers(self.raw(array)), factor))
 
-    def _pull(self, job: Job, pull: Any, outputs: list[Any], step: Step) -> list[Outcome]:
+    def _pull(self, job: Job, pull: Any, outputs: list[Any], step: Step) -> Outcome:
         vectors = [scaled(_as_numbers(v), step.scale) for v in step.cotangents if v is not None]
         if step.batched:
             pairs = [v.values.__array_namespace__().stack([v.values, -v.values]) for v in vectors]
@@ -142,9 +140,11 @@ class Jax(Adapter):
         arrays = [self.array(v).astype(y.dtype) for y, v in zip(outputs, vectors)]
         if step.batched:
             rows = [g if job.shared else np.asarray(g) for g in jax.vmap(pull)(arrays)[0]]
-            return [Outcome((), [self._result(job, g[k], 1 - 2 * k) for g in rows]) for k in (0, 1)]
+            with np.errstate(all="ignore"):
+                found = [from_opposites(g).astype(g.dtype) for g in rows]
+            return Outcome((), [self._result(job, g) for g in found])
         values = [self._result(job, y) for y in outputs if step.values]
-        return [Outcome(values, [self._result(job, g, 1 / step.scale) for g in pull(arrays)[0]])]
+        return Outcome(values, [self._result(job, g, 1 / step.scale) for g in pull(arrays)[0]])
 
     def narrowings(self, job: Job) -> list[tuple[str, str]]:
         def derivative() -> Any:

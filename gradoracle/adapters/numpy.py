@@ -8,13 +8,14 @@ The cotangent is a tuple if there are several floating outputs.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ._load import load_candidate
-from ._refusals import describe_type
-from ._training import Outcome, Usage, same_bits, scaled
+from ._refusals import FORWARD, describe_type, stage
+from ._training import Outcome, Step, Usage, same_bits, scaled
 from .base import FLOAT8, Adapter, Data, Job, Unsupported, as_data, as_numpy
 
 _PAIR = "candidate=(forward, backward)"
@@ -25,7 +26,7 @@ class Numpy(Adapter):
     dtypes = (*Adapter.dtypes, *FLOAT8, "complex64", "complex128")
     conjugate = True
     strided = True
-    usages = frozenset()
+    usages = frozenset({"native"})
 
     def array(self, data: Data) -> Any:
         try:
@@ -48,20 +49,24 @@ class Numpy(Adapter):
         return [y for y in self._values(forward, job, []) if y.floating]
 
     def train(self, job: Job, usage: Usage) -> list[Outcome]:
+        if "native" not in self.served or job.vectors:
+            return [self._evaluated(job, usage, step) for step in usage.steps or [Step(())]]
+        if not usage.steps:
+            return [Outcome(self._values(_pair(job)[0], job, []))]
+        return [self._step(job, step, watched=usage.watched) for step in usage.steps]
+
+    def _step(self, job: Job, step: Step, *, watched: bool) -> Outcome:
         forward, backward = _pair(job)
         given: list[tuple[str, int, Data, Any]] = []
         values = self._values(forward, job, given)
-        if not usage.steps:
-            return [Outcome(values)]
-        (step,) = usage.steps
         job = job._replace(vectors=[[scaled(v, step.scale) for v in step.cotangents]])
         gradients = [scaled(g, 1 / step.scale) for g in self._backward(backward, job, given)]
         written = [
             (kind, k)
             for kind, k, data, array in given
-            if usage.watched and not same_bits(as_data(array).values, data.values)
+            if watched and not same_bits(as_data(array).values, as_data(self.array(data)).values)
         ]
-        return [Outcome([y for y in values if y.floating and step.values], gradients, written)]
+        return Outcome([y for y in values if y.floating and step.values], gradients, written)
 
     def _arguments(self, kind: str, arrays: Sequence[Data], given: list[Any]) -> list[Any]:
         """Make a kernel's arguments, and list them in `given` to be checked for writes."""
@@ -70,14 +75,12 @@ class Numpy(Adapter):
         return made
 
     def _values(self, forward: Any, job: Job, given: list[Any]) -> list[Data]:
-        result = forward(*self._arguments("input", job.inputs, given), **job.params)
+        with stage(FORWARD):
+            result = forward(*self._arguments("input", job.inputs, given), **job.params)
         return [self._read(y, "forward") for y in _as_list(result)]
 
     def _backward(self, backward: Any, job: Job, given: list[Any]) -> list[Data | None]:
-        def convert(data: Data) -> Data:
-            same = job.conjugate == self.conjugate or "complex" not in data.dtype
-            return data if same else data._replace(values=np.asarray(data.values.conj()))
-
+        convert = partial(self._converted, job)
         inputs = self._arguments("input", job.inputs, given)
         heads = tuple(self._arguments("cotangent", list(map(convert, job.vectors[0])), given))
         result = backward(heads[0] if len(heads) == 1 else heads, *inputs, **job.params)

@@ -11,16 +11,15 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from ._torch_graph import REENTRANT, require_backward, scaled_copy, writable
 from ._torch_operators import COMPOSITIONS, OPERATORS
 from ._torch_settings import narrowings
-from ._torch_training import REENTRANT, nodes, scaled_copy, train, writable
-from ._training import Outcome, Usage
-from .base import FLOAT8, Adapter, Data, Function, Job, Unsupported
+from ._torch_training import train
+from ._training import Outcome, Usage, from_opposites
+from .base import FLOAT8, Adapter, Data, Function, Job
 
 _DUAL_LEVEL = threading.RLock()  # Forward-mode AD has one level for the whole process.
 _OWN_DTYPES = {torch.float16: "float16", torch.float32: "float32", torch.float64: "float64"}
-_NO_BACKWARD = ("torch::autograd::Error", "torch::autograd::WarnNotImplemented")
-"""The nodes of a `once_differentiable` backward, and of an operator that has no derivative."""
 
 
 class Torch(Adapter):
@@ -39,13 +38,14 @@ class Torch(Adapter):
         r"|is not differentiable with respect to argument|tensor must be either float or double"
         r"|Expected both inputs to be Half, Float or Double|of float, double, cfloat or cdouble"
         r"|cuFFT (only supports|doesn't support)|not currently (implemented|supported) .* MPS"
+        r"|compiled with non-empty donated buffers|only allowed to backward once on any region"
     )
     lacks_derivative = (
         rf"no autograd formula was registered|Can't call numpy\(\) on Tensor that|{REENTRANT}"
         r"|Cannot access data pointer of Tensor that doesn't have storage"
     )
-    usages = Adapter.usages | {"accumulated", "batched", "checkpointed", "offset", "shared"}
-    usages |= {"bits", "dlpack"}
+    usages = Adapter.usages | {"accumulated", "batched", "batched_forward", "checkpointed", "held"}
+    usages |= {"bits", "dlpack", "native", "offset", "shared", "undefined"}
 
     def __init__(self, device: str | None = None) -> None:
         self.device = device
@@ -57,7 +57,11 @@ class Torch(Adapter):
         except (AssertionError, RuntimeError) as error:
             raise ValueError(f"PyTorch cannot use the device {device!r}: {error}") from None
 
-    def array(self, data: Data, offset: int = 0) -> Any:
+    def array(self, data: Data) -> Any:
+        return self.placed(data, 0)
+
+    def placed(self, data: Data, offset: int) -> Any:
+        """A new tensor that starts this many elements into its buffer."""
         tensor, dtype = self.view(data), getattr(torch, data.dtype)
         # In PyTorch's own memory, which kernels may take to be aligned, and may free.
         device = data.device or self.device or "cpu"
@@ -107,7 +111,7 @@ class Torch(Adapter):
         return self._read(array, bits=False)
 
     def raw(self, array: Any) -> Data:
-        return self._read(array, bits=True)
+        return self._read(array, bits=True) if "bits" in self.served else self.data(array)
 
     def _read(self, array: Any, bits: bool) -> Data:
         tensor = array if array.layout == torch.strided else array.detach().to_dense()
@@ -127,9 +131,8 @@ class Torch(Adapter):
         known = isinstance(array, torch.Tensor) and array.is_floating_point()
         return known or super().is_floating(array)
 
-    def train(self, job: Job, usage: Usage) -> list[Outcome]:
-        with self._running(job) as job:
-            return train(self, job, usage)
+    def _train(self, job: Job, usage: Usage) -> list[Outcome]:
+        return train(self, job, usage)
 
     def context(self, job: Job) -> AbstractContextManager[Any]:
         # Leaving inference mode enables gradients too.
@@ -141,11 +144,7 @@ class Torch(Adapter):
     ) -> Sequence[Any]:
         primals = [x if x.requires_grad else x.requires_grad_() for x in primals]
         outputs = function(list(map(writable, primals)))
-        # Either would look like a zero gradient.
-        if any(node.name() in _NO_BACKWARD for node in nodes(outputs)):
-            raise Unsupported(
-                "the backward is once_differentiable, or calls an operator without autograd"
-            )
+        require_backward(outputs)
         pairs = [(y, v) for y, v in zip(outputs, cotangents) if y.requires_grad]
         if not pairs:
             return [None] * len(primals)
@@ -166,6 +165,20 @@ class Torch(Adapter):
         with _DUAL_LEVEL, forward_ad.dual_level():
             outputs = on_copies(*map(forward_ad.make_dual, primals, tangents))
             return [forward_ad.unpack_dual(y).tangent for y in outputs]
+
+    def _forward(self, job: Job, function: Function, vectors: list, varied: list) -> list[Any]:
+        if not job.batched:
+            return super()._forward(job, function, vectors, varied)
+        from torch._vmap_internals import _vmap  # The one that PyTorch's gradcheck uses.
+
+        def push(*tangents: Any) -> tuple[Any, ...]:
+            found = self.jvp(function, varied, list(tangents), False)
+            absent[:] = [t is None for t in found]
+            return tuple(torch.zeros(()) if t is None else t for t in found)
+
+        absent: list[bool] = []
+        pairs = _vmap(push)(*(torch.stack([t, -t]) for t in vectors[0]))
+        return [None if lost else from_opposites(pair) for pair, lost in zip(pairs, absent)]
 
     def narrowings(self, job: Job) -> list[tuple[str, str]]:
         with self._running(job) as job:

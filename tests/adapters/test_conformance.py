@@ -264,5 +264,5 @@ def test_the_file_runs_where_there_is_only_numpy_and_the_framework(source):
             (relative if node.level else absolute).update(found)
     allowed = {"numpy", *FRAMEWORKS[name].packages, *sys.stdlib_module_names}
     assert {module.partition(".")[0] for module in absolute} <= allowed
-    shared = {"base", "canonical_forms", "_load", "_refusals", "_tables", "_training"}
+    shared = {"base", "canonical_forms", "_jobs", "_load", "_refusals", "_tables", "_training"}
     assert all(name in module.split("_") for module in relative - shared)
