@@ -24,7 +24,7 @@ CHECK = (
 )
 SIGNATURES = {
     gradoracle.adapter: "name, python=None, device=None",
-    gradoracle.compare: f"op, inputs, candidate=None, framework=None, {CHECK}, in_place=True",
+    gradoracle.compare: f"op, inputs, candidate=None, framework=None, {CHECK}, in_place=False",
     gradoracle.define: "function=None, name=None, domain=None, samples=(), aliases=(), "
     "formulas=(), elementwise=False, complex=False",
     gradoracle.from_torch: "function",
@@ -46,7 +46,7 @@ SIGNATURES = {
     gradoracle.Adapter.jvp: "self, function, primals, tangents, nested",
     gradoracle.fixtures.find: "folder",
     gradoracle.fixtures.load: "path",
-    gradoracle.fixtures.verify: "path, candidate=None, framework=None, device=None",
+    gradoracle.fixtures.verify: "path, candidate=None, framework=None, device=None, in_place=False",
     gradoracle.fixtures.write: f"path, op, inputs, {CHECK}",
     gradoracle.testing.interpret_triton: "",
     gradoracle.testing.sweep: "op, dtypes='float32', shapes=None, orders=1, params=None",
@@ -60,7 +60,7 @@ COMMANDS = {
     "--timeout --no-cache",
     "fixtures write": "folder --ops --dtypes --order --precision --seed --check",
     "fixtures verify": "folder framework --python --device --jobs --timeout",
-    "bench": "--ops --order --sizes --shapes --candidate --dtype --frameworks --device --timeout "
+    "bench": "--ops --order --sizes --shapes --candidate --in-place --dtype --frameworks --device --timeout "
     "--json --plot",
 }
 

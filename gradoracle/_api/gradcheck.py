@@ -20,7 +20,7 @@ from gradoracle._torch import from_torch
 
 _NEEDLESS = {"eps", "atol", "rtol", "nondet_tol", "fast_mode"}
 _NEEDLESS |= {"check_grad_dtypes", "check_rev_over_rev", "check_sparse_nnz", "masked"}
-"""PyTorch's options that change nothing: its tolerances, and tests that always run or never fail."""
+"""PyTorch's options that change nothing: tolerances, and tests that always run or never fail."""
 _PROBES = {
     "check_undefined_grad": "undefined",
     "check_batched_grad": "batched",

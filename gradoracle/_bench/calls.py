@@ -58,6 +58,7 @@ def judge(row: Row, work: Work, device: str | None) -> gradoracle.Report:
         params=work.params,
         cotangents=work.cotangents and work.cotangents[: row.order],
         seed=0,
+        in_place=work.in_place,
     )
 
 

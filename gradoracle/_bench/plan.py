@@ -60,7 +60,8 @@ def draw_shapes(op: Op, shapes: Sequence[Shape], options: Options) -> Work:
     case = prepare(op, inputs, order=order, params=sample.params, seed=0).case.map_arrays(widen)
     cotangents = None if ones else case.cotangents
     params, defaults = dict(case.params), dict(case.defaults)
-    return Work(op.name, case.inputs, params, case.wrt, cotangents, defaults, options.dtype)
+    work = Work(op.name, case.inputs, params, case.wrt, cotangents, defaults)
+    return work._replace(dtype=options.dtype, in_place=options.in_place)
 
 
 def _first_sample(op: Op) -> Sample:

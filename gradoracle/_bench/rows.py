@@ -18,6 +18,7 @@ class Options(NamedTuple):
     timeout: float = 60.0
     dtype: str = "float64"
     candidate: str | None = None
+    in_place: bool = False
 
     @property
     def judged(self) -> bool:
@@ -45,6 +46,8 @@ class Work(NamedTuple):
     """The definition's default arguments."""
     dtype: str = "float64"
     """The dtype in which the frameworks compute. It holds every number of the arrays exactly."""
+    in_place: bool = False
+    """Whether the candidate may overwrite its arguments."""
 
     @property
     def size(self) -> int:

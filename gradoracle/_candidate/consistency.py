@@ -42,7 +42,7 @@ def _total(xp: Any, terms: list[Array]) -> Array:
 def _expectation(
     xp: Any, terms: list[Array], plain: list[Array], accuracy: float, floor: float, largest: float
 ) -> tuple[Array, Array, Array]:
-    """An element's error is in proportion to its terms, or to the typical element if they cancel."""
+    """An error is in proportion to the terms, or to a typical element if those have cancelled."""
     value, size = _total(xp, terms), xp.asarray(sum(abs(_wide(x)) for x in terms))
     for array in [size, *(abs(_wide(x)) for x in plain)]:
         finite = xp.isfinite(array)

@@ -22,7 +22,7 @@ from gradoracle._diagnosis.window import Window
 from gradoracle._judge.limits import NOISE_SIGMAS
 
 # These choose a cause and never a verdict. All are set by judgement.
-_CAST_ROUNDINGS, _ACCUMULATOR_ROUNDINGS = 16, 32  # The most that a narrower format explains.
+_CAST_ROUNDINGS = 16  # The most that a narrower format explains.
 _MIN_PATTERN = 3  # The fewest failing elements that show whether an error is rounding.
 _MIN_BLOCK = 4  # The fewest that show one factor, where rounding or chance could give it too.
 _MISSING_SUM_SHARE = 0.6  # Of a sum's square. A sum of two terms, less one of them, holds 0.5.
@@ -67,11 +67,10 @@ def diagnose(
         return Diagnosis(Cause.SIGN, "the negated gradient would pass", -1.0)
     is_evident = len(failing) >= (_MIN_BLOCK if imprecise else 2)
     if (factor := _common_factor(window, np.True_, is_evident=is_evident)) is not None:
-        hint = ", as for a mean in place of a sum" if _is_mean_for_sum(case, part, factor) else ""
-        return Diagnosis(Cause.SCALE, _times(factor) + hint, factor)
+        return Diagnosis(Cause.SCALE, _times(factor), factor)
     if detail := patterns.transposed(window):
         return Diagnosis(Cause.TRANSPOSED, detail)
-    if detail := patterns.shifted(window):
+    if not found.together and (detail := patterns.shifted(window)):
         return Diagnosis(Cause.SHIFTED, detail)
     if not imprecise and (detail := patterns.special_value(case, window, failing)):
         return Diagnosis(Cause.SPECIAL_VALUE, detail)
@@ -92,7 +91,7 @@ def diagnose(
         )
     if detail := patterns.input_range(case, window):
         return Diagnosis(Cause.INPUT_RANGE, detail)
-    if rounding or (rounding is None and _looks_like_noise(case, part, window)):
+    if rounding:
         return _ROUNDING
     if detail := patterns.reduced_term(case, window, values) or patterns.few_products(window):
         return Diagnosis(Cause.MISSING_TERM, detail)
@@ -120,11 +119,6 @@ def _dropped(case: Case, part: Part, window: Window, again: Experiments) -> Diag
         return Diagnosis(Cause.IGNORED_COTANGENT, detail)
     if part.order > 1 or math.prod(window.whole) >= again.last[0].size:
         return None
-    if (axis := again.single_slice()) is not None:
-        detail = (
-            f"only one slice along axis {axis} of the cotangent counts, where all should add up"
-        )
-        return Diagnosis(Cause.MISSING_SUM, detail)
     if share is not None and share < _MISSING_SUM_SHARE and not _is_zero_where_wrong(window):
         return Diagnosis(
             Cause.MISSING_SUM, "this input is used many times, and " + _PARTIAL.format(1 - share)
@@ -144,11 +138,6 @@ def _has_an_edge(window: Window, failing: np.ndarray, off: np.ndarray) -> bool:
 
 def _is_zero_where_wrong(window: Window) -> bool:
     return not np.any(window.got.reshape(-1)[window.ratio > ELEMENT_SIGMAS])
-
-
-def _is_mean_for_sum(case: Case, part: Part, factor: float) -> bool:
-    copies = max(x.size for x in case.inputs) / max(case.inputs[part.wrt or 0].size, 1)
-    return part.kind == "input" and copies > 1 and abs(factor * copies - 1) < 0.01
 
 
 def _blocks(shape: Shape, failing: np.ndarray) -> Iterator[np.ndarray]:
@@ -187,11 +176,3 @@ def _narrower_format(case: Case, part: Part, window: Window, failing: np.ndarray
             close = np.median(abs(got - expected) / abs(expected)) < _CAST_ROUNDINGS * format.unit
             return name if close and len(np.unique(sample(got))) >= 4 else None
     return None
-
-
-def _looks_like_noise(case: Case, part: Part, window: Window) -> bool:
-    if case.elementwise or window.got.size < 8 or np.mean(window.ratio > 1) < 0.5:
-        return False
-    size = np.linalg.norm(np.where(window.checked, window.nearest, 0.0))
-    limit = _ACCUMULATOR_ROUNDINGS * case.format_of(part).unit * size
-    return bool(np.linalg.norm(window.error) < limit)

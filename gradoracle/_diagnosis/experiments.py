@@ -1,6 +1,6 @@
 """Run a failing candidate again on changed cotangents and inputs, to see what it depends on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -61,18 +61,10 @@ class Experiments:
         several = range(len(self.last) if len(self.last) > 1 and self.part.order == 1 else 0)
         return next((k for k in several if self._ignores(partial(_times, -_FACTOR), k)), None)
 
-    def _axes(self) -> Iterator[int]:
-        return (axis for axis, n in enumerate(self.last[0].shape) if n > 1)
-
-    def single_slice(self) -> int | None:
-        """Find an axis of the cotangent of which the gradient uses only the first or last slice."""
-        ends = [(axis, end) for axis in self._axes() for end in (slice(1, None), slice(-1))]
-        return next((a for a, rest in ends if self._ignores(partial(_negate, a, rest), 0)), None)
-
     def ignored_tail(self) -> int | None:
         """Find an axis of the cotangent whose last slice the gradient does not depend on."""
-        last = slice(-1, None)
-        return next((a for a in self._axes() if self._ignores(partial(_negate, a, last), 0)), None)
+        axes = (axis for axis, n in enumerate(self.last[0].shape) if n > 1)
+        return next((a for a in axes if self._ignores(partial(_negate_last, a), 0)), None)
 
     def is_rounding(self, failing: np.ndarray) -> bool:
         """Whether the error is not linear in the cotangent, or not smooth in the inputs.
@@ -127,7 +119,7 @@ def _times(factors: float | np.ndarray, v: Array) -> Array:
     return arrays.run(_product, v, factors)
 
 
-def _negate(axis: int, which: slice, v: Array) -> Array:
+def _negate_last(axis: int, v: Array) -> Array:
     signs = np.ones(v.shape[axis])
-    signs[which] = -1
+    signs[-1] = -1
     return _times(signs.reshape(-1, *[1] * (v.ndim - axis - 1)), v)

@@ -51,7 +51,7 @@ def explain(
 def _blame_one_use(
     results: Results, result: Result, summaries: Mapping[Result, Summary], candidate: Candidate
 ) -> tuple[Result, Summary, Window, Diagnosis | None]:
-    """Repeat the plain call, then run a probe's uses one at a time, and return the first to fail."""
+    """Repeat the plain call, run a probe's uses one at a time, and return the first to fail."""
     probe, part, summary = result.probe, result.part, summaries[result]
     assert probe
     window, trials = Window.of(result.got, summary), [(each, summary) for each in probe.apart()]

@@ -83,7 +83,8 @@ def report_on(results: Results, oracle: Oracle, candidate: Candidate | None = No
         with suppress(Exception):  # The verdict stands, whatever goes wrong in explaining it.
             passing = _mildest(results, decision, oracle)
     # A small mistake in a formula would pass too, so the errors must be known to be rounding.
-    if passing and causes == {Cause.PRECISION}:
+    is_rounding = all(f.cause is Cause.PRECISION and f.size > 2 for f in findings.values())
+    if passing and is_rounding:
         notes.append(
             f"it passes with precision={passing.argument!r}; declare that only if the kernel is "
             "meant to compute so"

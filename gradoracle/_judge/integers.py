@@ -11,7 +11,6 @@ from gradoracle._core.answers import Target
 from gradoracle._core.arrays import Array
 from gradoracle._core.case import Case, Part
 from gradoracle._core.report import Cause, Check, Finding, Report, Verdict, worst
-from gradoracle._judge.coverage import MIN_CHECKED_SHARE
 
 Integers = Callable[[Sequence[Array]], Sequence[Target]]
 """Gives the targets for a candidate's integer outputs, each with a `low` and a `high`."""
@@ -26,24 +25,25 @@ def with_integers(
     targets: Integers | None,
 ) -> Report:
     """Add the integer outputs to a report. They are numbered after the floating ones."""
-    if not targets or len(results) != case.integers:
-        note = (
-            f"integer and boolean outputs were not compared: the candidate gave {len(results)}, "
-            f"and the definition has {case.integers}"
-        )
-        return replace(report, notes=(*report.notes, note))
+    if not targets or not case.integers:
+        note = "the definition has no integer or boolean outputs; return them to have them checked"
+        return report._with_notes(note)
     checks, findings, notes = [], [], []
-    for k, (got, target) in enumerate(zip(results, targets(results))):
-        part = Part(0, "reverse", "value", output=case.outputs + k)
-        found, checked = _compare(case, part, got, target)
-        verdict = Verdict.WRONG if found else Verdict.PASS
-        if not found and checked < MIN_CHECKED_SHARE * got.size:
-            verdict = Verdict.INCONCLUSIVE
+    is_whole = len(results) == case.integers
+    for k, target in enumerate(targets(results) if is_whole else [None]):
+        part, size = Part(0, "reverse", "value", output=case.outputs + k), 0
+        if target is None:
+            detail = f"got {len(results)} integer or boolean outputs, expected {case.integers}"
+            found, unsure = _misshapen(part, detail, len(results), case.integers), 0
+        else:
+            (found, unsure), size = _compare(case, part, results[k], target), results[k].size
+        verdict = Verdict.WRONG if found else Verdict.INCONCLUSIVE if unsure else Verdict.PASS
+        if verdict is Verdict.INCONCLUSIVE:
             notes.append(
-                f"integer or boolean output {k} differs nearly everywhere, but ties could explain "
-                "it; use a wider dtype, or inputs that lie further apart"
+                f"integer or boolean output {k} differs in {unsure:,} places where a tie may or "
+                "may not explain it; choose inputs that lie further apart"
             )
-        checks.append(Check(**part._asdict(), verdict=verdict, size=got.size, checked=checked))
+        checks.append(Check(**part._asdict(), verdict=verdict, size=size, checked=size - unsure))
         findings += [found] if found else []
     return replace(
         report,
@@ -54,20 +54,23 @@ def with_integers(
     )
 
 
+def _misshapen(part: Part, detail: str, got: Any, expected: Any) -> Finding | None:
+    known = {**part._asdict(), "verdict": Verdict.WRONG, "cause": Cause.SHAPE}
+    return Finding(**known, detail=detail, got=got, expected=expected)
+
+
 def _compare(case: Case, part: Part, got: Array, target: Target) -> tuple[Finding | None, int]:
-    """Return the finding if there is one, and how many elements were checked."""
+    """Return the finding if there is one, and how many elements differ with no verdict."""
     value, known = target.value, {**part._asdict(), "verdict": Verdict.WRONG}
     if got.shape != value.shape:
         detail = f"got shape {got.shape}, expected {value.shape}"
-        return Finding(
-            **known, cause=Cause.SHAPE, detail=detail, got=got.shape, expected=value.shape
-        ), 0
+        return _misshapen(part, detail, got.shape, value.shape), got.size
     if not got.size:
         return None, 0
     counts = arrays.measure(_differences, got, value, target.low, target.high)
     failing, differing, free, first, own, right = map(int, counts)
     if failing <= _MISSED_TIES * differing:
-        return None, got.size - free - failing
+        return None, free
     which = (part.output or 0) - case.outputs
     found = Finding(
         **known,
@@ -80,7 +83,7 @@ def _compare(case: Case, part: Part, got: Array, target: Target) -> tuple[Findin
         failed=failing,
         size=got.size,
     )
-    return found, got.size - free
+    return found, free
 
 
 def _differences(xp: Any, got: Array, value: Array, low: Array, high: Array) -> list[Array]:

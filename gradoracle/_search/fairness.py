@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._core.formats import format_of, is_floating, widen
+from gradoracle._core.formats import FLOAT16, format_of, is_floating, widen
 from gradoracle._core.op import Op
 from gradoracle._core.report import Finding, Report
 from gradoracle._search.space import Space
@@ -40,7 +40,9 @@ def fair(
     def may_overflow(found: Finding) -> bool:
         # The definition's own steps have all but overflowed if its bound dwarfs its value.
         noise = extreme and (found.allowed or 0) > max(1, abs(found.expected))
-        return noise or max(largest, abs(found.expected)) > top
+        # Training reaches the top of float16, so there only a probe's larger cotangent may overflow.
+        is_rare = top > FLOAT16.largest or found.probe is not None
+        return noise or (is_rare and max(largest, abs(found.expected)) > top)
 
     if any(found.index is None for found in report.findings):
         return report

@@ -20,6 +20,7 @@ from gradoracle._core.report import Check, Report, Verdict, worst
 from gradoracle._search import describe
 from gradoracle._search.explore import find_failure, shrink
 from gradoracle._search.fairness import fair, with_rounded_inputs
+from gradoracle._search.interrupts import remembering_interrupts
 from gradoracle._search.memory import Memory
 from gradoracle._search.sizes import Sizes
 from gradoracle._search.space import Recipe, Space, read_domain
@@ -110,23 +111,24 @@ def search(
     blank = Found(verdict=Verdict.ERROR, op=operator.name, framework=adapter.name, seed=seed)
     blank = replace(blank, order=options.get("order", 1), params=options.get("params") or {})
     searched = []
-    for dtype in chosen:
-        make = partial(
-            Space, named, dtype=dtype, params=params, prepare=prepare, max_elements=max_elements
-        )
-        space = _fitted(make, arguments, partial(_trace, op, options.get("params")))
-        memory = Memory(space, op, candidate, adapter.name, blank.order) if remember else None
-        stable = with_rounded_inputs(operator, space)
-        earlier = memory.recall() if memory else None
-        for recipe, own in [earlier, (None, seed)] if earlier else [(None, seed)]:
-            trials = Trials(space, partial(fair, partial(check, seed=own), op, stable))
-            recipe = recipe or find_failure(trials, examples, seed)
-            if recipe and trials(recipe).fails:
-                recipe = shrink(trials, recipe)
-                if memory:
-                    memory.keep(recipe, own)
-                return _failure(trials, recipe, blank)
-        searched.append(trials)
+    with remembering_interrupts() as stop:
+        for dtype in chosen:
+            make = partial(
+                Space, named, dtype=dtype, params=params, prepare=prepare, max_elements=max_elements
+            )
+            space = _fitted(make, arguments, partial(_trace, op, options.get("params")))
+            memory = Memory(space, op, candidate, adapter.name, blank.order) if remember else None
+            stable = with_rounded_inputs(operator, space)
+            earlier = memory.recall() if memory else None
+            for recipe, own in [earlier, (None, seed)] if earlier else [(None, seed)]:
+                trials = Trials(space, partial(fair, partial(check, seed=own), op, stable), stop)
+                recipe = recipe or find_failure(trials, examples, seed) or trials.lasting_damage()
+                if recipe and trials(recipe).fails:
+                    recipe = shrink(trials, recipe)
+                    if memory:
+                        memory.keep(recipe, own)
+                    return _failure(trials, recipe, blank)
+            searched.append(trials)
     return _summary(searched, blank)
 
 

@@ -1,18 +1,16 @@
 """Try recipes, each once, and tell a failure from a refusal."""
 
-import dis
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gradoracle._core.report import Report, Verdict
 from gradoracle._search.space import Recipe, Space
+from gradoracle.adapters._refusals import FORWARD, stage_of
 
 FAILURES = (Verdict.IMPRECISE, Verdict.WRONG, Verdict.ERROR)
 REFUSED, UNDEFINED = "refused by the kernel", "beyond the definition or the dtype"
 _REFUSALS = (ValueError, AssertionError, RuntimeError)
-_CANDIDATE = ("gradoracle._candidate", "gradoracle._remote")
-_BACKWARD = ("backward", "bwd")
 
 
 class Trial(NamedTuple):
@@ -34,22 +32,41 @@ class Trial(NamedTuple):
 
 
 class Trials:
-    """Calls `check` on the inputs of recipes. `check` returns None for an excused failure."""
+    """Calls `check` on the inputs of recipes. `check` returns None for an excused failure.
 
-    def __init__(self, space: Space, check: Callable[[list[Any]], Report | None]) -> None:
-        self.space, self._check = space, check
+    `stop` is called before each, and raises if the search is to end.
+    """
+
+    def __init__(
+        self, space: Space, check: Callable[[list[Any]], Report | None], stop: Callable[[], None]
+    ) -> None:
+        self.space, self._check, self._stop = space, check, stop
         self.done: dict[Recipe, Trial] = {}
         self._same: dict[Any, Trial] = {}
 
     def __call__(self, recipe: Recipe) -> Trial:
         if not self.space.fits(recipe):
             return Trial(UNDEFINED)
-        key = (*self.space.free(recipe), *self.space.values_of(recipe), recipe[-1])
-        if key not in self._same:
+        if (key := self._key(recipe)) not in self._same:
             self.done[recipe] = self._same[key] = self._run(recipe)
         return self._same[key]
 
+    def lasting_damage(self) -> Recipe | None:
+        """Find a refusal after which nothing works, as after an illegal access on a GPU."""
+        passed = [recipe for recipe, trial in self.done.items() if trial.outcome == Verdict.PASS]
+        later = list(self.done)[list(self.done).index(passed[-1]) :] if passed else []
+        suspect = next((recipe for recipe in later if self.done[recipe].outcome == REFUSED), None)
+        if suspect is None or self._run(passed[-1]).error is None:
+            return None
+        crash = self.done[suspect]._replace(outcome=Verdict.ERROR)
+        self.done[suspect] = self._same[self._key(suspect)] = crash
+        return suspect
+
+    def _key(self, recipe: Recipe) -> Any:
+        return (*self.space.free(recipe), *self.space.values_of(recipe), recipe[-1])
+
     def _run(self, recipe: Recipe) -> Trial:
+        self._stop()
         try:
             report = self._check(self.space.inputs(recipe))
         except Exception as error:
@@ -60,17 +77,7 @@ class Trials:
 
 
 def _blame(error: Exception) -> str:
-    """A kernel refuses by `raise` or `assert`, or by an operator's check in its forward pass."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    homes = [frame.f_globals.get("__name__", "") for frame in frames]
-    if not any(home.startswith(_CANDIDATE) for home in homes) or homes[-1].startswith(
-        "gradoracle._oracle"
-    ):
+    """A kernel may refuse an input in its first forward pass. Any later exception is a crash."""
+    if not (stage := stage_of(error)):
         return UNDEFINED
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    assert last
-    meant = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    backward = any(word in frame.f_code.co_name for frame in frames for word in _BACKWARD)
-    return REFUSED if isinstance(error, _REFUSALS) and (meant or not backward) else Verdict.ERROR
+    return REFUSED if stage == FORWARD and isinstance(error, _REFUSALS) else Verdict.ERROR

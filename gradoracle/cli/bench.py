@@ -73,6 +73,7 @@ def _read_frameworks(text: str | None, has_candidate: bool) -> list[str]:
     metavar="MODULE:FUNCTION",
     help="Also time and check your own kernel for the operator. MODULE may be a .py file.",
 )
+@click.option("--in-place", is_flag=True, help="Let the candidate overwrite its arguments.")
 @click.option(
     "--dtype", default="float64", metavar="D", help="The inputs' dtype.  [default: float64]"
 )
@@ -89,6 +90,7 @@ def bench(
     sizes: list[int],
     shapes: list[tuple[int, ...]] | None,
     candidate: str | None,
+    in_place: bool,
     dtype: str,
     frameworks: str | None,
     device: str | None,
@@ -125,7 +127,7 @@ def bench(
     if candidate and len(ops) != 1:
         raise click.UsageError("--candidate needs the one operator that it computes, in --ops")
     names = _read_frameworks(frameworks, bool(candidate))
-    how = Options(order, names, device, timeout, chosen.name, candidate)
+    how = Options(order, names, device, timeout, chosen.name, candidate, in_place)
     read_whole("order", order, 1, MAX_ORDER if how.judged else MAX_TAYLOR_ORDER)
     choose_device(device)
     if plot:

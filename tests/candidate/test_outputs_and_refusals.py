@@ -1,4 +1,6 @@
-"""Integer outputs, dtypes that must not change silently, and what counts as unsupported."""
+"""Integer outputs, inputs that must not change silently, and what counts as unsupported."""
+
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +9,9 @@ import pytest
 import torch
 from jax.experimental import pallas
 
-from gradoracle import compare
+from gradoracle import compare, fixtures, from_torch
 from tests.kernels import DTYPES, causes, kernel
+from tests.routes.routes import forced
 
 X = torch.randn(4, 300, generator=torch.Generator().manual_seed(0))
 EXACT = {
@@ -45,28 +48,65 @@ def test_integer_and_boolean_outputs_are_compared(name, dtype):
     report = compare(definition, [X.to(dtype)], candidate=sound)
     assert report.ok and not report.notes, report
     report = compare(definition, [X.to(dtype)], candidate=faulty)
-    crowded = name in ("order", "top k") and dtype == torch.bfloat16  # Nearly all are in ties.
-    assert not report.ok and (crowded or causes(report) == {"forward"}), report
+    assert causes(report) == {"forward"}, report
 
 
-@pytest.mark.parametrize(("index", "valid"), [(0, False), (1, True), (3, True), (4, False)])
-def test_any_of_the_tied_indices_will_do(index, valid):
-    x = torch.tensor([0.0, 2, 1, 2, -1])
+@pytest.mark.parametrize("index", range(-1, 8))
+def test_any_of_the_tied_indices_will_do_and_none_between_them(index):
+    x = torch.tensor([0.0, 2, 1, 2, 1.98, 2, -1]).bfloat16()
     report = compare(
         lambda x: (x * x, x.argmax()), [x], candidate=lambda x: (x * x, torch.tensor(index))
     )
-    assert report.ok == valid
+    assert report.verdict == ("pass" if index in (1, 3, 5) else "wrong")
 
 
-def test_integer_outputs_without_a_reference_are_noted():
+RANKINGS = {
+    "top k": lambda x: x.topk(8).indices,
+    "unsorted": lambda x: x.topk(8, sorted=False).indices,
+    "least": lambda x: x.T.topk(8, 0, largest=False).indices.T,
+    "descending": lambda x: x.argsort(descending=True)[:, :8],
+}
+MISTAKES = {
+    "none": lambda k: k,
+    "twice": lambda k: torch.cat([k[:, :1], k[:, :-1]], 1),
+    "one stranger": lambda k: k.index_put((torch.tensor(2), torch.tensor(3)), torch.tensor(0)),
+}
+
+
+@pytest.mark.parametrize("route", ["plain", pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", RANKINGS)
+def test_an_index_in_a_crowd_is_judged_by_its_score(name, route):
+    x, rank = (2 * X).round().clamp(-3, 3).bfloat16(), RANKINGS[name]
+    x[:, 0] = 0
+    definition = from_torch(lambda x: (x * x, rank(x.tanh())))
+    for mistake, change in MISTAKES.items():
+
+        def kernel(x, change=change):  # It breaks ties from the other end.
+            return x * x, change(299 - rank(x.flip(1).tanh()))
+
+        with forced(route) if route == "compiled" else nullcontext():
+            report = compare(definition, [x], candidate=kernel)
+        assert report.verdict == ("pass" if mistake == "none" else "wrong"), (mistake, report)
+
+
+def test_an_index_that_cannot_be_traced_to_its_score_is_no_pass_between_ties(tmp_path):
+    x = torch.tensor([0.0, 2, 1, 2, -1])
+    fixtures.write(path := tmp_path / "case.safetensors", lambda x: (x * x, x.argmax()), [x])
+    for index, verdict in (1, "pass"), (2, "inconclusive"):
+        options = {"candidate": lambda x, k=index: (x * x, torch.tensor(k)), "framework": "torch"}
+        assert fixtures.verify(path, **options).verdict == verdict
+        assert compare(lambda x: (x * x, x.argmax() % 7), [x], **options).verdict == verdict
+
+
+def test_integer_outputs_that_only_one_side_has():
     report = compare("square", [X], candidate=lambda x: (x * x, x > 0))
-    assert report.ok and "were not compared" in str(report)
+    assert report.ok and "return them to have them checked" in str(report)
+    assert causes(compare(lambda x: (x * x, x > 0), [X], candidate=torch.square)) == {"shape"}
 
 
-def test_a_surprising_output_dtype_is_noted():
+def test_a_wider_output_needs_no_note():
     report = compare("sin", [X.bfloat16()], candidate=lambda x: x.float().sin())
-    assert report.ok and "output 0 is float32, though the inputs are bfloat16" in report.notes
-    assert not compare("abs", [X[0].cfloat()]).notes
+    assert report.ok and not report.notes
 
 
 @pytest.mark.filterwarnings("ignore:.*(experimental|beta|prototype)")

@@ -5,6 +5,7 @@ A write through `.data` stands for a raw store, which the framework does not see
 
 import itertools
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,6 @@ from torch.utils.checkpoint import checkpoint
 import gradoracle
 from gradoracle import compare, fixtures
 from gradoracle._candidate.plan import subsets
-from gradoracle.adapters.torch import Torch
 from tests.kernels import DTYPES, causes, randn
 
 X, W = randn(6, 16), randn(5, 16, seed=1)
@@ -140,6 +140,15 @@ def reused_gradient_buffer(fault):
     return "linear", [X, W], linear(backward)
 
 
+def one_gradient_object(fault):
+    buffer = torch.empty(X.shape)
+    return (
+        "sin",
+        [X],
+        sine(lambda g, x: torch.mul(g, x.cos(), out=buffer) if fault else g * x.cos()),
+    )
+
+
 def cache_filled_without_gradients(fault):
     cache = {}
 
@@ -213,6 +222,7 @@ FAULTS = {
     state_in_a_global: "interleaving",
     reused_output_buffer: "interleaving",
     reused_gradient_buffer: "accumulation",
+    one_gradient_object: "interleaving",
     cache_filled_without_gradients: "checkpoint",
     backward_in_float16: "cotangent-scale",
     clipped_cotangent: "cotangent-scale",
@@ -282,16 +292,42 @@ OVERWRITES = {
 
 
 @pytest.mark.parametrize("what", OVERWRITES)
-def test_a_hidden_write_is_a_note_unless_it_is_forbidden(what):
-    report = compare("sin", [X], candidate=OVERWRITES[what])
-    noted = any(f"overwrites {what} " in note for note in report.notes)
-    assert report.ok and (noted or what == "what it saved"), report
-    (found,) = compare("sin", [X], candidate=OVERWRITES[what], in_place=False).findings
-    assert found.cause == "in-place" and "in_place=True" in found.detail
+def test_a_hidden_write_is_wrong_unless_it_is_allowed(what, tmp_path):
+    fixtures.write(path := tmp_path / "sin.safetensors", "sin", [X])
+    for check in partial(compare, "sin", [X]), partial(fixtures.verify, path, framework="torch"):
+        report = check(candidate=OVERWRITES[what])
+        assert causes(report) == {"in-place"} and f"overwrites {what}" in str(report)
+        assert "in_place" not in str(report)
+        assert (allowed := check(candidate=OVERWRITES[what], in_place=True)) and not allowed.notes
+
+
+def adds_to_grad_too(g, x):
+    x.grad = g * x.cos() if x.grad is None else x.grad + g * x.cos()
+    return x.grad.clone()
+
+
+def adds_to_grad_if_it_exists(g, x):
+    if x.grad is not None:
+        x.grad += g * x.cos()
+    return g * x.cos()
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("backward", [adds_to_grad_too, adds_to_grad_if_it_exists])
+def test_a_backward_that_writes_to_grad_is_never_allowed(backward, in_place):
+    report = compare("sin", [X], candidate=sine(backward), in_place=in_place)
+    assert causes(report) == {"accumulation"}
+
+
+@pytest.mark.parametrize("make", [reused_gradient_buffer, one_gradient_object, state_in_a_global])
+def test_leave_to_overwrite_excuses_no_other_fault(make):
+    op, inputs, faulty = make(True)
+    assert causes(compare(op, inputs, candidate=faulty, in_place=True)) == {FAULTS[make]}
 
 
 def test_a_write_that_the_framework_knows_of_is_allowed():
-    report = compare("exp", [X], candidate=torch.exp_, in_place=False)
+    report = compare("exp", [X], candidate=torch.exp_)
     assert report.ok and not report.notes
 
 
@@ -301,17 +337,17 @@ def test_a_kernel_may_free_what_it_saved():
         ctx.slope.untyped_storage().resize_(0)
         return gradient
 
-    assert compare("sin", [X], candidate=function(keeps_its_slope, backward)).ok
+    assert compare("sin", [X], candidate=function(keeps_its_slope, backward), in_place=True).ok
 
 
-def test_a_refusal_is_a_note_and_hides_no_other_probe():
+def test_a_forward_pass_may_refuse_a_layout_and_that_hides_no_other_probe():
     def kernel(x, w, fault=False):
         assert x.is_contiguous(), "contiguous only"
         return backward_in_float16(fault)[2](x, w)
 
     inputs = [X.bfloat16(), W.bfloat16()]
     report = compare("linear", inputs, candidate=kernel)
-    assert report.ok and "under transposed input 0 the candidate raised" in str(report)
+    assert report.ok and not report.notes
     report = compare("linear", inputs, candidate=lambda x, w: kernel(x, w, True))
     assert causes(report) == {"cotangent-scale"}
 
@@ -345,17 +381,15 @@ def test_gradients_that_share_memory_are_blamed_only_on_the_kernel_that_returns_
     assert causes(compare("add", [X, X + 1], candidate=faulty)) == {"accumulation"}
 
 
-def test_a_kernel_that_sums_in_a_new_order_each_time_passes_and_is_called_random():
+def test_a_kernel_that_sums_in_a_new_order_each_time_passes_and_a_random_one_is_named():
     orders = (
         torch.randperm(6, generator=torch.Generator().manual_seed(k)) for k in itertools.count()
     )
     kernel = linear(lambda c, g, x, w: (g @ w, sum(g[k, :, None] * x[k] for k in next(orders))))
     report = compare("linear", [X, W], candidate=kernel)
-    assert report.ok and "random" in str(report)
-    assert "random" in str(
-        compare("sin", [X], candidate=lambda x: torch.dropout(x.sin(), 0.5, True))
-    )
-    assert not compare("linear", [X, W], candidate=lambda x, w: x @ w.T).notes
+    assert report.ok and not report.notes
+    report = compare("sin", [X], candidate=lambda x: torch.dropout(x.sin(), 0.5, True))
+    assert report.findings[0].cause == "not-repeatable" and "random" in str(report)
 
 
 @pytest.mark.parametrize("count", [2, 4, 5, 11])
@@ -371,19 +405,65 @@ def test_a_fixture_gets_the_probes(tmp_path):
     assert causes(fixtures.verify(path, candidate=faulty, framework="torch")) == {"frozen-input"}
 
 
-def test_an_adapter_that_replaces_vjp_is_still_the_one_that_runs():
-    class Doubling(Torch):
-        def vjp(self, *arguments):
-            return [2 * g for g in super().vjp(*arguments)]
+def crashes_if(condition):
+    def backward(ctx, g, a, b):
+        assert not condition(ctx, g, a, b), "a bug"
+        return g * b, g * a
 
-    assert causes(compare("sin", [X.bfloat16()], framework=Doubling())) == {"scale"}
-    op, inputs, faulty = state_in_a_global(True)
+    return function(lambda ctx, a, b: a * b, backward)
 
-    class Plain(Torch):
-        def array(self, data):
-            return super().array(data)
 
-    assert causes(compare(op, inputs, candidate=faulty, framework=Plain())) == {"interleaving"}
+@pytest.mark.parametrize(
+    ("cause", "condition"),
+    [
+        ("frozen-input", lambda ctx, g, a, b: not ctx.needs_input_grad[1]),
+        ("aliasing", lambda ctx, g, a, b: a.data_ptr() == b.data_ptr()),
+        ("unknown", lambda ctx, g, a, b: not g.any()),
+    ],
+)
+def test_a_backward_that_crashes_after_its_forward_ran_is_wrong(cause, condition):
+    report = compare("multiply", [X, X + 1], candidate=crashes_if(condition))
+    assert causes(report) == {cause} and "AssertionError: a bug" in str(report)
+
+
+def test_a_forward_pass_may_refuse_frozen_and_aliased_inputs():
+    def picky(a, b):
+        assert a is not b and a.requires_grad == b.requires_grad
+        return a * b
+
+    report = compare("multiply", [X, X + 1], candidate=picky)
+    assert report.ok and not report.notes
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.bfloat16, 0.03), (torch.float64, 1e-12)])
+@pytest.mark.parametrize("way", ["aliasing", "unused-output"])
+def test_a_small_error_is_seen_where_the_kernel_is_compared_with_itself(way, dtype, error):
+    def check(factor):
+        def backward(ctx, g, h, a, b):
+            is_special = a.data_ptr() == b.data_ptr() if way == "aliasing" else h is None
+            g, h = (0 if v is None else v.double() for v in (g, h))
+            found = g * b + h, g * a - h
+            # A shortcut of a sound kernel may round differently.
+            return tuple((v / 3).to(dtype) * (3 * factor) if is_special else v for v in found)
+
+        kernel = function(lambda ctx, a, b: (a * b, a - b), backward)
+        inputs = [randn(32, 32, seed=k).to(dtype) for k in (0, 1)]
+        return compare(lambda a, b: (a * b, a - b), inputs, candidate=kernel)
+
+    assert check(1).ok and causes(check(1 + error)) == {way}
+
+
+@pytest.mark.parametrize("frozen", ["an input", "the cotangent", "nothing"])
+def test_a_double_backward_is_tried_as_a_gradient_penalty_calls_it(frozen):
+    def backward(ctx, v, w, g, a, b):
+        is_right = ctx.needs_input_grad[{"an input": 1, "the cotangent": 0}.get(frozen, 2)]
+        v, w = (torch.zeros_like(a) if u is None else u for u in (v, w))
+        return v * b + w * a, w * g, v * g + (0 if is_right else w * g + 1)
+
+    inner = function(lambda ctx, g, a, b: (g * b, g * a), backward)
+    kernel = function(lambda ctx, a, b: a * b, lambda ctx, *arrays: inner(*arrays))
+    report = compare("multiply", [X, X + 1], candidate=kernel, order=2)
+    assert causes(report) == (set() if frozen == "nothing" else {"frozen-input"})
 
 
 def test_probes_reach_another_interpreter(tmp_path):
@@ -392,5 +472,6 @@ def test_probes_reach_another_interpreter(tmp_path):
         "pair = np.sin, lambda g, x: np.where(abs(g) < 1e-6, 0, g) * np.cos(x, out=x)\n"
     )
     remote = gradoracle.adapter("numpy", python=sys.executable)
-    report = compare("sin", [X.numpy()], candidate=f"{source}:pair", framework=remote)
-    assert causes(report) == {"cotangent-scale"} and "overwrites input 0" in str(report)
+    check = partial(compare, "sin", [X.numpy()], candidate=f"{source}:pair", framework=remote)
+    assert "overwrites input 0" in str(check())
+    assert causes(check(in_place=True)) == {"cotangent-scale"}

@@ -25,21 +25,18 @@ def test_a_constant_cotangent_of_any_size(size, constant, order):
     assert compare("sin", [points(size)], candidate=blind, **options).verdict == "wrong"
 
 
-def test_a_kernel_that_reuses_its_buffers():
-    y, gradient = torch.empty(6).double(), torch.empty(6).double()
+def test_a_numpy_kernel_that_reuses_its_buffers():
+    y, gradient = np.empty(6), np.empty(6)
 
-    def buffered(read):
-        return kernel(
-            lambda x: torch.sin(x, out=y).detach(),
-            lambda grad, _, x: torch.mul(read(grad), x.cos(), out=gradient),
+    def check(read):
+        pair = (
+            lambda x: np.sin(x, out=y),
+            lambda g, x: np.multiply(read(g), np.cos(x), out=gradient),
         )
+        return compare("sin", [points(6).numpy()], candidate=pair)
 
-    def first_only_if_broadcast(grad):
-        return grad if grad.stride() == (0,) else grad.as_strided((6,), (1,))
-
-    assert compare("sin", [points(6)], candidate=buffered(lambda grad: grad)).ok
-    report = compare("sin", [points(6)], candidate=buffered(first_only_if_broadcast))
-    assert causes(report) == {"layout"}
+    assert check(lambda grad: grad).ok
+    assert causes(check(lambda grad: grad if grad.strides != (16,) else grad[::-1])) == {"layout"}
 
 
 @pytest.mark.parametrize("strided", [False, True])
@@ -62,6 +59,7 @@ def test_a_kernel_that_writes_into_its_input_and_cotangent(size, strided):
         [x],
         candidate=lambda x: Doubles.apply(Doubles.apply(x) ** 3 / 4),
         order=3,
+        in_place=True,
     )
     assert report.ok, report
     assert not any("raised" in note for note in report.notes)
@@ -96,9 +94,9 @@ def test_a_kernel_gets_memory_that_is_aligned_and_that_it_may_free(size):
         x.untyped_storage().resize_(0)
         return gradient
 
-    report = compare("sin", [points(size)], candidate=kernel(torch.sin, backward))
-    assert report.ok and [note for note in report.notes if "overwrites input 0" in note]
-    assert len(report.notes) == 1
+    options = {"inputs": [points(size)], "candidate": kernel(torch.sin, backward)}
+    assert "overwrites input 0" in str(compare("sin", **options))
+    assert (report := compare("sin", **options, in_place=True)) and not report.notes
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -1,7 +1,5 @@
 """The causes that come from patterns and experiments, and reproducers that keep what matters."""
 
-import itertools
-
 import jax.numpy as jnp
 import pytest
 import torch
@@ -90,7 +88,60 @@ def test_a_reproducer_is_not_shrunk_to_an_input_that_passes():
     assert not rerun(compare("sin", [BIAS], candidate=faulty), Kernel=faulty.__self__).ok
 
 
-def test_a_reproducer_that_passes_says_so():
-    calls = itertools.count()
-    faulty = sine(lambda g, x: g * x.cos() * (1 if next(calls) else 2))
-    assert "passed when it was run again" in compare("sin", [BIAS], candidate=faulty).reproducer
+BLOCKS = {
+    "rows": (..., slice(13, None), slice(None)),
+    "a head": (slice(None), 2),
+    "a corner": (1, 1, slice(8, None), slice(4, None)),
+    "two rows apart": (..., [3, 11], slice(None)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("factor", [-1, 0.5, 1.1])
+@pytest.mark.parametrize("name", [*BLOCKS, "a flat tail"])
+def test_a_block_that_is_off_by_one_factor_is_given_it(name, factor, dtype):
+    x = randn(2, 4, 16, 8)
+    factors = torch.ones(x.shape)
+    (factors if name in BLOCKS else factors.view(-1))[BLOCKS.get(name, slice(-21, None))] = factor
+    faulty = tampered(torch.tanh, lambda g: (g * factors).to(dtype))
+    (found,) = compare("tanh", [(x / 2).to(dtype)], candidate=faulty).findings
+    assert found.factor == pytest.approx(factor, rel=0.01) and "in one block" in found.detail
+
+
+SLIGHTLY_WRONG = {
+    "another function": ("gelu", lambda x: torch.nn.functional.gelu(x, approximate="tanh")),
+    "a branch": ("sin", sine(lambda g, x: g * x.cos() * (1 + 1e-3 * x.abs() * (x > 1)))),
+    "scattered elements": ("sin", sine(lambda g, x: g * x.cos() + 1e-4 * g * (x.sum() * x > 70))),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("name", SLIGHTLY_WRONG)
+def test_a_small_mistake_gets_no_advice_under_which_it_would_pass(name, dtype):
+    op, faulty = SLIGHTLY_WRONG[name]
+    report = compare(op, [randn(24, 32).to(dtype) + 0.05], candidate=faulty)
+    assert report.findings and "precision=" not in str(report), report
+
+
+def test_float64_code_is_told_of_no_16_bit_precision_and_of_no_wider_dtype():
+    report = compare("sin", [X.double()], candidate=lambda x: x.half().sin().double())
+    assert report.verdict == "wrong" and "precision=" not in str(report)
+    for op, x in ("tanh", 30 + BIAS), ("abs", 0 * BIAS):
+        for dtype in torch.float32, torch.float64:
+            report = compare(op, [x.to(dtype)], candidate=lambda x: x.tanh() * 1, order=2)
+            assert dtype == torch.float32 or "wider" not in str(report)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "_diagnosis.explain.diagnose",
+        "_diagnosis.explain.finding",
+        "_diagnosis.reproduce._literal",
+        "_driver.check.narrower",
+    ],
+)
+def test_a_failure_in_explaining_leaves_the_verdict_standing(step, monkeypatch):
+    monkeypatch.setattr(f"gradoracle.{step}", lambda *_: 1 / 0)
+    report = compare("sin", [BIAS], candidate=tampered(torch.sin, lambda g: g.bfloat16().float()))
+    assert report.verdict == "wrong" and "gradient for input 0: wrong" in str(report)

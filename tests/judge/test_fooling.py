@@ -62,11 +62,6 @@ SOUND = {
     ),
     "long dot": (jnp.dot, [torch.full((10**6,), 0.1), torch.ones(10**6)], torch.dot),
     "subnormal exp": ("exp", [t([-720.0], F64)], None),
-    "in-place backward": (
-        "sin",
-        [t([0.3, 1.2])],
-        kernel(torch.sin, lambda g, y, x: g.mul_(x.cos())),
-    ),
     "in-place forward": ("exp", [t([0.3, 1.2])], torch.exp_),
     "mixed dtypes": ("multiply", [t([0.3, 1.7]), t([1.1, -2.3], BF16)], None),
 }

@@ -56,7 +56,6 @@ def test_other_arguments_arrive_as_they_are():
 
 def test_pytorchs_options():
     report = gradcheck(torch.sin, leaf(4), eps=1e-6, atol=1e-4, check_forward_ad=True, masked=False)
-    assert "eps, atol: unused" in str(report)
     assert {check.mode for check in report.checks if check.order} == {"forward", "reverse"}
     only = gradcheck(torch.sin, leaf(4), check_forward_ad=True, check_backward_ad=False)
     assert {check.mode for check in only.checks if check.order} == {"forward"}
@@ -78,7 +77,7 @@ def test_a_hidden_write_is_wrong_unless_allowed():
         return x.data.cos_() * g
 
     report = gradcheck(kernel(torch.sin, backward), leaf(8), raise_exception=False)
-    assert report.verdict == "wrong" and "in_place" in str(report)
+    assert report.verdict == "wrong" and "in-place" in str(report)
     assert gradcheck(kernel(torch.sin, backward), leaf(8), in_place=True).ok
 
 

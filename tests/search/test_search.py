@@ -1,6 +1,7 @@
 """A search finds planted faults at their smallest input, and is honest about what it covered."""
 
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import gradoracle
 from benchmarks.kernels.latent import LATENT
 from gradoracle.cli import main
 from gradoracle.testing import sweep, sweep_search
+from tests.kernels import kernel
 
 KERNELS = {case.name: case for case in LATENT}
 
@@ -123,6 +125,64 @@ def test_refusals_are_counted_and_crashes_fail():
     found = search("sin", lambda x: x.sin() * [1.0][x.shape[1] // 40])
     assert (found.verdict, found.shapes) == ("error", ((1, 40),))
     assert "IndexError" in str(found)
+
+
+def crash(x):
+    raise RuntimeError("an illegal memory access was encountered")
+
+
+@pytest.mark.parametrize("bug", [crash, lambda x: x.view(7, 0)], ids=["raised", "operator"])
+def test_a_backward_pass_cannot_refuse_what_its_forward_accepted(bug):
+    faulty = kernel(torch.sin, lambda g, y, x: bug(x) if x.shape[1] > 64 else g * x.cos())
+    found = search("sin", faulty, sizes={"n": 2, "d": [3, 64, 65, 80]}, examples=10)
+    assert (found.verdict, found.shapes) == ("error", ((2, 65),))
+
+
+def test_a_refusal_does_not_depend_on_the_name_of_a_function():
+    def forward_and_backward(x):
+        return x.view(len(x), -1, 2).sin().flatten(1)
+
+    assert search("sin", forward_and_backward, sizes={"n": 2, "d": [3, 4]}, examples=6).ok
+
+
+def test_a_refusal_after_which_nothing_works_is_a_crash():
+    sizes = []
+
+    def poisons(x):
+        sizes.append(x.shape[1])
+        return crash(x) if 7 in sizes else x.sin()
+
+    found = search("sin", poisons, sizes={"n": 2, "d": range(1, 12)}, examples=12)
+    assert (found.verdict, found.shapes) == ("error", ((2, 7),))
+
+
+@pytest.mark.parametrize("edge", [5000, 60000])
+def test_nan_at_the_top_of_float16_is_not_excused(edge):
+    faulty = kernel(torch.sin, lambda g, y, x: g * x.cos().masked_fill(x.abs() > edge, torch.nan))
+    options = {"shapes": ["8"], "dtypes": "float16", "examples": 40}
+    assert search("sin", faulty, **options).verdict == "wrong"
+    assert search("silu", lambda x: x * x.sigmoid(), **options).ok
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_stops_a_search_even_where_python_drops_exceptions():
+    class Interrupting:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    def interrupted(x):
+        if not shapes:
+            Interrupting()
+        shapes.add(x.shape)
+        return x.sin()
+
+    shapes, handler = set(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            search("sin", interrupted)
+        assert len(shapes) == 1 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def test_too_little_checked_is_no_pass():
