@@ -24,7 +24,26 @@ TYPICAL_ERROR = 0.42
 _NEXT_LOWER = {FLOAT64: replace(FLOAT32, floor=FLOAT64.floor), FLOAT32: TF32}
 """The next lower precision of each format. The range stays the same."""
 _PER_ELEMENT = ("value", "sigma", "unchecked", "no_reference", "may_be_nonfinite")
-_PER_ELEMENT += ("low", "high", "endpoints_only")  # type: ignore[assignment]
+_PER_ELEMENT += ("low", "high", "endpoints_only", "nonzero")  # type: ignore[assignment]
+
+
+class Drifts(NamedTuple):
+    """How far rounding has moved the oracle's runs in a few directions, in units of σ."""
+
+    along: tuple[np.ndarray, ...]
+    """Σ error · value / σ, with the axes (formula, run, group). In the first array the only group
+    is the whole, and in any others the groups are the slices along one axis."""
+    rows: np.ndarray
+    """For each of the `row_sums`, the sum over the rows of its mean square."""
+    are_slopes: bool = False
+    """Whether `along` is divided by Σ (value / σ)², and so holds for an array of any size."""
+
+    def added_to(self, total: "Drifts | None", place: Place, shape: Shape) -> "Drifts":
+        """Add the drifts of a piece to those of the whole array."""
+        if self.are_slopes:
+            return self
+        along = add_slice_sums(total.along if total else (), self.along, place, shape)
+        return Drifts(along, self.rows + total.rows if total else self.rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +66,9 @@ class Target:
     """Where the function jumps, so that `low` and `high` are valid but nothing between them is."""
     estimated: bool = False
     """Whether σ rests on a normwise estimate for some step, as it does in linear algebra."""
-    drifts: tuple[np.ndarray, ...] = ()
-    """How far rounding moved each of the oracle's runs along the reference: Σ error · value / σ².
-    Each array has the axes (formula, run, group). In the first the only group is the whole array,
-    and in any others the groups are the slices along one axis."""
+    nonzero: Array | None = None
+    """Where rounding cannot give exactly 0, though other algebra may give an error as large."""
+    drifts: Drifts | None = None
     place: Place = ()
     """Where the piece lies in the whole array."""
 
@@ -64,7 +82,7 @@ class Target:
 
     def at(self, index: Index) -> "Target":
         """The target of some elements of a NumPy array."""
-        return replace(self.map_arrays(lambda array: array[index]), drifts=())
+        return replace(self.map_arrays(lambda array: array[index]), drifts=None)
 
     def block(self, place: Place) -> "Target":
         """The target of a block of this piece."""
@@ -76,7 +94,7 @@ class Target:
             shifted[axis] = slice(
                 outer.start + shifted[axis].start, outer.start + shifted[axis].stop
             )
-        return replace(own, drifts=(), place=tuple(shifted))
+        return replace(own, drifts=None, place=tuple(shifted))
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +172,10 @@ class Oracle(NamedTuple):
 
         return cls(shapes, ask, is_stored=True)
 
+    def knows(self, precision: Precision) -> bool:
+        """Whether it has answers for a precision. They are not computed until they are read."""
+        return self.ask(Question(precision)) is not None
+
     def whole(self, precision: Precision | None) -> Answers | None:
         """The final answers in one piece, in NumPy."""
         if precision is None or (found := self.ask(Question(precision, whole=True))) is None:
@@ -194,3 +216,13 @@ def add_slice_sums(
     for total, own, start in zip(totals, sums, [0, *(s.start for s in place), *[0] * len(shape)]):
         total[..., start : start + own.shape[-1]] += own
     return totals
+
+
+def row_sums(xp: Any, errors: Array, beside: Array | None) -> Array:
+    """Sum errors along the last axis: as they are, and with the signs of the input `beside` them.
+
+    The backward of a softmax or a norm has terms of these two forms, each with a row's sum as its
+    factor. In a wide row such a term is too small for any one element to show that it is lost.
+    """
+    signed = errors if beside is None else xp.where(beside.real < 0, -errors, errors)
+    return xp.stack([xp.sum(errors, -1), xp.sum(signed, -1)]) / errors.shape[-1] ** 0.5

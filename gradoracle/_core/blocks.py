@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from gradoracle._core.arrays import Place, Shape
+from gradoracle._core.arrays import Array, Place, Shape
 
 T = TypeVar("T")
 
@@ -19,6 +19,7 @@ BLOCK = 2**16
 COMPILED_BLOCK, GPU_BLOCK = 2**18, 2**26
 """The same for a compiled program, whose every call has a cost, on the CPU and on a GPU. On the
 CPU, larger temporaries would be mapped afresh for each call, which takes several times as long."""
+_SAMPLE = 4096
 _THREADS = min(os.cpu_count() or 1, 4)
 
 
@@ -73,10 +74,10 @@ def in_order(work: Callable[[int], T], count: int) -> Iterator[T]:
                 yield ahead.popleft().result()
 
 
-def sample(array: np.ndarray) -> np.ndarray:
-    """An array's elements or, of a large one, enough to estimate a mean or a quantile."""
-    flat = array.reshape(-1)
-    if flat.size <= BLOCK:
-        return flat
+def sample(xp: Any, array: Array) -> Array:
+    """An array's elements or, of a large one, enough to estimate a mean."""
+    if array.size <= _SAMPLE:
+        return array.reshape(-1)
     # Steps of the golden ratio fall in step with no shape.
-    return flat[(np.arange(BLOCK // 4) * 0.6180339887498949 % 1 * flat.size).astype(int)]
+    places = (np.arange(_SAMPLE) * 0.6180339887498949 % 1 * array.size).astype(int)
+    return array[np.unravel_index(places, array.shape)]

@@ -106,6 +106,10 @@ class Case:
                 parts += [Part(order, "forward", "input", i, k) for i in self.wrt for k in outputs]
         return parts
 
+    def input_of(self, part: Part) -> Array | None:
+        """The input that a gradient belongs to, and whose shape it has."""
+        return self.inputs[part.wrt] if part.wrt is not None and part.mode == "reverse" else None
+
     def format_of(self, part: Part) -> Format:
         """Return the format of a gradient's own input, or else the coarsest of all inputs."""
         if part.kind == "input" and part.mode == "reverse":

@@ -103,6 +103,8 @@ class Check(_PartResult):
     checked: int = 0
     power: float | None = None
     """The smallest relative error, common to all elements, that would surely have been seen."""
+    element_power: float | None = None
+    """The same for an error in a single element, relative to the mean size of the elements."""
     _peak: float = field(default=0.0, compare=False, repr=False)
     """The largest error / σ, toward which a search steers."""
 
@@ -219,6 +221,12 @@ class Report:
         powers = [c.power for c in self.checks if c.order and c.power is not None]
         return max(powers, default=None)
 
+    @property
+    def element_power(self) -> float | None:
+        """The same for an error in one element, relative to the mean size in its gradient."""
+        powers = [c.element_power for c in self.checks if c.order and c.element_power is not None]
+        return max(powers, default=None)
+
     def _with_parts(self, change: Callable[[Any], Any]) -> "Report":
         """The same report with `change` applied to every finding and check."""
         findings, checks = tuple(map(change, self.findings)), tuple(map(change, self.checks))
@@ -239,7 +247,10 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data that strict JSON can hold: NaN and infinity become text."""
-        totals = {name: getattr(self, name) for name in ("ok", "checked", "unchecked", "power")}
+        totals = {
+            name: getattr(self, name)
+            for name in ("ok", "checked", "unchecked", "power", "element_power")
+        }
         return {**_plain(self), **_plain(totals)}
 
     def __repr__(self) -> str:
@@ -271,7 +282,10 @@ class Report:
                 text
                 + "; the gradients are zero or on kinks, and any other answer would have been seen"
             )
-        return f"{text}; an error of {_round_up(100 * self.power):.2g}% would have been seen"
+        text += f"; an error of {_amount(self.power)} in a whole gradient"
+        if self.element_power:
+            text += f", or of {_amount(self.element_power)} in one element,"
+        return text + " would have been seen"
 
 
 class GradientError(AssertionError):
@@ -292,9 +306,11 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _round_up(number: float) -> float:
-    step = 10.0 ** (math.floor(math.log10(number)) - 1)
-    return math.ceil(number / step) * step
+def _amount(share: float) -> str:
+    """A relative error, rounded up to two digits: as a percentage, unless it is tiny."""
+    step = 10.0 ** (math.floor(math.log10(min(share, 1e99))) - 1)
+    share = math.ceil(min(share, 1e99) / step) * step
+    return f"{100 * share:g}%" if share >= 1e-4 else f"{share:.1e}".replace("e-0", "e-")
 
 
 def _plain(value: Any) -> Any:

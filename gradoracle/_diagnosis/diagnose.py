@@ -172,7 +172,7 @@ def _narrower_format(case: Case, part: Part, window: Window, failing: np.ndarray
         format = format_of(np.dtype(name))
         if format.unit > case.format_of(part).unit and np.array_equal(got.astype(name), got):
             close = np.median(abs(got - expected) / abs(expected)) < _CAST_ROUNDINGS * format.unit
-            return name if close and len(np.unique(sample(got))) >= 4 else None
+            return name if close and len(np.unique(sample(np, got))) >= 4 else None
     return None
 
 

@@ -38,8 +38,12 @@ def failing_elements(summary: Summary, window: Window) -> Failing:
         return Failing(summary.tied, limit * window.sigma)
     if len(index := np.flatnonzero(window.ratio > limit)):
         return Failing(index, limit * window.sigma)
+    if summary.counts["lost_rows"] and (nonzero := window.target.nonzero) is not None:
+        lost = nonzero & np.all(window.got == 0, -1, keepdims=True)
+        if lost.any():
+            return Failing(np.flatnonzero(lost), abs(window.nearest) / limit)
     index = np.flatnonzero(window.ratio > limits.SHARED_IN_ARRAY)
-    if len(index) and (summary.is_biased or not summary.slope):
+    if len(index) and (summary.is_biased or not (summary.slope or summary.lacks_a_sum)):
         return Failing(index, limits.SHARED_IN_ARRAY * window.sigma, together=True)
     slope, members = summary.slope, np.ones(window.got.shape, bool)
     if slope and slope.axis is not None:

@@ -32,7 +32,7 @@ class Window:
         target = summary.window.map_arrays(lambda array: widen(np.asarray(array)))
         factor, absolute = summary.slack
         if (factor, absolute) != (1, 0):
-            target = replace(target, sigma=factor * target.sigma + absolute, drifts=())
+            target = replace(target, sigma=factor * target.sigma + absolute, drifts=None)
         return cls(target, target.value, summary.largest, summary.shape).on(got)
 
     def on(self, got: Array | None) -> "Window":

@@ -13,7 +13,7 @@ from gradoracle._core.report import Cause, Finding, Report, Verdict, worst
 from gradoracle._diagnosis.explain import explain
 from gradoracle._diagnosis.window import Window
 from gradoracle._driver.decision import Decision
-from gradoracle._driver.hypotheses import hypotheses, narrower
+from gradoracle._driver.hypotheses import allowed, hypotheses, narrower
 from gradoracle._judge.coverage import conclude
 from gradoracle._judge.integers import Integers, with_integers
 from gradoracle._judge.judge import judge
@@ -35,17 +35,26 @@ def check(candidate: Candidate, oracle: Oracle, integers: Integers | None = None
 def decide(results: Results, oracle: Oracle) -> Decision:
     """Judge every result under the first hypothesis, and under later ones those still in doubt."""
     decision = Decision(results)
-    for hypothesis in hypotheses(results, stored=oracle.is_stored):
+    if not results.arrays:
+        return decision
+    # What the settings permit is assumed from the start. A tighter first try would change no
+    # verdict, and would claim a power that the second try does not have.
+    precision, reasons = allowed(results)
+    is_known = not reasons or oracle.knows(precision)
+    for hypothesis in hypotheses(results.case, precision if is_known else results.case.claimed):
         if hypothesis.thorough and not decision.is_provisional:
             continue
         question = decision.question(hypothesis.precision, thorough=hypothesis.thorough)
         if (answers := oracle.ask(question)) is None:
-            decision.pass_over(hypothesis, stored=oracle.is_stored)
             continue
         doubts, is_retry = list(decision.doubts), bool(question.doubts)
         decision.take(hypothesis, judge(results, doubts, answers, until_all_fail=is_retry))
         if not decision.doubts:
             break
+    if reasons and (is_known or (oracle.is_stored and decision.doubts)):
+        consequence = "so it was judged with" if is_known else "but these bounds were made without"
+        settings = " and ".join(reasons)
+        decision.notes = [f"{settings}, {consequence} precision={precision.argument!r}"]
     return decision
 
 

@@ -46,7 +46,6 @@ class Decision:
         self.precision, self.is_provisional = hypothesis.precision, judgement.provisional
         # The oracle answers whole if one piece can excuse another, and must then go on doing so.
         self._needs_whole = not judgement.partial
-        self._note(hypothesis, "so it was judged with")
         for result, summary in judgement.summaries.items():
             if summary.seen < summary.size:  # It stopped at a failure, so keep the whole counts.
                 summary.counts, summary.seen = (
@@ -63,13 +62,3 @@ class Decision:
             for result, summary in self.summaries.items()
             if result.part in unsure or not summary.passes
         }
-
-    def pass_over(self, hypothesis: Hypothesis, *, stored: bool) -> None:
-        """Note a hypothesis that the oracle has no answers for."""
-        if stored:
-            self._note(hypothesis, "but these bounds were made without")
-
-    def _note(self, hypothesis: Hypothesis, consequence: str) -> None:
-        if hypothesis.reason:
-            precision = hypothesis.precision.argument
-            self.notes = [f"{hypothesis.reason}, {consequence} precision={precision!r}"]

@@ -28,27 +28,24 @@ class Hypothesis(NamedTuple):
     """Whether it asks again, and with more runs, what was just answered provisionally."""
     verdict: Verdict = Verdict.PASS
     """What a result earns if this is the first hypothesis to explain it."""
-    reason: str = ""
-    """The framework's setting that allows it, if one does."""
 
 
-def hypotheses(results: Results, *, stored: bool) -> Iterator[Hypothesis]:
-    """Yield the declared precision, what the framework's settings allow, and the next lower one.
+def allowed(results: Results) -> tuple[Precision, list[str]]:
+    """The declared precision with all that the framework's settings permit, and those settings."""
+    precision = results.case.claimed
+    reasons: list[str] = []
+    if not precision.compute:
+        for text, reason in reversed(results.narrowings()):
+            if (wider := precision.over(parse_precision(text))) != precision:
+                precision, reasons = wider, [reason, *reasons]
+    return precision, list(dict.fromkeys(reasons))
 
-    Settings merely permit narrow arithmetic, so they come second: a kernel that does not use the
-    permission is checked as tightly as any other. `stored` answers know nothing of them.
-    """
-    last = declared = results.case.claimed
-    if not results.arrays:
-        return
-    yield Hypothesis(declared)
-    yield Hypothesis(declared, thorough=True)
-    for text, reason in [] if declared.compute else results.narrowings():
-        if (allowed := declared.over(parse_precision(text))) != declared:
-            yield Hypothesis(allowed, reason=reason)
-            yield Hypothesis(allowed, thorough=True, reason=reason)
-            last = declared if stored else allowed
-    if lower := next_lower(results.case, last):
+
+def hypotheses(case: Case, precision: Precision) -> Iterator[Hypothesis]:
+    """Yield a precision with few runs and with many, and then the next lower precision."""
+    yield Hypothesis(precision)
+    yield Hypothesis(precision, thorough=True)
+    if lower := next_lower(case, precision):
         yield Hypothesis(lower, verdict=Verdict.IMPRECISE)
 
 

@@ -69,6 +69,7 @@ def _check(part: Part, summary: Summary) -> Check:
         size=summary.size,
         checked=summary.checked,
         power=summary.power,
+        element_power=summary.element_power,
         _peak=summary.peaks.get("peak", 0.0),
     )
 

@@ -65,8 +65,9 @@ def judge(
 
 def new_summary(results: Results, result: Result) -> Summary:
     """The summary of a result before any of it has been compared."""
+    case, part = results.case, result.part
     return Summary(
-        results.shape(result.part), results.case.format_of(result.part).largest, result.slack
+        results.shape(part), case.format_of(part).largest, result.slack, case.input_of(part)
     )
 
 

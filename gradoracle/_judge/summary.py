@@ -6,6 +6,7 @@ adds up its results for the blocks of an array, and is plain Python.
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,10 +14,17 @@ import numpy as np
 
 from gradoracle._candidate.results import Slack
 from gradoracle._core import arrays
-from gradoracle._core.answers import ELEMENT_SIGMAS, Target, add_slice_sums, slice_sums
+from gradoracle._core.answers import (
+    ELEMENT_SIGMAS,
+    Drifts,
+    Target,
+    add_slice_sums,
+    row_sums,
+    slice_sums,
+)
 from gradoracle._core.arrays import Array, Shape
 from gradoracle._core.blocks import block_size, blocks, in_blocks
-from gradoracle._core.formats import FLOAT32
+from gradoracle._core.formats import BFLOAT16, FLOAT32
 from gradoracle._judge import limits
 
 WINDOW = 2**20
@@ -63,7 +71,15 @@ def errors(xp: Any, got: Array, target: dict[str, Array], largest: float) -> Err
 
 
 def summarize(
-    xp: Any, got: Array, target: dict[str, Array], slack: Slack, limit: float, *, largest: float
+    xp: Any,
+    got: Array,
+    target: dict[str, Array],
+    beside: Array | None,
+    slack: Slack,
+    limit: float,
+    *,
+    largest: float,
+    with_rows: bool,
 ) -> tuple[dict[str, Array], dict[str, Array], list[Array]]:
     """Return a block's peaks, its counts, and the sums over its slices that `limits` needs."""
     value, sigma = target["value"], target["sigma"]
@@ -74,7 +90,7 @@ def summarize(
         ratio = xp.where(ratio > 0, ratio, 0.0)  # 0 / ∞ and 0 / NaN
     usable = (value != 0) & checked & xp.logical_not(on_kink)
     error, signal = xp.where(usable & (ratio < 1e6), error, 0.0), xp.where(usable, signal, 0.0)
-    size = best = abs(signal)
+    size, best, width = abs(signal), abs(signal), sigma
     counts = {"failing": ratio > limit}
     if checked is not True:
         counts["unchecked"] = ~xp.broadcast_to(checked, value.shape)
@@ -86,23 +102,36 @@ def summarize(
         counts["nan_for_zero"] = target["may_be_nonfinite"] & ~xp.isfinite(got) & (value == 0)
     if "low" in target:
         low, high = target["low"], target["high"]
-        width = (high - low) / (ELEMENT_SIGMAS + limits.NOISE_SIGMAS)  # The range counts as noise.
+        width = sigma + (high - low) / (ELEMENT_SIGMAS + limits.NOISE_SIGMAS)  # It counts as noise.
         least = xp.maximum(xp.maximum(low, -high), 0.0)
-        best = xp.where(on_kink & checked, least / (sigma + width), best)
+        best = xp.where(on_kink & checked, least / width, best)
         counts["on_kink"] = on_kink
         singular = target.get("no_reference", False) & xp.isfinite(value)
         counts["unchecked_kink"] = (on_kink & target.get("unchecked", False)) | singular
+    if "nonzero" in target:
+        is_zero = xp.broadcast_to(got == 0, value.shape)
+        counts["lost_rows"] = xp.all(is_zero, -1) & (
+            xp.sum(target["nonzero"], -1) >= limits.MIN_LOST_ROW
+        )
     along = (error * xp.conj(signal)).real if signal.dtype.kind == "c" else error.real * signal
     # A signal is at most 1 / unit roundoff, so below float64 its square fits float32.
     dtype = np.float32 if xp is not np and largest <= FLOAT32.largest else size.dtype
-    rows = usable, abs(error) ** 2, along, size * size, size, ratio, best
-    terms = xp.stack([x.astype(dtype) for x in rows])  # XLA reduces one array faster than seven.
+    each = usable, abs(error) ** 2, along, size * size, size, ratio, best
+    terms = xp.stack([x.astype(dtype) for x in each])  # XLA reduces one array faster than seven.
     peaks = dict(zip(("peak", "best"), xp.max(terms, tuple(range(1, terms.ndim)), initial=0.0)[5:]))
+    peaks["widest"] = xp.max(xp.where(checked, width, 0.0), initial=0.0)
+    peaks["largest"] = xp.max(xp.where(usable, abs(value), 0.0), initial=0.0)
     if value.ndim > 2:  # In a matrix, the rows and columns are the slices.
         for name, axis in ("row", -1), ("column", -2):
             lines = limits.excess(xp, xp.sum(terms, axis)[:5], limits.SHARED_IN_SLICE)
             peaks[name] = xp.max(lines, initial=0.0)
     counts = {name: xp.sum(mask, dtype=np.int32) for name, mask in counts.items()}
+    if with_rows and value.ndim:
+        # An eager kernel absorbs a term of less than one rounding, in every element alike.
+        absorbed = BFLOAT16.unit * xp.sum(terms, -1)[4] / value.shape[-1] ** 0.5
+        rows = xp.maximum(abs(row_sums(xp, error.real, beside)) - absorbed, 0.0).reshape(2, -1)
+        counts["rows"] = np.int32(rows.shape[1])
+        counts["row_sums"], counts["signed_row_sums"] = xp.sum(rows * rows, 1)
     return peaks, counts, [sums[:5] for sums in slice_sums(xp, terms, value.ndim)]
 
 
@@ -124,13 +153,16 @@ class Summary:
     largest: float
     """The largest number of the array's format, at which a kernel may saturate."""
     slack: Slack = field(default_factory=Slack)
+    beside: Array | None = None
+    """For a gradient, its input."""
     seen: int = 0
     """How many elements have been compared."""
     peaks: dict[str, float] = field(default_factory=dict)
     """The largest error / σ ("peak"), signal ("best"), and excess of a "row" or a "column"."""
     counts: Counter[str] = field(default_factory=Counter)
+    """The totals of `summarize`, most of which count elements."""
     sums: tuple[np.ndarray, ...] = ()
-    drifts: tuple[np.ndarray, ...] = ()
+    drifts: Drifts | None = None
     has_ranges: bool = False
     estimated: bool = False
     tied: np.ndarray | None = None
@@ -152,28 +184,35 @@ class Summary:
         """Compare a piece of the target with that piece of the whole result."""
         device = arrays.device_of(target.value)
         places = blocks(target.value.shape, block_size(device))
+        with_rows = target.drifts is not None and not target.drifts.are_slopes
 
         def work(numbers: slice) -> Any:
             block = target.block(places[numbers.start])
             own = np.zeros((), block.value.dtype) if got is None else arrays.cut(got, block.place)
-            given = own if device else np.asarray(own), block.arrays(), self.slack
-            found = arrays.measure(
-                summarize, *given, limits.element_limit(self.size), largest=self.largest
+            beside = (
+                arrays.cut(self.beside, block.place)
+                if with_rows and self.beside is not None
+                else None
             )
+            own, beside = (x if device or x is None else np.asarray(x) for x in (own, beside))
+            given = own, block.arrays(), beside, self.slack, limits.element_limit(self.size)
+            found = arrays.measure(summarize, *given, largest=self.largest, with_rows=with_rows)
             return block.place, found
 
         for inner, (place, (peaks, counts, sums)) in zip(places, in_blocks(work, len(places), 1)):
             for name, peak in peaks.items():
                 self.peaks[name] = max(self.peaks.get(name, 0.0), float(peak))
             for name, count in counts.items():
-                self.counts[name] += int(count)
+                self.counts[name] += count.item()
             self.sums = add_slice_sums(self.sums, sums, place, self.shape)
             count, squares, *_ = sums[0][:, 0]
-            worst = float(peaks["peak"]) if counts["failing"] else 0.0, squares / max(count, 1)
+            peak = float(peaks["peak"]) if counts["failing"] else 0.0
+            worst = peak, float(counts.get("lost_rows", 0)), squares / max(count, 1)
             if worst > self._worst and self.tied is None:
                 self._worst = worst
                 self.window = target if target.value.size <= WINDOW else target.block(inner)
-        self.drifts = add_slice_sums(self.drifts, target.drifts, target.place, self.shape)
+        if target.drifts:
+            self.drifts = target.drifts.added_to(self.drifts, target.place, self.shape)
         self.seen += target.value.size
         self.has_ranges |= target.low is not None
         self.estimated |= target.estimated
@@ -181,7 +220,26 @@ class Summary:
     @property
     def passes(self) -> bool:
         """Whether rounding explains every error."""
-        return not (self.counts["failing"] or self.tied is not None or self.is_biased or self.slope)
+        if self.counts["failing"] or self.counts["lost_rows"] or self.tied is not None:
+            return False
+        return not (self.is_biased or self.slope or self.lacks_a_sum)
+
+    @property
+    def lacks_a_sum(self) -> bool:
+        """Whether the errors in each row add up to more than those of the oracle's runs do."""
+        if not (self.drifts and self.counts["rows"]):
+            return False
+        squares = [self.counts["row_sums"], self.counts["signed_row_sums"]]
+        return bool(np.any(squares > limits.row_limit(self.drifts.rows, self.counts["rows"])))
+
+    def _slope_limits(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the sums of the whole and of the slices along each axis, with their limits."""
+        for sums, drifts in zip(self.sums, self.drifts.along if self.drifts else ()):
+            sums, drifts = sums.astype(float), drifts.astype(float)
+            drifts = drifts * sums[3] if self.drifts and self.drifts.are_slopes else drifts
+            with np.errstate(all="ignore"):
+                most = limits.measured_slope_limit(sums, drifts)
+            yield sums, most
 
     @property
     def is_biased(self) -> bool:
@@ -197,10 +255,9 @@ class Summary:
     def slope(self) -> Slope | None:
         """The slope of the whole array, or else of a slice, that the oracle's runs rule out."""
         worst, found = 1.0, None
-        for axis, (sums, drifts) in enumerate(zip(self.sums, self.drifts), -1):
-            with np.errstate(all="ignore"):
-                slopes, most = sums[2] / sums[3], limits.measured_slope_limit(sums, drifts)
-                over = np.where(sums[3] > 0, abs(slopes) / most, 0.0)
+        for axis, (sums, most) in enumerate(self._slope_limits(), -1):
+            slopes = sums[2] / np.maximum(sums[3], 1e-300)
+            over = np.where(slopes != 0, abs(slopes) / most, 0.0)
             if over.size and over[k := int(over.argmax())] > worst:
                 worst, found = over[k], Slope(slopes[k], most[k], None if axis < 0 else axis, k)
                 if axis < 0:
@@ -217,7 +274,15 @@ class Summary:
         if (energy := whole[3, 0]) > 0:
             most = limits.slope_limit(whole, limits.SHARED_IN_ARRAY)[0]
             if self.drifts:
-                most = min(most, limits.measured_slope_limit(whole, self.drifts[0])[0])
+                most = min(most, next(self._slope_limits())[1][0])
             own = min(abs(whole[2, 0]) / energy, most)
             power = min(power, most + own + limits.NOISE_SIGMAS / math.sqrt(energy))
         return float(power)
+
+    @property
+    def element_power(self) -> float | None:
+        """The smallest error in any one element that is sure to fail, over the largest element."""
+        if not (largest := self.peaks.get("largest")):
+            return None
+        sigmas = limits.element_limit(self.size) + limits.NOISE_SIGMAS
+        return sigmas * self.peaks["widest"] / largest

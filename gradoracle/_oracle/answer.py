@@ -7,15 +7,17 @@ from functools import partial
 
 import numpy as np
 
+from gradoracle._core import arrays
 from gradoracle._core.answers import (
     ELEMENT_SIGMAS,
     Answers,
+    Drifts,
     Expected,
     Oracle,
     Question,
 )
 from gradoracle._core.arrays import Place
-from gradoracle._core.blocks import block_size, blocks
+from gradoracle._core.blocks import block_size, blocks, sample
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import TF32, widen
 from gradoracle._derivatives.definition import Definition, Derivatives
@@ -64,7 +66,7 @@ def _ask(problem: Problem, probe: Case | None, question: Question) -> Iterable[A
         return _in_blocks(problem, probe, question)
     if effort.is_large(problem) and not question.whole:
         return _in_pieces(problem, probe, question)
-    return [whole(problem, probe)]
+    return map(whole, [problem], [probe])
 
 
 def _changes_bounds(problem: Problem, question: Question) -> bool:
@@ -101,8 +103,37 @@ def whole(problem: Problem, probe: Case | None = None) -> Answers:
         return found.device
 
     device, *_ = map_blocks(problem, work, passes.block_size(problem))
-    first, second = main.expected(), broadcast.expected() if probe else None
+    first, second = (
+        _with_drifts(main.expected(), _slopes(problem)),
+        broadcast.expected() if probe else None,
+    )
     return Answers(first, _with_values(second, first), device)
+
+
+@_oracle_settings()
+def _slopes(problem: Problem) -> dict[Part, Drifts]:
+    """The drifts of an elementwise problem, whose σ needs no runs, from runs of some elements."""
+    parts = [part for part in problem.parts() if part.order and problem.is_coarse(part)]
+    if not parts or not problem.case.inputs[0].size:
+        return {}
+    case = problem.case.map_arrays(lambda array: arrays.measure(sample, array))
+    derivatives = replace(problem.derivatives, entangled=True)
+    some = Problem(derivatives, replace(case, device=None), problem.precision)
+    (found,) = passes.run([some], passes.Options(with_runs=True))
+    slopes = {}
+    for part, own in found.readings.items():
+        if own.drifts and (energy := np.nansum(abs(own.value / own.sigma) ** 2)):
+            slopes[part] = Drifts(
+                (own.drifts.along[0] / energy,), np.full(2, np.inf), are_slopes=True
+            )
+    return slopes
+
+
+def _with_drifts(expected: Expected, drifts: dict[Part, Drifts]) -> Expected:
+    targets = {
+        p: replace(t, drifts=drifts[p]) if p in drifts else t for p, t in expected.targets.items()
+    }
+    return replace(expected, targets=targets)
 
 
 def _with_values(second: Expected | None, main: Expected) -> Expected | None:
@@ -140,14 +171,16 @@ def _in_blocks(problem: Problem, probe: Case | None, question: Question) -> Iter
     """Answer a large elementwise problem block by block, each of which is a problem of its own."""
     copies = 8 if problem.is_sampled else 1
     places = blocks(problem.case.inputs[0].shape, block_size(problem.device) // copies)
-    doubtful = list((question.doubts or {}).values())
+    doubtful, slopes = list((question.doubts or {}).values()), _slopes(problem)
     for place in sorted(
         places, key=lambda place: not any(own[: len(place)] == place for own in doubtful)
     ):
         block = problem.block(place)
         found = _answer(block, probe and replace(problem, case=probe).block(place).case)
         second = found.broadcast and _at(place, found.broadcast)
-        yield replace(found, main=_at(place, found.main), broadcast=second, partial=True)
+        yield replace(
+            found, main=_at(place, _with_drifts(found.main, slopes)), broadcast=second, partial=True
+        )
 
 
 def _at(place: Place, expected: Expected) -> Expected:
@@ -205,7 +238,7 @@ def _determined(problem: Problem, found: passes.Pass) -> dict[Part, np.ndarray]:
     """Put NaN wherever cancellation, a kink or the function's domain leaves no certain value."""
     surveyed = sampling.survey(problem, found)
     results, outside = {}, np.False_
-    for part, (value, sigma, *_) in found.readings.items():
+    for part, (value, _, sigma, *_) in found.readings.items():
         if part.order == 0 and problem.derivatives.elementwise:
             outside = outside | np.isnan(value)
         # Cancellation in the definition itself can leave few correct digits.

@@ -151,7 +151,9 @@ def _assemble(
         for part, own in chosen.items():
             found: Sequence[int] = [slots[slot] for slot in own]
             if recipe.measured:
-                kinds = [types.get(own[0], Type((), float))] * min(len(own), 2)
+                kinds = [types.get(own[0], Type((), float))] * 2
+                if axes.get(part) and part.order and recipe.arithmetic.target.is_half:
+                    kinds.append(Type(kinds[0].shape, bool))
                 found = write(
                     "measure",
                     found,

@@ -15,8 +15,7 @@ from gradoracle._core import arrays, memory
 from gradoracle._core.arrays import Array, Place
 from gradoracle._core.bits import extent
 from gradoracle._core.case import Part
-from gradoracle._core.formats import BFLOAT16, FLOAT16, coarsest
-from gradoracle._oracle import constants, effort, readings
+from gradoracle._oracle import constants, effort
 from gradoracle._oracle.assembly import Assembly, Recipe, assemble
 from gradoracle._oracle.execute import Executor, Piece
 from gradoracle._oracle.problem import Care, Problem
@@ -60,6 +59,8 @@ class Options:
     """Whether it does so for cotangents too."""
     flip: bool = False
     """Whether the runs take open branches both ways, so that the effect becomes part of σ."""
+    with_runs: bool = False
+    """Whether even an elementwise problem gets drifts."""
     doubts: Mapping[Part, Place] | None = None
     """As in `Question`."""
 
@@ -87,7 +88,7 @@ def _programs(problems: Sequence[Problem], options: Options) -> Iterator[tuple[E
             zero_vectors=options.zero_vectors,
             parts=frozenset(parts) if parts else None,
             any_precision=bool(device) and interpreter.provisional,
-            with_runs=not first.derivatives.elementwise,
+            with_runs=options.with_runs or not first.derivatives.elementwise,
         )
         executor = Executor(interpreter, device, first.derivatives.elementwise)
         yield executor, assemble(problems, recipe)
@@ -152,18 +153,19 @@ def pieces(problems: Sequence[Problem], options: Options) -> Generator[list[Pass
 def _reading(
     problem: Problem, part: Part, piece: Piece, slots: Sequence[int], count: int, *, flip: bool
 ) -> Reading:
-    place, (y, *stable) = piece.places.get(slots[0], ()), (piece.outputs[slot] for slot in slots)
-    arithmetic = problem.arithmetic(part)
-    unit = coarsest(filter(None, [arithmetic.target, *arithmetic.declared])).unit
-    # In float32 or better, only flipped branches make σ so wide that drifts can sharpen a test.
-    runs = y.runs if flip or unit >= FLOAT16.unit else None
-    given = y.value, y.sigma, stable[0].value if stable else None, runs
-    value, sigma, own, runs = (_placed(problem, x, whole=not place) for x in given)
-    reading = readings.of(value, sigma, own, runs, place, count)
-    # The runs do not show the bias of float8, nor of a 16-bit sum that stops growing.
-    sums = arithmetic.declared.accumulate
-    is_biased = unit > BFLOAT16.unit or (sums and sums.unit >= FLOAT16.unit)
-    return reading._replace(drifts=()) if is_biased else reading
+    place, (y, *others) = piece.places.get(slots[0], ()), (piece.outputs[slot] for slot in slots)
+    given = y.value, y.sigma, *(x.value for x in others)
+    placed: list[Array] = [_placed(problem, x, whole=not place) for x in given]
+    reading = Reading(*placed)._replace(place=place)
+    # Only coarse rounding and flipped branches make σ so wide that drifts can sharpen a test.
+    if y.runs is None or not (flip or problem.is_coarse(part)):
+        return reading.measured()
+    if (beside := problem.case.input_of(part)) is not None:
+        beside = arrays.cut(beside, place)
+        beside = beside if arrays.is_jax(reading.value) else np.asarray(beside)
+    runs = y.runs if arrays.is_jax(reading.value) else np.asarray(y.runs)
+    reading = reading.measured(runs, count, beside)
+    return reading._replace(drifts=None) if problem.has_biased_rounding(part) else reading
 
 
 def _placed(problem: Problem, array: Array | None, *, whole: bool) -> Array | None:
@@ -188,9 +190,7 @@ def run(problems: Sequence[Problem], options: Options) -> list[Pass]:
         for problem, whole, piece in zip(problems, passes, found):
             for part, reading in piece.readings.items():
                 if reading.place:
-                    reading = readings.joined(
-                        whole.readings.get(part), reading, problem.shape(part)
-                    )
+                    reading = reading.added_to(whole.readings.get(part), problem.shape(part))
                 whole.readings[part] = reading
             whole.device = piece.device
             whole.is_open |= piece.is_open
@@ -230,7 +230,7 @@ def read(
         value, sigma = (
             _placed(problem, x, whole=True) for x in (outputs[slot].value, outputs[slot].sigma)
         )
-        found[part] = Reading(value, sigma, sigma)
+        found[part] = Reading(value, sigma)
     return found, list(map(bool, opened))
 
 

@@ -6,7 +6,7 @@ from enum import IntEnum
 from gradoracle._core.arrays import Array, Index, Place, cut
 from gradoracle._core.bits import extent
 from gradoracle._core.case import Case, Part
-from gradoracle._core.formats import FLOAT16, format_of, is_floating
+from gradoracle._core.formats import BFLOAT16, FLOAT16, coarsest, format_of, is_floating
 from gradoracle._core.precision import Precision
 from gradoracle._derivatives.definition import Derivatives
 from gradoracle._rounding import Arithmetic
@@ -67,6 +67,18 @@ class Problem:
     def arithmetic(self, part: Part) -> Arithmetic:
         """Return the arithmetic in which a kernel is assumed to compute a part."""
         return Arithmetic.of(self.case.format_of(part), self.precision, self.case.strict)
+
+    def _unit(self, part: Part) -> float:
+        return coarsest(filter(None, [self.case.format_of(part), *self.precision])).unit
+
+    def is_coarse(self, part: Part) -> bool:
+        """Whether some step of a part has only the digits of a 16-bit format, or fewer."""
+        return self._unit(part) >= FLOAT16.unit
+
+    def has_biased_rounding(self, part: Part) -> bool:
+        """Whether float8, or a 16-bit sum that stops growing, adds a bias that the runs lack."""
+        sums = self.precision.accumulate
+        return self._unit(part) > BFLOAT16.unit or bool(sums and sums.unit >= FLOAT16.unit)
 
     def arrays(self) -> list[Array]:
         """The program's arguments, in their own dtypes."""

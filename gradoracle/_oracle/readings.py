@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradoracle._core import arrays
-from gradoracle._core.answers import ELEMENT_SIGMAS, add_slice_sums, slice_sums
+from gradoracle._core.answers import ELEMENT_SIGMAS, Drifts, row_sums, slice_sums
 from gradoracle._core.arrays import Array, Place, Shape
 from gradoracle._core.blocks import block_size, blocks
 from gradoracle._oracle.tiles import paste
@@ -23,50 +23,58 @@ class Overview(NamedTuple):
     signal: float = 0.0
     """The sum of the sizes that exceed their σ."""
 
+    def __add__(self, other: Any) -> "Overview":  # type: ignore[override]
+        a, b, c = map(max, self[1:-1], other[1:-1])
+        return Overview(self.is_finite and other.is_finite, a, b, c, self.signal + other.signal)
+
 
 class Reading(NamedTuple):
     """The value and σ of one part, or of a piece of it."""
 
     value: Array
-    stable: Array
-    """σ if the kernel uses the numerically stable formula."""
     sigma: Array
     """The largest σ under any accepted formula."""
-    overview: Overview = Overview()
-    drifts: tuple[np.ndarray, ...] = ()
+    stable: Array = None
+    """σ if the kernel uses the numerically stable formula."""
+    nonzero: Array = None
+    drifts: Drifts | None = None
     place: Place = ()
-    """These two are as in `Target`."""
+    """These three are as in `Target`."""
+    overview: Overview = Overview()
+
+    def measured(self, runs: Array = None, count: int = 0, beside: Array = None) -> "Reading":
+        """The same with its overview. `runs`, with `count` for each formula, give it drifts."""
+        overview, drifts, shape = Overview(), None, self.value.shape
+        device = arrays.device_of(self.value)
+        for block in blocks(shape, block_size(device)) if device else [()]:
+            given = (
+                x if x is None else arrays.cut(x, block) for x in (self.value, self.sigma, beside)
+            )
+            own = (
+                runs
+                if runs is None or not block
+                else arrays.cut(runs, (slice(0, len(runs)), *block))
+            )
+            (lost, *sizes), along, rows = arrays.measure(_overview, *given, own)
+            overview += Overview(not lost, *map(float, sizes))
+            if along:
+                along = tuple(x.reshape(len(x) // count, count, x.shape[-1]) for x in along)
+                rows = rows.reshape(2, -1, count).mean(-1).max(-1)
+                drifts = Drifts(along, rows).added_to(drifts, block, shape)
+        return self._replace(overview=overview, drifts=drifts)
+
+    def added_to(self, whole: "Reading | None", shape: Shape) -> "Reading":
+        """Write this piece into the reading of a whole array of this shape. None starts one."""
+        whole = whole or Reading(None, None)
+        value, sigma, stable, nonzero = (
+            None if own is None else paste(before, own, self.place, shape)
+            for before, own in zip(whole[:4], self[:4])
+        )
+        drifts = self.drifts and self.drifts.added_to(whole.drifts, self.place, shape)
+        return Reading(value, sigma, stable, nonzero, drifts, (), whole.overview + self.overview)
 
 
-def of(
-    value: Array,
-    sigma: Array,
-    stable: Array | None,
-    runs: Array | None,
-    place: Place,
-    count: int = 0,
-) -> Reading:
-    """Make the reading of a result. `runs`, with `count` for each formula, give it drifts."""
-    overview = Overview()
-    drifts: tuple[np.ndarray, ...] = ()
-    device = arrays.device_of(value)
-    for block in blocks(value.shape, block_size(device)) if device else [()]:
-        own = None if runs is None else arrays.cut(runs, block and (slice(0, len(runs)), *block))
-        given = arrays.cut(value, block), arrays.cut(sigma, block), own
-        (lost, *sizes), sums = arrays.measure(_overview, *given)
-        found = Overview(not lost, *map(float, sizes))
-        overview = _merged(overview, found) if block else found
-        sums = [own.reshape(len(own) // count, count, own.shape[-1]) for own in sums]
-        drifts = add_slice_sums(drifts, sums, block, value.shape)
-    return Reading(value, sigma if stable is None else stable, sigma, overview, drifts, place)
-
-
-def _merged(a: Overview, b: Overview) -> Overview:
-    largest, resolved, unresolved = map(max, a[1:-1], b[1:-1])
-    return Overview(a.is_finite and b.is_finite, largest, resolved, unresolved, a.signal + b.signal)
-
-
-def _overview(xp: Any, value: Array, sigma: Array, runs: Array | None) -> Any:
+def _overview(xp: Any, value: Array, sigma: Array, beside: Array, runs: Array) -> Any:
     size, bound, finite = abs(value), ELEMENT_SIGMAS * sigma, xp.isfinite(sigma)
     resolved = bound <= size
     sizes = [
@@ -76,18 +84,10 @@ def _overview(xp: Any, value: Array, sigma: Array, runs: Array | None) -> Any:
         xp.max(xp.where(resolved, 0.0, bound), initial=0.0),
         xp.sum(xp.where(sigma < size, size, 0.0)),
     ]
-    if runs is None:
-        return sizes, []
-    along = ((runs - value) / sigma * xp.conj(value / sigma)).real
-    return sizes, slice_sums(xp, xp.where(xp.isfinite(along), along, 0.0), value.ndim)
-
-
-def joined(whole: Reading | None, piece: Reading, shape: Shape) -> Reading:
-    """Write a piece into the reading of a whole array of this shape. None starts a new one."""
-    whole = whole or Reading(None, None, None)
-    value = paste(whole.value, piece.value, piece.place, shape)
-    stable = sigma = paste(whole.sigma, piece.sigma, piece.place, shape)
-    if piece.stable is not piece.sigma:
-        stable = paste(whole.stable, piece.stable, piece.place, shape)
-    drifts = add_slice_sums(whole.drifts, piece.drifts, piece.place, shape)
-    return Reading(value, stable, sigma, _merged(whole.overview, piece.overview), drifts)
+    if runs is None or not value.size:
+        return sizes, [], None
+    errors = (runs - value) / sigma
+    errors = xp.where(xp.isfinite(errors), errors, 0.0)
+    along = (errors * xp.conj(xp.where(finite, value / sigma, 0.0))).real
+    rows = row_sums(xp, errors.real if value.ndim else errors.real[:, None], beside)
+    return sizes, slice_sums(xp, along, value.ndim), xp.sum(rows**2, tuple(range(2, rows.ndim)))

@@ -12,7 +12,7 @@ from gradoracle._core.answers import ELEMENT_SIGMAS, Expected, Target
 from gradoracle._core.arrays import Array
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT32, FLOAT64, coarsest, finest, format_of
-from gradoracle._oracle import constants, readings
+from gradoracle._oracle import constants
 from gradoracle._oracle.passes import Pass
 from gradoracle._oracle.problem import Problem
 from gradoracle._oracle.readings import Reading
@@ -31,14 +31,19 @@ def expected(problems: Sequence[Problem], passes: Sequence[Pass]) -> list[Expect
                 main = main if main.place == reading.place else reading
                 ratio = scale(problem, part) / (scale(problems[0], part) or 1.0)
                 value, sigma = arrays.run(_zeroed, reading.value, reading.sigma, main.sigma, ratio)
-                found.readings[part] = readings.of(
-                    value, sigma, reading.stable, None, reading.place
-                )
+                found.readings[part] = reading._replace(
+                    value=value, sigma=sigma, nonzero=None
+                ).measured()
         targets = {
             part: Target(
-                r.value, r.sigma, estimated=found.estimated, drifts=r.drifts, place=r.place
+                own.value,
+                own.sigma,
+                estimated=found.estimated,
+                nonzero=own.nonzero if own.overview.widest_unresolved else None,
+                drifts=own.drifts,
+                place=own.place,
             )
-            for part, r in found.readings.items()
+            for part, own in found.readings.items()
         }
         ties = None
         if surveyed := sampling.survey(problem, found):

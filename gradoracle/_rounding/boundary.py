@@ -3,17 +3,19 @@
 Being steps, they are tiled and compiled along with the rest.
 """
 
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from gradoracle._core.formats import Format
+from gradoracle._core.answers import ELEMENT_SIGMAS
+from gradoracle._core.formats import FLOAT32, Format
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding import constants
 from gradoracle._rounding.arithmetic import either
 from gradoracle._rounding.interpreter import CONTROL, ErrorInterpreter, StepContext
-from gradoracle._rounding.tracked import Tracked, magnitude, quadrature
+from gradoracle._rounding.tracked import Tracked, magnitude
 
 
 class Source(NamedTuple):
@@ -61,19 +63,17 @@ def _load(ctx: StepContext, x: Tracked) -> list[Tracked]:
 
 
 def _measure(ctx: StepContext, first: Tracked, *others: Tracked) -> list[Tracked]:
-    """Give a result its σ under every formula and, if there are several, under the first alone."""
+    """Give a result its σ under every formula, and under the first alone.
+
+    A third output marks the elements that rounding cannot turn into an exact 0, however wide
+    the floors have made their σ.
+    """
     xp, interpreter, arithmetic = ctx.xp, ctx.interpreter, ctx.interpreter.arithmetic
     value, own = first.value, interpreter.sigma_of(first)
     size = magnitude(value)
     last = size * arithmetic.target.unit  # The result is rounded at least once, and may underflow.
     if own is not None:
-        # Where another format is declared, this rounding comes on top of the last step's.
-        declared = arithmetic.declared.compute
-        last = (
-            either(declared.unit > 0, quadrature(xp, own, last), xp.maximum(own, last))
-            if declared
-            else xp.maximum(own, last)
-        )
+        last = xp.maximum(own, last)
     sigma = stable = last + arithmetic.target.floor
     for other in others:
         if (own := interpreter.sigma_of(other)) is not None:
@@ -83,20 +83,29 @@ def _measure(ctx: StepContext, first: Tracked, *others: Tracked) -> list[Tracked
             )
     measured = any(x.runs is not None for x in (first, *others))
     if measured and (depth := ctx.step.params["depth"]):
-        sigma = xp.maximum(
-            sigma, size * (depth * arithmetic.accumulator(arithmetic.working()).unit)
-        )
+        share = depth * arithmetic.accumulator(arithmetic.working()).unit
+        share = constants.FLOAT64_ROOM if arithmetic.is_float64 else share
+        sigma = xp.maximum(sigma, size * share)
     # Where zeros are not tracked, anything that is not finite leads to another pass anyway.
     usable = xp.isfinite(sigma) if ctx.track_zeros else None
     floors = pooled(xp, sigma, ctx.step.params["axes"], usable)
     if measured and ctx.step.params["smooth"]:
         floors.append(smoothed(xp, sigma, size, usable))
-    sigma = reduce(xp.maximum, floors, sigma)
-    runs = None
-    if ctx.step.params["with_runs"] and measured:
-        noisy = (x for x in (first, *others) if x.runs is not None)
-        runs = xp.concatenate([x.runs if x is first else x.runs + (value - x.value) for x in noisy])
-    return [Tracked(value, sigma, runs), Tracked(stable)][: len(ctx.step.outputs)]
+    own, sigma, runs = sigma, reduce(xp.maximum, floors, sigma), None
+    if ctx.step.params["with_runs"]:
+        drawn = [interpreter.sampled(replace(x)) for x in (first, *others)]
+        each = [
+            x.runs + (value - x.value) if k else x.runs
+            for k, x in enumerate(drawn)
+            if x.runs is not None
+        ]
+        runs = xp.concatenate(each) if each else None
+    if len(ctx.step.outputs) == 2:
+        return [Tracked(value, sigma, runs), Tracked(stable)]
+    # Other algebra may still absorb an element in its accumulator.
+    absorbed = sigma * (FLOAT32.unit / arithmetic.target.unit)
+    nonzero = size > ELEMENT_SIGMAS * xp.maximum(own, absorbed)
+    return [Tracked(value, sigma, runs), Tracked(stable), Tracked(nonzero)]
 
 
 def pooled(xp: Namespace, sigma: Array, axes: tuple[int, ...], usable: Array | None) -> list[Array]:

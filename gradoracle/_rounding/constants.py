@@ -32,6 +32,7 @@ MAX_RELATIVE_SIGMA = 0.25  # Nothing is checked beyond this, and a run could cha
 # Sampled runs.
 MAX_RUNS = 16
 FLOAT64_GAIN = 8.0  # In float64 the drawn errors are this many σ, and the results are scaled back.
+FLOAT64_ROOM = 2.0**-40  # Twelve digits. PyTorch's float64 group_norm and std keep no more.
 POOLED_SHARE = 0.4  # Of the mean σ along an axis. Fitted.
 SMOOTHED_SHARE = 0.5  # Of the σ that an element's neighbours predict. Fitted.
 LONG_PRODUCT = 256  # With more terms in each element, a first pass sizes them by a cheap estimate.

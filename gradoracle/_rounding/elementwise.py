@@ -12,7 +12,15 @@ from gradoracle._rounding import constants
 from gradoracle._rounding.arithmetic import either, is_possible
 from gradoracle._rounding.branches import jump
 from gradoracle._rounding.interpreter import StepContext, rule
-from gradoracle._rounding.tracked import Tracked, is_inexact, magnitude, quadrature, scaled, total
+from gradoracle._rounding.tracked import (
+    Tracked,
+    is_inexact,
+    known_error,
+    magnitude,
+    quadrature,
+    scaled,
+    total,
+)
 
 _PERIODIC = ("cos", "sin")
 _POLES: dict[str, Callable[..., Array]] = {
@@ -249,10 +257,8 @@ def _stored(ctx: StepContext, x: Tracked, offset: Tracked) -> Tracked:
     error = abs(output) * ctx.format.unit
     if is_possible(is_coarse := ctx.format.unit > ctx.accumulator.unit):
         # In half precision this one rounding can dominate, so compute it instead of estimating it.
-        margin, unit = constants.BRANCH_SIGMAS * total(x.sigma, 0.0), ctx.format.unit
-        ends = [xp.frexp(output + sign * margin) for sign in (-1, 1)]
-        low, high = (xp.ldexp(xp.round(m / unit) * unit, e) for m, e in ends)
-        known = xp.maximum(abs(low - output), abs(high - output)) / constants.KNOWN_ROUNDING_SIGMAS
+        margin = constants.BRANCH_SIGMAS * total(x.sigma, 0.0)
+        known = known_error(xp, output, margin, ctx.format.unit) / constants.KNOWN_ROUNDING_SIGMAS
         error = either(is_coarse, known, error)
     sigma = quadrature(xp, x.sigma, error, ctx.accumulator.unit * output)
     return ctx.settled(Tracked(x.value, sigma))

@@ -13,11 +13,12 @@ from functools import cached_property
 import numpy as np
 
 from gradoracle._core.answers import TYPICAL_ERROR
-from gradoracle._core.formats import has_format
+from gradoracle._core.formats import FLOAT16, has_format
 from gradoracle._graph.evaluate import evaluate_stacked
 from gradoracle._graph.program import Program, Step
 from gradoracle._graph.types import Array
 from gradoracle._rounding import constants
+from gradoracle._rounding.arithmetic import Arithmetic, either
 from gradoracle._rounding.boundary import smoothed
 from gradoracle._rounding.branches import BRANCHES
 from gradoracle._rounding.choices import BranchChoice
@@ -30,7 +31,14 @@ from gradoracle._rounding.interpreter import (
     StepContext,
 )
 from gradoracle._rounding.sums import PRODUCTS
-from gradoracle._rounding.tracked import Error, Tracked, is_inexact, magnitude, quadrature
+from gradoracle._rounding.tracked import (
+    Error,
+    Tracked,
+    is_inexact,
+    known_error,
+    magnitude,
+    quadrature,
+)
 
 _ADDITIONS = ("add", "add_any", "sub")
 _REORDERINGS = ("copy", "neg", "reshape", "rev", "squeeze", "stop_gradient", "transpose")
@@ -41,6 +49,19 @@ _SEEDS = np.random.default_rng(0).integers(2**32, size=constants.MAX_RUNS, dtype
 def is_normwise(name: str) -> bool:
     """Whether a primitive's rule takes its operands' σ, as those of linear algebra do."""
     return name not in CONTROL and (name not in RULES or name in NORMWISE)
+
+
+def _is_constant(x: Tracked) -> bool:
+    """Whether an array is one real number that no floating-point input changes, as a count is."""
+    return x.format is None and x.value.size == 1 and x.value.dtype.kind == "f"
+
+
+def _is_shared(x: Tracked, arithmetic: Arithmetic) -> bool:
+    """Whether an array is one real number, made of constants and cotangents alone."""
+    is_fixed = x.format is None or (x.derivative and not x.active)
+    return (
+        is_fixed and x.value.size == 1 and x.value.dtype.kind == "f" and not arithmetic.is_float64
+    )
 
 
 @dataclass
@@ -87,6 +108,8 @@ class SampledInterpreter(ErrorInterpreter):
         if step.name not in _REORDERINGS or step.outputs not in program.last_readers:
             for slot, x in zip(step.inputs or [0] * len(operands), operands):
                 self._draw(x, slot)
+        if step.name == "div" and _is_constant(operands[1]):
+            operands = [operands[0], self._with_rounded_reciprocal(operands[1])]
         results = super().step(step, operands, program, path)
         noisy = step.name != "exact" and any(x.runs is not None for x in operands)
         noisy &= self.flip or any(is_inexact(y.value) for y in results)
@@ -96,12 +119,56 @@ class SampledInterpreter(ErrorInterpreter):
             if y.zero is not None and runs is not None:
                 y.runs = self.xp.where(y.zero, 0.0, y.runs)
             if step.name in _ADDITIONS and y.sigma is not None:
-                # At worst the smaller term is lost, so adding 0 is exact.
-                smaller = self.xp.minimum(*(abs(x.value) for x in operands))
-                y.sigma = self.xp.minimum(y.sigma, smaller)
-            if step.name == "reduce_sum" and y.derivative and self._is_correction(step, program):
+                self._absorb(step, y, *(x.value for x in operands))
+            if y.active and y.derivative and self._is_correction(step, program):
                 y.sigma = self.sigma_of(y)
         return results
+
+    def _absorb(self, step: Step, y: Tracked, a: Array, b: Array) -> None:
+        """An addition loses a term that is below half of the other's last digit, in every run.
+
+        Such losses do not average out, as in the steps of an ODE. Adding 0 is exact.
+        """
+        xp, unit = self.xp, self.arithmetic.working(y.format).unit
+        smaller = xp.where(magnitude(a) < magnitude(b), a, -b if step.name == "sub" else b)
+        y.sigma = xp.minimum(y.sigma, abs(smaller))
+        lost = xp.where(magnitude(smaller) < unit / 2 * abs(y.value), smaller, 0.0)
+        if not self.arithmetic.is_float64 and (xp is not np or y.runs is None or lost.any()):
+            y.runs = self._runs_of(y) - self.held(lost)
+
+    def _runs_of(self, x: Tracked) -> Array:
+        return (
+            self.xp.broadcast_to(x.value, (self.count, *x.value.shape))
+            if x.runs is None
+            else x.runs
+        )
+
+    def _with_rounded_reciprocal(self, x: Tracked) -> Tracked:
+        """A constant divisor. A kernel may round 1/n instead, which is often the larger error."""
+        if x.dyadic or self.arithmetic.is_float64:
+            return x
+        xp, size = self.xp, abs(x.value)
+        own = xp.max(abs(self._runs_of(x) - x.value)) / size
+        error = xp.fmax(own, self._known_error(1 / size, 0.0) * size)
+        return replace(x, runs=self._runs_of(replace(x, value=x.value * (1 - error), runs=None)))
+
+    def _known_error(self, value: Array, before: Array | float) -> Array:
+        unit = self.arithmetic.working().unit
+        error = known_error(self.xp, value, before, unit)
+        return self.held(self.xp.where(self.xp.isfinite(error), error, 0.0))
+
+    def _shared_error(self, x: Tracked) -> Array:
+        """The largest error of a factor that all elements share, such as a loss's cotangent / n.
+
+        In 16 bits the error of its rounding is computed, since a slope shows it in full.
+        """
+        xp, unit = self.xp, self.arithmetic.working().unit
+        before = xp.max(abs(self._runs_of(x) - x.value))
+        unrounded = before + xp.maximum(x.sigma - unit * abs(x.value), 0.0)
+        error = either(
+            unit >= FLOAT16.unit, self._known_error(x.value, unrounded), before + x.sigma
+        )
+        return self.held(xp.where(xp.isinf(x.value), 0.0, error))
 
     def _is_correction(self, step: Step, program: Program) -> bool:
         """Whether a sum in a derivative is spread over many elements again.
@@ -110,7 +177,8 @@ class SampledInterpreter(ErrorInterpreter):
         takes softmax's from the output, and a variance leaves its own out, since it is 0. So such
         a sum gets a second, independent error, as large as its first.
         """
-        return not self.arithmetic.strict and step.outputs[0] in program.spread_again
+        is_sum = step.name == "reduce_sum" and not self.arithmetic.strict
+        return is_sum and step.outputs[0] in program.spread_again
 
     def mark(self, key: Hashable, near: Array, margin: Array) -> None:
         super().mark(key, near, margin)
@@ -146,8 +214,14 @@ class SampledInterpreter(ErrorInterpreter):
         """Move an array's σ into its runs, once, so that all its readers see the same errors."""
         if x.sigma is None:
             return
-        xp, size = self.xp, self.held(self.xp.asarray(x.sigma)) * (self._gain / 1.5)
-        size = xp.where(xp.isinf(x.value), 0.0, size)
+        xp = self.xp
+        if _is_shared(x, self.arithmetic):
+            # All runs get this error, so that it moves their mean and not their spread. It points
+            # away from 0, so that those of several factors add up.
+            moved = x.value + xp.sign(x.value) * self._shared_error(x)
+            x.runs, x.sigma = self._runs_of(Tracked(moved)), None
+            return
+        size = xp.where(xp.isinf(x.value), 0.0, self.held(xp.asarray(x.sigma)) * (self._gain / 1.5))
         if x.value.dtype.kind == "c":
             parts = (x.value.real + math.pi * x.value.imag, x.value.imag - math.e * x.value.real)
             error = (self._noise(parts[0], slot) + 1j * self._noise(parts[1], ~slot)) * (

@@ -59,16 +59,17 @@ def _summed(
     if not ctx.track_error:
         return ctx.rounded(y, zero=zero)
     if dtype is np.float32 and ctx.step.name == "reduce_sum":
-        count = terms[0].value.size / max(
-            y.size, 1
-        )  # In 16 bits, exact zeros are not worth a count.
+        # In 16 bits, exact zeros are not worth a count.
+        count = terms[0].value.size / max(y.size, 1)
     else:
         count = add(*((x.value != 0).astype(dtype) for x in terms))
     spread = root_sum_square(xp, add, *(abs(x.value) for x in terms))
     # Kernels may store partial sums in the working format, before they add those up.
-    partial_sums = xp.where(count > 2, ctx.format.unit * spread, 0.0)
+    partial_sums = xp.where((count > 2) & (spread != abs(y)), ctx.format.unit * spread, 0.0)
     reach = _reach(ctx, terms[0].value, y, spread)
-    return ctx.rounded(y, partial_sums, _accumulation(ctx, reach, spread, count), floor, zero=zero)
+    unit = xp.where(spread == abs(y), 0.0, ctx.format.unit).astype(dtype)  # One term is exact.
+    errors = partial_sums, _accumulation(ctx, reach, spread, count), floor
+    return ctx.rounded(y, *errors, unit=unit, zero=zero)
 
 
 def _reach(ctx: StepContext, x: Array, y: Array, spread: Array) -> Array:

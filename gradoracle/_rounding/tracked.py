@@ -80,6 +80,13 @@ def root_sum_square(xp: Namespace, add: Callable[..., Any], *factors: Array) -> 
     return xp.where((total > _SMALL) & (total < _LARGE), total, abs(add(*factors)))
 
 
+def known_error(xp: Namespace, value: Array, margin: Array | float, unit: float) -> Array:
+    """The largest error of rounding a number that is within `margin` of `value`."""
+    ends = [xp.frexp(value + sign * margin) for sign in (-1, 1)]
+    low, high = (xp.ldexp(xp.round(digits / unit) * unit, exponent) for digits, exponent in ends)
+    return xp.maximum(abs(low - value), abs(high - value))
+
+
 def scaled(factor: Array | float, error: Error) -> Any:
     """factor · error, or None without an error."""
     return None if error is None else factor * error

@@ -161,7 +161,7 @@ class Adapter:
         """The narrower arithmetic that the framework's settings allow a job, mildest first.
 
         Each entry is a `precision` as text, such as "matmul=tf32", and a clause that says why.
-        This is asked only after a failure.
+        A check assumes all of them.
         """
         return []
 

@@ -67,7 +67,7 @@ def _with_roots(problem: Problem, found: dict[Part, np.ndarray]) -> dict[Part, n
         return found
     with np.errstate(all="ignore"):
         result, case = passes.run([problem], passes.Options())[0], problem.case
-        for part, (value, sigma, *_) in result.readings.items():
+        for part, (value, _, sigma, *_) in result.readings.items():
             if part.order > 1:
                 lower = [abs(found[part._replace(order=part.order - 1, wrt=i)]) for i in case.wrt]
                 vector: Any = (
