@@ -60,8 +60,8 @@ COMMANDS = {
     "--timeout --no-cache",
     "fixtures write": "folder --ops --dtypes --order --precision --seed --check",
     "fixtures verify": "folder framework --python --device --jobs --timeout",
-    "bench": "--ops --order --sizes --shapes --candidate --in-place --dtype --frameworks --device --timeout "
-    "--json --plot",
+    "bench": "--ops --order --sizes --shapes --candidate --in-place --dtype --frameworks --device "
+    "--timeout --json --plot",
 }
 
 

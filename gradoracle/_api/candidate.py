@@ -5,9 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from gradoracle._candidate.candidate import Candidate
 from gradoracle._candidate.frameworks import choose
-from gradoracle._core.answers import Oracle
+from gradoracle._core.answers import Oracle, Target
+from gradoracle._core.arrays import Array
 from gradoracle._core.case import Case
 from gradoracle._core.report import Report
 from gradoracle._diagnosis.reproduce import reproducer
@@ -66,6 +69,18 @@ def try_candidate(
     first = min(report.findings, key=lambda found: found.verdict is not report.verdict)
     code = reproducer(case, first, source or repr(case.op), arguments, observer)
     return replace(report, reproducer=code)
+
+
+def integers_by_running(
+    case: Case, function: Any, devices: Sequence[str | None], _: Sequence[Array]
+) -> list[Target]:
+    """The integer outputs of a PyTorch definition whose recording lacks them.
+
+    Its ties are then unknown, so another answer is neither right nor wrong.
+    """
+    definition = Candidate(choose("torch", [], None), case, function, devices)
+    definition.values()
+    return [Target(y, None, low=-np.inf, high=np.inf) for y in definition.integers]
 
 
 def source_name(function: Any, fallback: str) -> str:

@@ -8,7 +8,7 @@ from gradoracle import _oracle
 from gradoracle._api import opaque
 from gradoracle._api.binding import Binding, bind, is_module
 from gradoracle._api.call import Call, prepare
-from gradoracle._api.candidate import adapter_for, source_name, try_candidate
+from gradoracle._api.candidate import adapter_for, integers_by_running, source_name, try_candidate
 from gradoracle._candidate import frameworks
 from gradoracle._catalogue import is_listed
 from gradoracle._core.op import Op, Specialized
@@ -164,6 +164,8 @@ def _check(
     source = None if is_listed(op) else source_name(op.function, "my_definition")
     source = f"gradoracle.from_torch({source})" if specialized.framework == "torch" else source
     integers = partial(_oracle.integers.targets, definition, case)
+    if specialized.framework == "torch" and not case.integers:
+        integers = partial(integers_by_running, case, specialized.matching(op.function), devices)
     return try_candidate(case, oracle, adapter, candidate, devices, source, integers)
 
 

@@ -12,8 +12,7 @@ from gradoracle._candidate.uses import Way
 from gradoracle._core import arrays, bits
 from gradoracle._core.answers import Target
 from gradoracle._core.arrays import Array
-from gradoracle._core.blocks import block_size, blocks
-from gradoracle._core.case import Part
+from gradoracle._core.case import Case
 from gradoracle._core.formats import coarsest
 
 
@@ -28,7 +27,7 @@ def against(results: Results, probe: Probe, got: Observed, twin: Observed) -> It
         own, terms = ([y for p in group if (y := run.get(p)) is not None] for run in (got, twin))
         if len(own) != len(terms) or not all(map(bits.identical, own, terms)):
             total = arrays.run(_total, own) if len(own) > 1 else next(iter(own), None)
-            yield Result(part, total, probe, targets=partial(_targets, results, part, terms))
+            yield Result(part, total, probe, targets=partial(_target, results.case, terms))
 
 
 def _wide(array: Array) -> Array:
@@ -40,30 +39,27 @@ def _total(xp: Any, terms: list[Array]) -> Array:
 
 
 def _expectation(
-    xp: Any, terms: list[Array], plain: list[Array], accuracy: float, floor: float, largest: float
+    xp: Any, terms: list[Array], plain: Array, sigma: Array, unit: float, floor: float, top: float
 ) -> tuple[Array, Array, Array]:
-    """An error is in proportion to the terms, or to a typical element if those have cancelled."""
-    value, size = _total(xp, terms), xp.asarray(sum(abs(_wide(x)) for x in terms))
-    for array in [size, *(abs(_wide(x)) for x in plain)]:
-        finite = xp.isfinite(array)
-        count = xp.maximum(xp.sum(finite, dtype=size.dtype), 1)
-        size = xp.maximum(size, xp.sum(xp.where(finite, array, 0.0)) / count)
-    return value, xp.asarray(accuracy * size + floor), xp.asarray(~(abs(value) < largest / 2))
+    """The twin ran on other numbers than the plain call, so scale that one's σ to its size."""
+
+    def mean(x: Array) -> Array:
+        return xp.sum(xp.where(xp.isfinite(x), x, 0.0)) / max(x.size, 1)
+
+    zeros = xp.zeros_like(plain)
+    value, size = _total(xp, [zeros, *terms]), _total(xp, [abs(x) for x in (zeros, *terms)])
+    size, typical = xp.maximum(size, mean(size)), mean(abs(plain))
+    growth = xp.where(typical > 0, size / typical, 0.0)
+    own = xp.maximum(sigma * xp.maximum(mean(growth), 1), mean(sigma) * xp.maximum(growth, 1))
+    own = xp.maximum(own, unit * size) + floor
+    return value, xp.asarray(own), xp.asarray(~(abs(value) < top / 2) | ~xp.isfinite(own))
 
 
-def _targets(
-    results: Results, part: Part, terms: Sequence[Array], accuracy: float
-) -> Iterator[Target]:
-    """Expect the sum of `terms`, by blocks. `accuracy` is the relative σ of the plain call."""
-    case, shape = results.case, results.shape(part)
+def _target(case: Case, terms: Sequence[Array], plain: Target) -> Target:
+    """Expect the sum of `terms`, to the accuracy that the plain call's target demands."""
     format = coarsest(map(case.format_of, case.parts()))
-    terms = terms or [np.broadcast_to(np.zeros((), case.inputs[part.wrt or 0].dtype), shape)]
-    for place in blocks(shape, block_size(case.device)):
-        own, plain = (
-            [arrays.cut(x, place) for x in xs if x is not None]
-            for xs in (terms, [results.main[part]])
-        )
-        value, sigma, unknown = arrays.run(
-            _expectation, own, plain, max(accuracy, format.unit), format.floor, format.largest
-        )
-        yield Target(value, sigma, unknown, unknown, place=place)
+    given = [arrays.cut(x, plain.place) for x in terms], plain.value, plain.sigma
+    value, sigma, unknown = arrays.run(
+        _expectation, *given, format.unit, format.floor, format.largest
+    )
+    return Target(value, sigma, unknown, unknown, place=plain.place)

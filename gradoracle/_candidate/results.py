@@ -1,6 +1,6 @@
 """What a candidate gave: each array that is to be judged, and what was seen on the way."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,9 +29,8 @@ class Result:
     run: Observed = field(default_factory=dict)
     """All arrays of the same call, for judging tied gradients together."""
     slack: Slack = field(default_factory=Slack)
-    targets: Callable[[float], Iterable[Target]] | None = None
-    """What to expect, if that comes from the candidate's other calls and not from the oracle. It
-    takes the relative σ of the plain call."""
+    targets: Callable[[Target], Target] | None = None
+    """If the candidate's other calls say what to expect, makes that of the plain call's target."""
 
     @property
     def is_second_set(self) -> bool:

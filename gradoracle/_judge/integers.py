@@ -25,18 +25,17 @@ def with_integers(
     targets: Integers | None,
 ) -> Report:
     """Add the integer outputs to a report. They are numbered after the floating ones."""
-    if not targets or not case.integers:
+    if not (expected := targets(results) if targets else ()):
         note = "the definition has no integer or boolean outputs; return them to have them checked"
         return report._with_notes(note)
     checks, findings, notes = [], [], []
-    is_whole = len(results) == case.integers
-    for k, target in enumerate(targets(results) if is_whole else [None]):
-        part, size = Part(0, "reverse", "value", output=case.outputs + k), 0
-        if target is None:
-            detail = f"got {len(results)} integer or boolean outputs, expected {case.integers}"
-            found, unsure = _misshapen(part, detail, len(results), case.integers), 0
+    for k, target in enumerate(expected if len(results) == len(expected) else expected[:1]):
+        part, size = Part(0, "reverse", "value", output=case.outputs + k), target.value.size
+        if len(results) == len(expected):
+            found, unsure = _compare(case, part, results[k], target)
         else:
-            (found, unsure), size = _compare(case, part, results[k], target), results[k].size
+            detail = f"got {len(results)} integer or boolean outputs, expected {len(expected)}"
+            found, unsure = _misshapen(part, detail, len(results), len(expected)), size
         verdict = Verdict.WRONG if found else Verdict.INCONCLUSIVE if unsure else Verdict.PASS
         if verdict is Verdict.INCONCLUSIVE:
             notes.append(
@@ -54,7 +53,7 @@ def with_integers(
     )
 
 
-def _misshapen(part: Part, detail: str, got: Any, expected: Any) -> Finding | None:
+def _misshapen(part: Part, detail: str, got: Any, expected: Any) -> Finding:
     known = {**part._asdict(), "verdict": Verdict.WRONG, "cause": Cause.SHAPE}
     return Finding(**known, detail=detail, got=got, expected=expected)
 

@@ -37,16 +37,10 @@ def judge(
 ) -> Judgement:
     """Summarize the errors of some results. With `until_all_fail`, it may skip the last pieces."""
     case = results.case
-    own = [result for result in wanted if result.targets]
-    # A result that is compared with another of the candidate's is held to the plain call's σ.
-    plain = {
-        r.part: r for r in results.arrays if not r.probe and any(r.part == o.part for o in own)
-    }
-    judged = dict.fromkeys([*(result for result in wanted if not result.targets), *plain.values()])
     found = Judgement({})
     for answers in pieces:
         if not (answers.partial and found.partial):
-            found.summaries = {result: new_summary(results, result) for result in judged}
+            found.summaries = {result: new_summary(results, result) for result in wanted}
         found = Judgement(found.summaries, answers.device, answers.provisional, answers.partial)
         broken: dict[int, dict[Part, np.ndarray]] = {}
         for result, summary in found.summaries.items():
@@ -61,18 +55,7 @@ def judge(
                     summary.tied, summary.window = tied, target
         if until_all_fail and not any(summary.passes for summary in found.summaries.values()):
             break
-    for result in own:
-        found.summaries[result] = summary = new_summary(results, result)
-        for target in result.targets(_accuracy(found.summaries[plain[result.part]])):  # type: ignore[misc]
-            summary.add(result.got, target)
-    found.summaries = {result: found.summaries[result] for result in wanted}
     return found
-
-
-def _accuracy(summary: Summary) -> float:
-    """The relative σ of a typical element, or 0 if the reference is 0 throughout."""
-    count, *_, signal = summary.sums[0][:, 0] if summary.sums else (0, 0)
-    return float(count / signal) if signal else 0.0
 
 
 def new_summary(results: Results, result: Result) -> Summary:
@@ -86,6 +69,8 @@ def new_summary(results: Results, result: Result) -> Summary:
 def target_for(case: Case, result: Result, target: Target) -> Target:
     """What a result must be, given the oracle's target for its part."""
     format = case.format_of(result.part)
+    if result.targets:
+        return result.targets(target)
     if result.probe and result.probe.zeroes(result.part):
         fields = arrays.run(_zero, target.arrays(), format.floor, strict=case.strict)
         return Target(**fields, place=target.place)
@@ -129,7 +114,8 @@ def _without_room_for_bfloat16(xp: Any, target: dict[str, Array]) -> Array:
 
 def _may_be_tied(result: Result) -> bool:
     is_gradient = result.part[:3] == (1, "reverse", "input")
-    return is_gradient and not (result.probe and result.probe.zeroed is not None)
+    is_zero = result.probe and result.probe.zeroed is not None
+    return is_gradient and not (is_zero or result.targets)
 
 
 def _broken_ties(results: Results, result: Result, expected: Expected) -> dict[Part, np.ndarray]:

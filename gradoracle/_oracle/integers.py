@@ -44,10 +44,14 @@ def targets(
     def changes(*arrays: Any) -> list[Any]:  # No σ may come from an output's own size.
         return [y - centre for y, centre in zip(exact(*arrays[:count]), arrays[count:])]
 
+    if not case.integers:
+        return []
     count, stacked = len(case.inputs), bool(case.device)
     values = [arrays.run(_whole_numbers, t.value, stacked=stacked) for t in _solve(exact, case)]
     found = [Target(v, None, low=v, high=v) for v in values]
-    doubts = [k for k, v in enumerate(values) if results is None or _differs(results[k], v)]
+    doubts = list(range(len(values)))
+    if results is not None:
+        doubts = [k for k, pair in enumerate(zip(results, values)) if _differs(*pair)]
     if not doubts:
         return found
     with own_settings():

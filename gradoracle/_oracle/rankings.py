@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from gradoracle._core.arrays import Array
 from gradoracle._derivatives.rewrite import Rewriter
+from gradoracle._graph.evaluate import evaluate
 from gradoracle._graph.program import Program, Step, bind
 
 RANKINGS = {"argmax", "argmin", "sort", "top_k"}
@@ -24,9 +26,10 @@ class Ranking(NamedTuple):
 
     program: Program
     source: Step
+    """The argmax, top-k or sort."""
     axis: int
-    is_reversed: bool
-    """Whether the scores are in the opposite order to their indices, as in a descending sort."""
+    places: np.ndarray | None
+    """For each index, where its score lies along the axis, if the scores have been reordered."""
     moves: list[Step]
     """The steps that carry the indices from the source to the output."""
 
@@ -40,7 +43,9 @@ class Ranking(NamedTuple):
             return Rewriter(self.program.only(slots))(*inputs)
 
         (scores,) = computed(self.source.inputs[:1])
-        scores = jnp.moveaxis(scores, self.axis, -1)[..., :: -1 if self.is_reversed else 1]
+        if self.places is not None:
+            scores = jnp.take_along_axis(scores, self.places, self.axis)
+        scores = jnp.moveaxis(scores, self.axis, -1)
         *others, length = scores.shape
         starts = length * jnp.arange(math.prod(others)).reshape(others)
         if self.source.name in ("sort", "top_k"):
@@ -60,22 +65,54 @@ def find(program: Program, slot: int) -> Ranking | None:
     makers = {output: step for step in program.steps for output in step.outputs}
     moves: list[Step] = []
     while (step := makers.get(slot)) and step.name in _MOVES and step.types[0].dtype.kind in "iu":
+        if step.name == "gather" and (table := _constant(program, step.inputs[0])) is not None:
+            return _reordered(program, makers, step, table, moves)
         moves, slot = [step, *moves], step.inputs[0]
     if not step or step.name not in RANKINGS or slot != step.outputs[-1]:
         return None
     if step.name != "sort":
         axis = step.params["axes"][0] if "axes" in step.params else step.params.get("axis", -1)
-        return Ranking(program, step, axis, is_reversed=False, moves=moves)
+        return Ranking(program, step, axis, None, moves)
     # A sort gives indices if it carries them along, and has no other floating key.
-    axis, carried = step.params["dimension"], makers.get(step.inputs[-1])
-    is_reversed = bool(
-        carried and carried.name == "rev" and carried.params["dimensions"] == (axis,)
-    )
-    carried = makers.get(carried.inputs[0]) if carried and is_reversed else carried
-    counts_along = carried and carried.name == "iota" and carried.params["dimension"] == axis
     floating = [k for k, type in enumerate(step.types) if type.dtype.kind not in "biu"]
-    return (
-        Ranking(program, step, axis, is_reversed, moves)
-        if counts_along and floating == [0]
-        else None
-    )
+    axis = step.params["dimension"]
+    places = _inverse(_constant(program, step.inputs[-1]), axis) if floating == [0] else None
+    return None if places is None else Ranking(program, step, axis, places, moves)
+
+
+def _reordered(
+    program: Program, makers: dict[int, Step], gather: Step, table: Array, moves: list[Step]
+) -> Ranking | None:
+    """Find a ranking of shuffled scores, whose indices `gather` looks up in the shuffle's table."""
+    slot = gather.inputs[1]
+    while (step := makers.get(slot)) and step.name in ("reshape", "select_n"):
+        slot = step.inputs[step.name == "select_n"]  # `take_along_axis` wraps negative indices.
+    if not (inner := find(program, slot)) or not (shuffle := makers.get(inner.source.inputs[0])):
+        return None
+    is_alike = gather.params["dimension_numbers"].start_index_map == (inner.axis,)
+    is_alike &= table.shape == shuffle.types[0].shape
+    is_alike &= gather.types[0].shape == makers[slot].types[-1].shape
+    if not is_alike or (places := _inverse(table, inner.axis)) is None:
+        return None
+    if inner.places is not None:
+        places = np.take_along_axis(inner.places, places, inner.axis)
+    return inner._replace(places=places, moves=[*inner.moves, *moves])
+
+
+def _constant(program: Program, slot: int) -> np.ndarray | None:
+    """A slot's value, if it does not depend on the inputs."""
+    own = program.only([slot])
+    if set(program.inputs) & {slot, *(k for step in own.steps for k in step.inputs)}:
+        return None
+    values = dict(own.constants)
+    for step in own.steps:
+        values.update(zip(step.outputs, evaluate(np, step, *(values[k] for k in step.inputs))))
+    return np.asarray(values[slot])
+
+
+def _inverse(table: np.ndarray | None, axis: int) -> np.ndarray | None:
+    """The inverse of a permutation along an axis, or None if the table is none."""
+    if table is None:
+        return None
+    is_whole = np.moveaxis(np.sort(table, axis), axis, -1) == np.arange(table.shape[axis])
+    return np.argsort(table, axis) if is_whole.all() else None

@@ -40,7 +40,7 @@ def fair(
     def may_overflow(found: Finding) -> bool:
         # The definition's own steps have all but overflowed if its bound dwarfs its value.
         noise = extreme and (found.allowed or 0) > max(1, abs(found.expected))
-        # Training reaches the top of float16, so there only a probe's larger cotangent may overflow.
+        # Training reaches the top of float16, so there only a probe's cotangent may overflow.
         is_rare = top > FLOAT16.largest or found.probe is not None
         return noise or (is_rare and max(largest, abs(found.expected)) > top)
 

@@ -60,9 +60,16 @@ def test_any_of_the_tied_indices_will_do_and_none_between_them(index):
     assert report.verdict == ("pass" if index in (1, 3, 5) else "wrong")
 
 
+def shuffled(x):
+    """A top-k that takes tied elements in another order."""
+    order = X.flip(0).argsort().numpy()
+    indices = jax.lax.top_k(jnp.take_along_axis(jnp.tanh(x), order, 1), 8)[1]
+    return x * x, jnp.take_along_axis(order, indices, 1)
+
+
 RANKINGS = {
     "top k": lambda x: x.topk(8).indices,
-    "unsorted": lambda x: x.topk(8, sorted=False).indices,
+    "shuffled": lambda x: x.topk(8).indices,
     "least": lambda x: x.T.topk(8, 0, largest=False).indices.T,
     "descending": lambda x: x.argsort(descending=True)[:, :8],
 }
@@ -78,7 +85,7 @@ MISTAKES = {
 def test_an_index_in_a_crowd_is_judged_by_its_score(name, route):
     x, rank = (2 * X).round().clamp(-3, 3).bfloat16(), RANKINGS[name]
     x[:, 0] = 0
-    definition = from_torch(lambda x: (x * x, rank(x.tanh())))
+    definition = shuffled if name == "shuffled" else from_torch(lambda x: (x * x, rank(x.tanh())))
     for mistake, change in MISTAKES.items():
 
         def kernel(x, change=change):  # It breaks ties from the other end.
@@ -96,6 +103,13 @@ def test_an_index_that_cannot_be_traced_to_its_score_is_no_pass_between_ties(tmp
         options = {"candidate": lambda x, k=index: (x * x, torch.tensor(k)), "framework": "torch"}
         assert fixtures.verify(path, **options).verdict == verdict
         assert compare(lambda x: (x * x, x.argmax() % 7), [x], **options).verdict == verdict
+
+
+def test_indices_that_the_recording_takes_from_pytorch_are_compared_too():
+    definition = from_torch(lambda x: x.cummax(-1))
+    assert (report := compare(definition, [X])) and not report.notes
+    faulty = compare(definition, [X], candidate=lambda x: (x.cummax(-1)[0], x.cummin(-1)[1]))
+    assert faulty.verdict == "inconclusive"
 
 
 def test_integer_outputs_that_only_one_side_has():

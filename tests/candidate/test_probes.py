@@ -453,6 +453,18 @@ def test_a_small_error_is_seen_where_the_kernel_is_compared_with_itself(way, dty
     assert check(1).ok and causes(check(1 + error)) == {way}
 
 
+@pytest.mark.parametrize("dtype", DTYPES[::2], ids=str)
+def test_rows_of_very_different_sizes_do_not_fail_such_a_comparison(dtype):
+    def block(a, b):
+        mixed = torch.layer_norm(a @ weight + b, [16]) @ weight
+        return mixed * scales, (mixed + a - b) @ weight * scales
+
+    weight, scales = (randn(16, 16) / 4).to(dtype), torch.ones(200, 1, dtype=dtype)
+    scales[::50] = 1000
+    inputs = [randn(200, 16, seed=k).to(dtype).requires_grad_() for k in (1, 2)]
+    assert gradoracle.gradcheck(block, inputs, mode="both")
+
+
 @pytest.mark.parametrize("frozen", ["an input", "the cotangent", "nothing"])
 def test_a_double_backward_is_tried_as_a_gradient_penalty_calls_it(frozen):
     def backward(ctx, v, w, g, a, b):

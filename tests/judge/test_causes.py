@@ -143,5 +143,5 @@ def test_float64_code_is_told_of_no_16_bit_precision_and_of_no_wider_dtype():
 )
 def test_a_failure_in_explaining_leaves_the_verdict_standing(step, monkeypatch):
     monkeypatch.setattr(f"gradoracle.{step}", lambda *_: 1 / 0)
-    report = compare("sin", [BIAS], candidate=tampered(torch.sin, lambda g: g.bfloat16().float()))
-    assert report.verdict == "wrong" and "gradient for input 0: wrong" in str(report)
+    report = compare("sin", [BIAS], candidate=tampered(torch.sin, lambda g: g.half().float()))
+    assert report.verdict == "imprecise" and "gradient for input 0: imprecise" in str(report)

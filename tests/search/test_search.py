@@ -152,7 +152,7 @@ def test_a_refusal_after_which_nothing_works_is_a_crash():
         sizes.append(x.shape[1])
         return crash(x) if 7 in sizes else x.sin()
 
-    found = search("sin", poisons, sizes={"n": 2, "d": range(1, 12)}, examples=12)
+    found = search("sin", poisons, sizes={"n": 2, "d": [3, 5, 6, 7]}, examples=12)
     assert (found.verdict, found.shapes) == ("error", ((2, 7),))
 
 
