@@ -26,8 +26,10 @@ def with_integers(
 ) -> Report:
     """Add the integer outputs to a report. They are numbered after the floating ones."""
     if not (expected := targets(results) if targets else ()):
-        note = "the definition has no integer or boolean outputs; return them to have them checked"
-        return report._with_notes(note)
+        return report._with_notes(
+            "integer and boolean outputs were not compared, since the definition or fixture has "
+            "none; return them from the definition to have them checked"
+        )
     checks, findings, notes = [], [], []
     for k, target in enumerate(expected if len(results) == len(expected) else expected[:1]):
         part, size = Part(0, "reverse", "value", output=case.outputs + k), target.value.size

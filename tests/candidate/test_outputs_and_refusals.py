@@ -114,7 +114,7 @@ def test_indices_that_the_recording_takes_from_pytorch_are_compared_too():
 
 def test_integer_outputs_that_only_one_side_has():
     report = compare("square", [X], candidate=lambda x: (x * x, x > 0))
-    assert report.ok and "return them to have them checked" in str(report)
+    assert report.ok and "return them from the definition" in str(report)
     assert causes(compare(lambda x: (x * x, x > 0), [X], candidate=torch.square)) == {"shape"}
 
 
