@@ -110,14 +110,10 @@ def whole_calls(case: Case, candidate: Candidate, order: int) -> Iterator[Probe]
 def _first_order(case: Case, candidate: Candidate) -> list[list[Use]]:
     """Bundle the uses of order 1. The first bundle is for the second set of cotangents."""
     features, few, rank = _features(candidate), candidate.built_in, _rank(case)
-    one, other = (
-        _inputs(case, "transposed", "row-padded"),
-        _inputs(case, "row-padded", "transposed"),
-    )
-    shifted, large = (
-        _inputs(case, "offset", "offset"),
-        _MODEST if has_float16_range(candidate) else _LARGE,
-    )
+    one = _inputs(case, "transposed", "row-padded")
+    other = _inputs(case, "row-padded", "transposed")
+    shifted = _inputs(case, "offset", "offset")
+    large = _MODEST if has_float16_range(candidate) else _LARGE
     offset, transposed, permuted = (
         Use(Way.COTANGENTS, layout) for layout in ("offset", "transposed", "permuted")
     )
@@ -151,9 +147,8 @@ def _asked(case: Case, candidate: Candidate, order: int) -> Iterator[Use]:
         yield Use(Way.BATCHED, asked=True)
     if order == case.order and "cotangents" in case.asked and candidate.adapter.strided:
         yield Use(Way.COTANGENTS, "strided", asked=True)
-    # A Hessian is symmetric, so its product with a tangent is the gradient of order 2.
     real = not any(x.dtype.kind == "c" for x in (*case.inputs, *case.cotangents[0]))
-    if "mixed" in case.asked and order <= 2 and (real or case.conjugate):
+    if "mixed" in case.asked and order <= 2:
         yield Use(Way.MIXED, asked=True)
     elif case.tangents and order == 2 and real:
         yield from _offered(candidate, Use(Way.MIXED))
@@ -176,10 +171,9 @@ def unused(
     At order 2 the outputs are the gradients, and a third probe freezes the inputs of the others.
     """
     *lower, last = main = case.cotangents[:order]
-    is_tried = order == 1 or (
-        order == 2 and "native" in _features(candidate) and not candidate.built_in
-    )
-    if len(last) < 2 or not is_tried or "unused" not in _features(candidate):
+    features = _features(candidate)
+    deepest = 2 if "native" in features and not candidate.built_in else 1
+    if len(last) < 2 or order > deepest or "unused" not in features:
         return
     for used in subsets(tuple(range(len(last)))):
         partly = tuple(v if k in used else zeros((v,))[0] for k, v in enumerate(last))

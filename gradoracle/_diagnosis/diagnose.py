@@ -161,7 +161,9 @@ def _common_factor(window: Window, block: Any, *, is_evident: bool) -> float | N
         mended = np.where(block, got / factor, got).reshape(window.got.shape)
         return bool(np.isfinite(factor) and factor and replace(window, got=mended).passes)
 
-    if not explains(factor):
+    # Among many blocks, chance gives one a factor that removes just enough of the errors.
+    removed = (factor - 1) ** 2 * np.sum(weight) / np.sum(window.ratio[usable] ** 2)
+    if (block.ndim and removed < 0.5) or not explains(factor):
         return None
     # Any single error fits some factor, so ask for several elements or a simple fraction.
     near = Fraction(factor).limit_denominator(4)

@@ -1,5 +1,6 @@
 """Under the same options, `gradcheck` fails what PyTorch's fails, and passes what it passes."""
 
+import jax.numpy as jnp
 import pytest
 import torch
 from torch.autograd.function import once_differentiable
@@ -263,6 +264,8 @@ def test_a_crash_is_a_finding_and_a_check_that_cannot_run_is_unsupported():
 def test_forward_over_reverse_of_complex_numbers():
     z = torch.complex(*leaves(2)).detach().requires_grad_()
     assert gradoracle.gradgradcheck(lambda z: z.exp() * z.conj(), (z,), **MIXED)
+    in_jax = jnp.asarray(z.detach().cfloat().numpy())
+    assert gradoracle.gradgradcheck(lambda z: jnp.exp(z) * z.conj(), (in_jax,), **MIXED)
 
 
 def test_a_selective_checkpoint_may_refuse_a_second_backward_pass():
