@@ -114,11 +114,8 @@ class Candidate:
         else:
             # The gradient is linear in the cotangent, so its derivative along that is itself. And
             # a Hessian is symmetric, so its product with a tangent is the gradient of order 2.
-            heads, along = self._vectors(probe, job)[0], probe.cotangents[-1]
-            job = job._replace(vectors=[heads, heads], forward=MIXED_COTANGENT)
-            if order > 1:
-                along = along if job.conjugate else tuple(arrays.run(_conjugate, v) for v in along)
-                job = job._replace(vectors=[heads, self._like_inputs(along, job)], forward=MIXED)
+            vectors, along = self._vectors(probe, job), MIXED if order > 1 else MIXED_COTANGENT
+            job = job._replace(vectors=[vectors[0], vectors[-1]], forward=along)
             parts = [Part(order, "reverse", "input", i) for i in job.wrt]
         return self._by_part(parts, self.adapter.evaluate(job))
 
@@ -191,7 +188,3 @@ class Candidate:
         if self.case.device and not isinstance(result.values, np.ndarray | np.generic):
             return arrays.from_shared(result, self.case.device)
         return np.array(arrays.numbers(result), order="C", copy=None if is_copy else True)
-
-
-def _conjugate(xp: Any, v: Array) -> Array:
-    return xp.asarray(xp.conj(v)) if v.dtype.kind == "c" else v

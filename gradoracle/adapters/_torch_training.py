@@ -285,7 +285,8 @@ def _distinct(x: Any) -> Any:
 
 
 def _is_zero(x: Any) -> bool:
-    return x.layout == torch.strided and not x.any()
+    """Whether a sum can start from this. The zeros that `sgn` gives cannot be written to."""
+    return x.layout == torch.strided and not x._is_zerotensor() and not x.any()
 
 
 def _values(adapter: Adapter, job: Job) -> Sequence[Any]:

@@ -326,6 +326,10 @@ def test_leave_to_overwrite_excuses_no_other_fault(make):
     assert causes(compare(op, inputs, candidate=faulty, in_place=True)) == {FAULTS[make]}
 
 
+def test_pytorchs_immutable_zeros_are_no_fault_of_a_kernel():
+    assert compare("sign", [X], candidate=torch.sgn).ok
+
+
 def test_a_write_that_the_framework_knows_of_is_allowed():
     report = compare("exp", [X], candidate=torch.exp_)
     assert report.ok and not report.notes
