@@ -53,5 +53,5 @@ def score(corpus: str) -> None:
 
 
 if __name__ == "__main__":
-    for name in CORPORA:
+    for name in ("single", "fused"):
         score(name)

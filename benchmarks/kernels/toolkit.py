@@ -16,7 +16,8 @@ class Case:
     """One kernel, the function it implements and the inputs it is run on."""
 
     name: str
-    reference: Callable
+    reference: Callable | None
+    """The definition in jax.numpy. None if there is only `torch_reference`."""
     candidate: Callable
     make_inputs: Callable[[np.random.Generator], list[np.ndarray]]
     order: int
@@ -37,7 +38,7 @@ class Family:
     """An operator whose kernels are all variants built by one function."""
 
     name: str
-    reference: Callable
+    reference: Callable | None
     build: Callable
     make_inputs: Callable
     torch_reference: Callable | None = None
@@ -82,7 +83,19 @@ def fuse(forward, backward):
             pairs = zip_longest(backward(*grads, *ctx.saved_tensors), ctx.dtypes)
             return tuple(None if g is None else g.to(dtype) for g, dtype in pairs)
 
+    Kernel.passes = forward, backward
     return Kernel.apply
+
+
+def rescaled(kernel, factor):
+    """A kernel from `fuse`, whose first gradient is multiplied by `factor` before it is rounded."""
+    forward, backward = kernel.__self__.passes
+
+    def scaled_backward(*arguments):
+        first, *rest = backward(*arguments)
+        return widen(first) * factor, *rest
+
+    return fuse(forward, scaled_backward)
 
 
 def widen(tensor):
