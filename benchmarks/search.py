@@ -8,8 +8,10 @@ import time
 
 import gradoracle
 from benchmarks.kernels.latent import LATENT
+from benchmarks.timing import empty_cache
 
 
+@empty_cache()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*")

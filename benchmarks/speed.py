@@ -2,16 +2,15 @@
 
     python -m benchmarks.speed [ROW ...] [--calls N]
 
-Every measurement runs in a fresh process, with default arguments and float64 inputs. Warm times
-are medians. It needs PyTorch, and some minutes: nested jax.grad compiles slowly at order 10.
+Every measurement runs in a fresh process, with an empty cache on disk, default arguments and
+float64 inputs. Warm times are medians. It needs PyTorch, and some minutes: nested jax.grad compiles
+slowly at order 10.
 """
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -19,7 +18,7 @@ from typing import Any
 import numpy as np
 
 import gradoracle
-from benchmarks.timing import Line, fresh, mebibytes, once, print_heading, side_by_side
+from benchmarks.timing import Line, empty_cache, fresh, mebibytes, once, print_heading, side_by_side
 from gradoracle._bench import memory
 
 CLI = [sys.executable, "-m", "gradoracle"]
@@ -222,12 +221,11 @@ def scaling(options: argparse.Namespace) -> Iterator[Line]:
 
 def sweep(options: argparse.Namespace) -> Iterator[Line]:
     def check() -> None:
-        environment = os.environ | {"XDG_CACHE_HOME": cache}
-        done = subprocess.run([*CLI, "check", "torch"], env=environment, capture_output=True)
+        done = subprocess.run([*CLI, "check", "torch"], capture_output=True)
         if done.returncode not in (0, 1):  # 1 says that PyTorch has faults.
             raise RuntimeError(done.stderr.decode())
 
-    with tempfile.TemporaryDirectory() as cache:
+    with empty_cache():
         first, second = once(check), once(check)
     yield Line("`gradoracle check torch`, again", second, "the first run", first, 3, faster=True)
 

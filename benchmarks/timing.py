@@ -1,14 +1,18 @@
 """Time calls side by side or in fresh processes, and print the ratios as rows of a table."""
 
 import json
+import os
 import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from gradoracle._bench.output import duration, hardware
 
@@ -56,12 +60,26 @@ def side_by_side(*calls: Callable[[], Any], repeats: int) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds[1:])]
 
 
-def fresh(probe: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function of the running benchmark in a process of its own."""
-    module = sys.modules["__main__"].__spec__.name
+@contextmanager
+def empty_cache() -> Iterator[None]:
+    """Keep compiled programs in a new folder, so that a first call finds none on disk."""
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, XDG_CACHE_HOME=folder):
+        os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+        yield
+
+
+def fresh(
+    probe: Callable[..., Any],
+    *arguments: Any,
+    keep_cache: bool = False,
+    timeout: float | None = None,
+) -> Any:
+    """Call a benchmark's function in a process of its own, by default with an empty cache."""
+    module = sys.modules[probe.__module__].__spec__.name
     code = f"import json, {module} as m; print(json.dumps(m.{probe.__name__}(*{arguments!r})))"
-    done = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+    with nullcontext() if keep_cache else empty_cache():
+        printed = subprocess.check_output([sys.executable, "-c", code], timeout=timeout)
+    return json.loads(printed.splitlines()[-1])
 
 
 def print_heading() -> None:

@@ -3,6 +3,7 @@
 Run: python -m benchmarks.watching
 """
 
+import os
 from pathlib import Path
 
 import torch
@@ -35,6 +36,9 @@ def measure(dtype: str) -> list[float]:
 
 
 def main() -> None:
+    from huggingface_hub.constants import HF_HOME
+
+    os.environ["HF_HOME"] = HF_HOME  # The downloaded model would otherwise move with the cache.
     print_heading()
     for dtype in ("float32", "bfloat16"):
         seconds, memory, watched_seconds, watched_memory = fresh(measure, dtype)

@@ -1,0 +1,1 @@
+"""Kernels of a language model at real sizes, and what it costs to check them."""
