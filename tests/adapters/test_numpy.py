@@ -51,7 +51,7 @@ def test_complex_gradients_follow_pytorchs_convention():
     assert compare("sin", [z], candidate=(np.sin, sine_backward)).verdict == "wrong"
 
 
-def test_a_kernel_may_write_into_its_arguments():
+def test_a_kernel_may_write_into_its_arguments_only_by_leave():
     def backward(v, x):
         np.cos(x, out=x)
         x *= v
@@ -59,9 +59,10 @@ def test_a_kernel_may_write_into_its_arguments():
         return x
 
     x = X.copy()
-    report = compare("sin", [x], candidate=(lambda x: np.sin(x, out=x), backward))
-    assert report.ok
-    assert "overwrites input 0 and the cotangent of output 0 without" in report.notes[0]
+    pair = (lambda x: np.sin(x, out=x), backward)
+    assert compare("sin", [x], candidate=pair, in_place=True).ok
+    report = compare("sin", [x], candidate=pair)
+    assert "overwrites input 0 and the cotangent of output 0 without" in str(report)
     np.testing.assert_array_equal(x, X)
 
 
