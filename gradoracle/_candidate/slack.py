@@ -35,7 +35,7 @@ def slack(results: Results, probe: Probe, part: Part) -> Slack:
 
 
 def _typical(xp: Any, array: Array) -> Array:
-    size = abs(array.astype(float))
+    size = abs(array).astype(float)
     return xp.sum(xp.where(xp.isfinite(size), size, 0.0)) / max(size.size, 1)
 
 
