@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.special
 
+from gradoracle._graph import lapack
 from gradoracle._graph.types import Array
 
 Ints = Sequence[int]
@@ -136,6 +137,7 @@ _RENAMED: dict[str, Callable[..., Any]] = {
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: _ignoring_params(getattr(np, name)) for name in _SAME_NAME.split()},
     **{name: _ignoring_params(function) for name, function in _RENAMED.items()},
+    **lapack.PRIMITIVES,
     "broadcast_in_dim": _broadcast_in_dim,
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
     "cumsum": _cumsum,

@@ -131,6 +131,12 @@ def balance(xp: Namespace, a: Array) -> tuple[Array, Array, Array]:
     return a, 2.0 ** whole.astype(float), 2.0 ** (whole - rows - columns).astype(float)
 
 
+def determinant(xp: Namespace, a: Array) -> Array:
+    """det(a), however badly its rows and columns are scaled."""
+    balanced, scale, _ = balance(xp, a)
+    return lapack(xp, "det", balanced) * scale[..., 0, 0]
+
+
 def cofactors(xp: Namespace, a: Array, *directions: Array) -> Array:
     """The gradient of det(a), differentiated along each direction in turn, at any rank."""
     if directions:

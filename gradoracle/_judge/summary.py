@@ -277,7 +277,7 @@ class Summary:
                 most = min(most, next(self._slope_limits())[1][0])
             own = min(abs(whole[2, 0]) / energy, most)
             power = min(power, most + own + limits.NOISE_SIGMAS / math.sqrt(energy))
-        return float(power)
+        return float(f"{power * 1.005:.3g}")  # Rounded up, so that stored bounds give the same.
 
     @property
     def element_power(self) -> float | None:

@@ -40,7 +40,7 @@ def expected(problems: Sequence[Problem], passes: Sequence[Pass]) -> list[Expect
                 own.sigma,
                 estimated=found.estimated,
                 nonzero=own.nonzero if own.overview.widest_unresolved else None,
-                drifts=own.drifts,
+                drifts=None if found.estimated else own.drifts,
                 place=own.place,
             )
             for part, own in found.readings.items()

@@ -22,6 +22,8 @@ FAST_ABSOLUTE = {"log": 2**-21.41, "sin": 2**-21.41, "cos": 2**-21.19}
 FAST_TANH_ERROR = 2**-11  # Relative. That is a 16-bit result, so only 16-bit kernels may have it.
 VENDOR_SIGMAS = 4  # A vendor's largest error counts as this many σ: half of an element's limit.
 
+DIRECT_ROUNDINGS = 2.0  # The backward error of LAPACK's LU and QR, and of an FFT, per √log₂(size).
+ROUTINE_ROUNDINGS = 6.0  # The same for its SVD, and for any primitive of which nothing is known.
 BRANCH_SIGMAS = 3.0  # How far rounding can move a branch's operand. Fitted.
 MAX_COUNTED_TIE = 8  # A sort counts ties up to this size, which exceeds any that a survey samples.
 XLA_ROUNDINGS = 32  # The reference's own σ on a device. XLA's log1p measured 120 off near −0.4.

@@ -24,8 +24,6 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 ELEMENTWISE = {"and", "is_finite", "not", "or", "xor"}
 """The primitives known to be elementwise. A primitive that is not listed is assumed not to be."""
-NORMWISE: set[str] = set()
-"""The primitives whose error scales with the norm of a whole matrix, as in linear algebra."""
 OTHER = "*"
 """The key in `RULES` of the fallback, for primitives without a rule of their own."""
 
@@ -35,13 +33,12 @@ CONTROL: dict[str, Callable[..., list[Tracked]]] = {}
 _STEPWISE = ("ceil", "floor", "round")
 
 
-def rule(*names: str, elementwise: bool = False, normwise: bool = False) -> Callable[[R], R]:
+def rule(*names: str, elementwise: bool = False) -> Callable[[R], R]:
     """Register a function `(ctx, *operands)` as the error rule of the named primitives."""
 
     def register(function: R) -> R:
         RULES.update(dict.fromkeys(names, function))
         ELEMENTWISE.update(names if elementwise else ())
-        NORMWISE.update(names if normwise else ())
         return function
 
     return register

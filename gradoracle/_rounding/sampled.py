@@ -15,6 +15,7 @@ import numpy as np
 from gradoracle._core.answers import TYPICAL_ERROR
 from gradoracle._core.formats import FLOAT16, has_format
 from gradoracle._graph.evaluate import evaluate_stacked
+from gradoracle._graph.lapack import aligned
 from gradoracle._graph.program import Program, Step
 from gradoracle._graph.types import Array
 from gradoracle._rounding import constants
@@ -25,7 +26,6 @@ from gradoracle._rounding.choices import BranchChoice
 from gradoracle._rounding.interpreter import (
     CONTROL,
     ELEMENTWISE,
-    NORMWISE,
     RULES,
     ErrorInterpreter,
     StepContext,
@@ -38,6 +38,7 @@ from gradoracle._rounding.tracked import (
     known_error,
     magnitude,
     quadrature,
+    scaled,
 )
 
 _ADDITIONS = ("add", "add_any", "sub")
@@ -47,8 +48,8 @@ _SEEDS = np.random.default_rng(0).integers(2**32, size=constants.MAX_RUNS, dtype
 
 
 def is_normwise(name: str) -> bool:
-    """Whether a primitive's rule takes its operands' σ, as those of linear algebra do."""
-    return name not in CONTROL and (name not in RULES or name in NORMWISE)
+    """Whether a primitive's error is estimated from whole arrays, as in linear algebra."""
+    return name not in CONTROL and name not in RULES
 
 
 def _is_constant(x: Tracked) -> bool:
@@ -101,10 +102,8 @@ class SampledInterpreter(ErrorInterpreter):
     ) -> list[Tracked]:
         if step.name in CONTROL:
             return super().step(step, operands, program, path)
-        if self._is_branch(step, operands) or (
-            is_normwise(step.name) and any(is_inexact(x.value) for x in operands)
-        ):
-            return self._from_sigma(step, operands, program, path)
+        if self._is_branch(step, operands):
+            return self._branch(step, operands, program, path)
         if step.name not in _REORDERINGS or step.outputs not in program.last_readers:
             for slot, x in zip(step.inputs or [0] * len(operands), operands):
                 self._draw(x, slot)
@@ -112,6 +111,7 @@ class SampledInterpreter(ErrorInterpreter):
             operands = [operands[0], self._with_rounded_reciprocal(operands[1])]
         results = super().step(step, operands, program, path)
         noisy = step.name != "exact" and any(x.runs is not None for x in operands)
+        noisy &= not (is_normwise(step.name) and any(is_inexact(x.value) for x in operands))
         noisy &= self.flip or any(is_inexact(y.value) for y in results)
         stacks = self._repeat(step, operands, program) if noisy else [None] * len(results)
         for y, runs in zip(results, stacks):
@@ -196,11 +196,19 @@ class SampledInterpreter(ErrorInterpreter):
     def responses(
         self, ctx: StepContext, operands: list[Tracked], exact: list[Array]
     ) -> list[Error]:
-        disturbed = [replace(x, runs=None) for x in operands]
-        for k, x in enumerate(disturbed):
-            self._draw(x, k)
+        # These errors are drawn at their true size, since a routine may be far from linear in them.
+        disturbed = [Tracked(x.value, scaled(1 / self._gain, x.sigma)) for x in operands]
+        for slot, (x, given) in enumerate(zip(disturbed, operands), ctx.step.outputs[0]):
+            if x.sigma is not None:  # By position, since a routine mixes equal elements unequally.
+                places = self.xp.arange(1.0, x.value.size + 1, dtype=self.dtype)
+                errors = self._errors(x, places.reshape(x.value.shape), slot)
+                x.runs = x.value + (errors + (self._runs_of(given) - x.value) / self._gain)
         stacks = self._repeat(ctx.step, disturbed, ctx.program)
-        return [self._spread(runs, y) if is_inexact(y) else None for runs, y in zip(stacks, exact)]
+        stacks = aligned(self.xp, ctx.step.name, stacks, exact)
+        return [
+            self._spread(runs, y) * self._gain if is_inexact(y) else None
+            for runs, y in zip(stacks, exact)
+        ]
 
     def _spread(self, runs: Array, value: Array) -> Array:
         """The mean distance of the runs from the exact value, as a σ. Squares could underflow."""
@@ -221,16 +229,18 @@ class SampledInterpreter(ErrorInterpreter):
             moved = x.value + xp.sign(x.value) * self._shared_error(x)
             x.runs, x.sigma = self._runs_of(Tracked(moved)), None
             return
-        size = xp.where(xp.isinf(x.value), 0.0, self.held(xp.asarray(x.sigma)) * (self._gain / 1.5))
-        if x.value.dtype.kind == "c":
-            parts = (x.value.real + math.pi * x.value.imag, x.value.imag - math.e * x.value.real)
-            error = (self._noise(parts[0], slot) + 1j * self._noise(parts[1], ~slot)) * (
-                size / 2**0.5
-            )
-        else:
-            error = self._noise(x.value, slot) * size
+        error = self._errors(x, x.value, slot)
         error += x.value if x.runs is None else x.runs
         x.runs, x.sigma = error, None
+
+    def _errors(self, x: Tracked, key: Array, slot: int) -> Array:
+        """For each run, errors of the size of σ, which are alike where the keys are equal."""
+        xp = self.xp
+        size = xp.where(xp.isinf(x.value), 0.0, self.held(xp.asarray(x.sigma)) * (self._gain / 1.5))
+        if x.value.dtype.kind != "c":
+            return self._noise(key, slot) * size
+        real, imag = key.real + math.pi * key.imag, key.imag - math.e * key.real
+        return (self._noise(real, slot) + 1j * self._noise(imag, ~slot)) * (size / 2**0.5)
 
     def _noise(self, value: Array, slot: int) -> Array:
         """For each run and element, a number from ±[1, 2) that depends on the element's bits.
@@ -254,14 +264,14 @@ class SampledInterpreter(ErrorInterpreter):
         values = [x.value if x.runs is None else x.runs for x in operands]
         if step.name in ELEMENTWISE:
             rank = max(np.ndim(x.value) for x in operands)
-            aligned = [
+            padded = [
                 Tracked(xp.expand_dims(v, tuple(range(1, 2 + rank - v.ndim))) if flag else v)
                 for v, flag in zip(values, stacked)
             ]
             shape = (self.count, *np.broadcast_shapes(*(np.shape(x.value) for x in operands)))
             return [
                 y.value if y.value.shape == shape else xp.broadcast_to(y.value, shape)
-                for y in self._plain.step(step, aligned, program, ())
+                for y in self._plain.step(step, padded, program, ())
             ]
         if step.name in PRODUCTS:
             dtype = np.result_type(*(v.dtype for v in values))
@@ -276,10 +286,10 @@ class SampledInterpreter(ErrorInterpreter):
         )
         return (step.name in BRANCHES or to_integer) and any(is_inexact(x.value) for x in operands)
 
-    def _from_sigma(
+    def _branch(
         self, step: Step, operands: list[Tracked], program: Program, path: Hashable
     ) -> list[Tracked]:
-        """Apply a rule that takes its operands' σ, and gives that of its results."""
+        """Apply the rule of a branch, which takes its operands' σ."""
         xp, measured = self.xp, {}
         for x in operands:
             sigma = self.sigma_of(x)
@@ -289,7 +299,7 @@ class SampledInterpreter(ErrorInterpreter):
             measured[id(x)] = replace(x, sigma=sigma, runs=None)
         given = [measured[id(x)] for x in operands]
         results = super().step(step, given, program, path)
-        if self.flip and not is_normwise(step.name):
+        if self.flip:
             chosen = [
                 ErrorInterpreter(
                     self.arithmetic, xp, True, self.track_zeros, choice, dtype=self.dtype

@@ -64,10 +64,12 @@ def _summed(
     else:
         count = add(*((x.value != 0).astype(dtype) for x in terms))
     spread = root_sum_square(xp, add, *(abs(x.value) for x in terms))
+    unit: Any = ctx.format.unit
+    if not any(x.active for x in terms):  # A loss's cotangent is picked by a sum of one term.
+        unit = xp.where(spread == abs(y), 0.0, unit).astype(dtype)
     # Kernels may store partial sums in the working format, before they add those up.
-    partial_sums = xp.where((count > 2) & (spread != abs(y)), ctx.format.unit * spread, 0.0)
+    partial_sums = xp.where(count > 2, unit * spread, 0.0)
     reach = _reach(ctx, terms[0].value, y, spread)
-    unit = xp.where(spread == abs(y), 0.0, ctx.format.unit).astype(dtype)  # One term is exact.
     errors = partial_sums, _accumulation(ctx, reach, spread, count), floor
     return ctx.rounded(y, *errors, unit=unit, zero=zero)
 

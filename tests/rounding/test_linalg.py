@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from gradoracle import Op, compare, reference
 from gradoracle._api.call import prepare
 from gradoracle._oracle.answer import oracle
+from gradoracle._oracle.devices import Device
 from tests.catalogue.linalg import TRUTHS
 from tests.catalogue.tensors import worst_error
 from tests.oracle.lowering import lowered_for_cuda
@@ -191,7 +192,7 @@ def test_a_device_gives_the_hosts_bounds():
     case, definition, _ = prepare(Op("inv", jnp.linalg.inv), [normal(3, 3).astype(np.float32)])
     host, device = (
         oracle(definition, case, place).whole(case.claimed).main.targets[case.parts()[-1]]
-        for place in ("cpu", "cpu:1")
+        for place in (Device("cpu", pinned=False), Device("cpu:1", pinned=True))
     )
     assert_allclose(device.value, host.value, rtol=1e-10)
     assert_allclose(device.sigma, host.sigma, rtol=1e-3)

@@ -15,9 +15,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from gradoracle._derivatives.rules.registry import STABLE, TEXTBOOK, rule
-from gradoracle._graph import matrices
+from gradoracle._graph import host, matrices
 from gradoracle._graph.jax_compat import new_primitive
-from gradoracle._graph.matrices import adjoint, transpose
+from gradoracle._graph.matrices import adjoint, lapack, transpose
 from gradoracle._graph.primitives import equal
 from gradoracle._graph.types import ArrayLike, Namespace, Type
 
@@ -31,6 +31,7 @@ def _primitive(name: str, compute: Callable[..., Any], type_of: Callable[..., An
         return primitive.bind(*stacks, **params), 0
 
     primitive = new_primitive(name, partial(compute, jnp), lambda *ts, **_: type_of(*ts), batch)
+    host.PRIMITIVES[name] = partial(compute, np)
     return primitive
 
 
@@ -67,7 +68,7 @@ def _cholesky_rule(a: Array, **_: Any) -> Array:
 
 # Linear systems.
 
-_solve = _primitive("solve", lambda xp, a, b: xp.linalg.solve(a, b), lambda _, b: b)
+_solve = _primitive("solve", lambda xp, a, b: lapack(xp, "solve", a, b), lambda _, b: b)
 ad.defjvp2(
     _solve, lambda da, x, a, _: _solve.bind(a, -(da @ x)), lambda db, _, a, b: _solve.bind(a, db)
 )
@@ -85,7 +86,7 @@ def _solve_rule(a: Array, b: Array) -> Array:
 
 
 def _log_determinant(xp: Namespace, a: Array) -> Array:
-    return xp.stack(xp.linalg.slogdet(a), -1).astype(a.dtype)
+    return xp.stack(lapack(xp, "slogdet", a), -1).astype(a.dtype)
 
 
 _signed_log = _primitive("slogdet", _log_determinant, lambda a: Type((*a.shape[:-2], 2), a.dtype))
@@ -140,7 +141,7 @@ def _gradient_primitive(name: str, compute: Callable[..., Any]) -> Primitive:
 
 _cofactors = _gradient_primitive("cofactors", matrices.cofactors)
 _exponential = _gradient_primitive("exponential", matrices.exponential)
-_det = _primitive("det", lambda xp, a: xp.linalg.det(a), lambda a: Type(a.shape[:-2], a.dtype))
+_det = _primitive("det", matrices.determinant, lambda a: Type(a.shape[:-2], a.dtype))
 ad.defjvp(_det, lambda da, a: jnp.sum(_cofactors.bind(a) * da, (-2, -1)))
 
 
