@@ -73,7 +73,16 @@ def smooth_l1_loss(x: Array, target: Array, *, reduction: str = "mean", beta: fl
     return _reduce(_huber(x - target, beta) / beta if beta else abs(x - target), reduction)
 
 
-@define(domain=[_PROBABILITY, Reals(0.0, 1.0, special=(0.0, 1.0))], samples=_pairs())
+def _expanded_entropy(x: Array, target: Array, reduction: str = "mean") -> Array:
+    """The target multiplied out, so that its terms cancel in a derivative, as PyTorch's do."""
+    return _reduce(target * (jnp.log1p(-x) - jnp.log(x)) - jnp.log1p(-x), reduction)
+
+
+@define(
+    domain=[_PROBABILITY, Reals(0.0, 1.0, special=(0.0, 1.0))],
+    samples=_pairs(),
+    formulas=[_expanded_entropy],
+)
 def binary_cross_entropy(x: Array, target: Array, *, reduction: str = "mean") -> Array:
     """−target · log(x) − (1 − target) · log(1 − x)."""
     return _reduce(-xlogy(target, x) - xlog1py(1 - target, -x), reduction)

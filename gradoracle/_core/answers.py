@@ -15,9 +15,6 @@ from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT32, FLOAT64, TF32, finest
 from gradoracle._core.precision import Precision
 
-ELEMENT_SIGMAS = 8.0
-"""An element fails beyond this many σ. If errors are normal, with a standard deviation of at most
-σ, one of 2²⁸ elements does so with probability 3e-7. The calibration suite finds about σ / 2."""
 TYPICAL_ERROR = 0.42
 """The RMS error of rounding to nearest, as a share of the unit roundoff, which σ counts in full."""
 

@@ -7,16 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS
 from gradoracle._core.blocks import sample
 from gradoracle._core.case import Arrays, Case, Part
 from gradoracle._core.formats import REAL_DTYPES, format_of
 from gradoracle._core.report import Cause, Verdict
+from gradoracle._core.thresholds import ELEMENT_SIGMAS, LIKELY_SIGMAS
 from gradoracle._diagnosis import patterns
 from gradoracle._diagnosis.experiments import Experiments
 from gradoracle._diagnosis.locate import Failing, locate
 from gradoracle._diagnosis.window import Window
-from gradoracle._judge.limits import NOISE_SIGMAS
 
 # These choose a cause and never a verdict. All are set by judgement.
 _CAST_ROUNDINGS, _ACCUMULATOR_ROUNDINGS = 16, 32  # The most that a narrower format explains.
@@ -73,7 +72,7 @@ def diagnose(
         return Diagnosis(Cause.SPECIAL_VALUE, detail)
     if narrow:
         return Diagnosis(Cause.PRECISION, f"the results have only the digits of {narrow}")
-    off = np.union1d(failing, np.flatnonzero(window.ratio > NOISE_SIGMAS))
+    off = np.union1d(failing, np.flatnonzero(window.ratio > LIKELY_SIGMAS))
     rounding = again.is_rounding(off) if again and len(off) >= _MIN_PATTERN else None
     if imprecise and rounding is not False:
         lower = "float32" if case.format_of(part).name == "float64" else "tf32"

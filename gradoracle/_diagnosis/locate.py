@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gradoracle._candidate.results import Result
-from gradoracle._core.answers import ELEMENT_SIGMAS
+from gradoracle._core import thresholds
 from gradoracle._core.case import Case
 from gradoracle._core.report import Finding, Verdict
 from gradoracle._diagnosis.window import Window
@@ -42,9 +42,9 @@ def failing_elements(summary: Summary, window: Window) -> Failing:
         lost = nonzero & np.all(window.got == 0, -1, keepdims=True)
         if lost.any():
             return Failing(np.flatnonzero(lost), abs(window.nearest) / limit)
-    index = np.flatnonzero(window.ratio > limits.SHARED_IN_ARRAY)
+    index = np.flatnonzero(window.ratio > thresholds.SHARED_IN_ARRAY)
     if len(index) and (summary.is_biased or not (summary.slope or summary.lacks_a_sum)):
-        return Failing(index, limits.SHARED_IN_ARRAY * window.sigma, together=True)
+        return Failing(index, thresholds.SHARED_IN_ARRAY * window.sigma, together=True)
     slope, members = summary.slope, np.ones(window.got.shape, bool)
     if slope and slope.axis is not None:
         along = np.arange(members.shape[slope.axis]) + window.start[slope.axis]
@@ -95,7 +95,7 @@ def finding(
         where=where,
         probe=result.probe.title if result.probe else None,
         errors=tuple(
-            (int(place), float(error[k]), float(ELEMENT_SIGMAS * window.sigma[k]))
+            (int(place), float(error[k]), float(thresholds.ELEMENT_SIGMAS * window.sigma[k]))
             for place, k in zip(flat, plotted)
             if np.isfinite(window.sigma[k])
         ),

@@ -6,11 +6,10 @@ from itertools import combinations
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS
 from gradoracle._core.case import Arrays, Case
 from gradoracle._core.formats import is_floating
+from gradoracle._core.thresholds import ELEMENT_SIGMAS, LIKELY_SIGMAS
 from gradoracle._diagnosis.window import Window
-from gradoracle._judge.limits import NOISE_SIGMAS
 
 # These choose a cause and never a verdict. All are set by judgement.
 _FEW = 4  # The fewest elements that count as a pattern.
@@ -77,7 +76,7 @@ def special_value(case: Case, window: Window, failing: np.ndarray) -> str | None
     """Whether just those elements fail at which an input has one value, such as 0 or a bound."""
     for name, x in _aligned(case, window):
         value = x[failing[0]]
-        there = (x == value) | ((x == -value) & (window.ratio > NOISE_SIGMAS))
+        there = (x == value) | ((x == -value) & (window.ratio > LIKELY_SIGMAS))
         simple = not np.isfinite(value) or (4 * value).is_integer() or len(failing) > 1
         if simple and there[failing].all() and there.sum() <= 2 * len(failing) and not there.all():
             return f"wrong only where {name} is {'±' * (len({*x[there]}) > 1)}{value:.6g}"
@@ -91,7 +90,7 @@ def input_range(case: Case, window: Window) -> str | None:
             order = np.argsort(x)
             for side, index in ("above", order), ("below", order[::-1]):
                 ratio = window.ratio[index]
-                k = int(np.argmax(ratio > NOISE_SIGMAS))
+                k = int(np.argmax(ratio > LIKELY_SIGMAS))
                 clean = k >= max(_FEW, len(x) // 20) and k + _FEW <= len(x)
                 if clean and np.median(ratio[k : k + 2 * _FEW]) > 4 * ELEMENT_SIGMAS:
                     return (
@@ -106,7 +105,7 @@ def share_held(window: Window) -> float | None:
     The terms that were left out are then orthogonal to the result, and not to the reference.
     """
     error, got = signed_error(window).reshape(-1), window.got.reshape(-1)
-    wrong = window.ratio > NOISE_SIGMAS
+    wrong = window.ratio > LIKELY_SIGMAS
     error, got = error[wrong], got[wrong]
     lost, held = np.vdot(error, error).real, np.vdot(got, got).real
     chance = 2 * np.linalg.norm(error * got)
@@ -149,7 +148,7 @@ def few_products(window: Window) -> str | None:
     if error.ndim < 2:
         return None
     rows = error.reshape(-1, error.shape[-1])
-    rows = rows[(window.ratio > NOISE_SIGMAS).reshape(rows.shape).mean(1) > 0.5]
+    rows = rows[(window.ratio > LIKELY_SIGMAS).reshape(rows.shape).mean(1) > 0.5]
     rows = rows[:_SAMPLE, :_SAMPLE]
     if not (most := min(_MAX_RANK, min(rows.shape) // _FEW)):
         return None

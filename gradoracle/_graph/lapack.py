@@ -1,6 +1,6 @@
 """JAX's linear algebra primitives in NumPy, and the freedom that their vectors have."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -63,7 +63,7 @@ def _qr(a: Array, **params: Any) -> list[Array]:
     return list(lapack(np, "qr", a, mode="complete" if params["full_matrices"] else "reduced"))
 
 
-PRIMITIVES = {
+PRIMITIVES: dict[str, Callable[..., Any]] = {
     "cholesky": lambda a: lapack(np, "cholesky", np.tril(a) + adjoint(np.tril(a, -1))),
     "eigh": _eigh,
     "fft": _fft,

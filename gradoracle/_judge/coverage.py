@@ -8,10 +8,8 @@ from gradoracle._candidate.results import Result, Results
 from gradoracle._core import bits
 from gradoracle._core.case import Case, Part
 from gradoracle._core.report import Check, Verdict
+from gradoracle._core.thresholds import MIN_CHECKED_SHARE
 from gradoracle._judge.summary import Summary
-
-MIN_CHECKED_SHARE = 0.25
-"""A pass must check this share of the elements that have an answer. This is a policy."""
 
 
 def conclude(

@@ -11,7 +11,7 @@ from gradoracle._core.answers import Target
 from gradoracle._core.arrays import Array
 from gradoracle._core.case import Case, Part
 from gradoracle._core.report import Cause, Check, Finding, Report, Verdict, worst
-from gradoracle._judge.coverage import MIN_CHECKED_SHARE
+from gradoracle._core.thresholds import MIN_CHECKED_SHARE
 
 Integers = Callable[[Sequence[Array]], Sequence[Target]]
 """Gives the targets for a candidate's integer outputs, each with a `low` and a `high`."""

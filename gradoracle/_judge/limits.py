@@ -14,21 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS, TYPICAL_ERROR
+from gradoracle._core.answers import TYPICAL_ERROR
 from gradoracle._core.arrays import Array
 from gradoracle._core.formats import BFLOAT16
+from gradoracle._core.thresholds import ELEMENT_SIGMAS, FALSE_ALARMS, GROUP_MARGIN, SHARED_IN_SLICE
 
-GROUP_MARGIN = 6
-"""The mean or RMS of n independent errors is 6 / √n too large with probability 2e-8."""
-SHARED_IN_ARRAY, SHARED_IN_SLICE = 2.0, 3.0
-"""Errors that elements share do not average out. All elements of an array may share this many σ,
-and those of a row more, since they share the error of a normaliser such as softmax's."""
-NOISE_SIGMAS = 3.0
-"""How much of a fault a kernel's own rounding may offset, when the power is worked out."""
-MIN_LOST_ROW = 8
-"""Noise is exactly 0 in about one of 2⁸ elements, but not in every element of a row this long."""
-FALSE_ALARMS = 1e-6
-"""The rate that the test of slopes is derived from, for one array."""
 _TRUNCATION = 0.5 / math.log(2) * BFLOAT16.unit
 """The mean relative error of cutting a number to bfloat16, as some kernels do."""
 

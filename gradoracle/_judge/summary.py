@@ -13,15 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradoracle._candidate.results import Slack
-from gradoracle._core import arrays
-from gradoracle._core.answers import (
-    ELEMENT_SIGMAS,
-    Drifts,
-    Target,
-    add_slice_sums,
-    row_sums,
-    slice_sums,
-)
+from gradoracle._core import arrays, thresholds
+from gradoracle._core.answers import Drifts, Target, add_slice_sums, row_sums, slice_sums
 from gradoracle._core.arrays import Array, Shape
 from gradoracle._core.blocks import block_size, blocks, in_blocks
 from gradoracle._core.formats import BFLOAT16, FLOAT32
@@ -102,7 +95,9 @@ def summarize(
         counts["nan_for_zero"] = target["may_be_nonfinite"] & ~xp.isfinite(got) & (value == 0)
     if "low" in target:
         low, high = target["low"], target["high"]
-        width = sigma + (high - low) / (ELEMENT_SIGMAS + limits.NOISE_SIGMAS)  # It counts as noise.
+        width = sigma + (high - low) / (
+            thresholds.ELEMENT_SIGMAS + thresholds.LIKELY_SIGMAS
+        )  # It counts as noise.
         least = xp.maximum(xp.maximum(low, -high), 0.0)
         best = xp.where(on_kink & checked, least / width, best)
         counts["on_kink"] = on_kink
@@ -111,7 +106,7 @@ def summarize(
     if "nonzero" in target:
         is_zero = xp.broadcast_to(got == 0, value.shape)
         counts["lost_rows"] = xp.all(is_zero, -1) & (
-            xp.sum(target["nonzero"], -1) >= limits.MIN_LOST_ROW
+            xp.sum(target["nonzero"], -1) >= thresholds.MIN_LOST_ROW
         )
     along = (error * xp.conj(signal)).real if signal.dtype.kind == "c" else error.real * signal
     # A signal is at most 1 / unit roundoff, so below float64 its square fits float32.
@@ -123,7 +118,7 @@ def summarize(
     peaks["largest"] = xp.max(xp.where(usable, abs(value), 0.0), initial=0.0)
     if value.ndim > 2:  # In a matrix, the rows and columns are the slices.
         for name, axis in ("row", -1), ("column", -2):
-            lines = limits.excess(xp, xp.sum(terms, axis)[:5], limits.SHARED_IN_SLICE)
+            lines = limits.excess(xp, xp.sum(terms, axis)[:5], thresholds.SHARED_IN_SLICE)
             peaks[name] = xp.max(lines, initial=0.0)
     counts = {name: xp.sum(mask, dtype=np.int32) for name, mask in counts.items()}
     if with_rows and value.ndim:
@@ -244,11 +239,11 @@ class Summary:
     @property
     def is_biased(self) -> bool:
         """Whether the errors of some group are too large together, for their σ."""
-        if self.peaks.get("peak", 0.0) <= limits.SHARED_IN_ARRAY:
+        if self.peaks.get("peak", 0.0) <= thresholds.SHARED_IN_ARRAY:
             return False
         whole, *slices = self.sums
-        found = [limits.excess(np, whole, limits.SHARED_IN_ARRAY).max()]
-        found += [limits.excess(np, sums, limits.SHARED_IN_SLICE).max() for sums in slices]
+        found = [limits.excess(np, whole, thresholds.SHARED_IN_ARRAY).max()]
+        found += [limits.excess(np, sums, thresholds.SHARED_IN_SLICE).max() for sums in slices]
         return max(*found, self.peaks.get("row", 0.0), self.peaks.get("column", 0.0)) > 1
 
     @property
@@ -269,14 +264,14 @@ class Summary:
         """The smallest relative error, common to all elements, that is sure to fail."""
         if not (best := self.peaks.get("best", 0.0)) > 0:
             return None
-        power = (limits.element_limit(self.size) + limits.NOISE_SIGMAS) / best
+        power = (limits.element_limit(self.size) + thresholds.LIKELY_SIGMAS) / best
         whole = self.sums[0].astype(float)
         if (energy := whole[3, 0]) > 0:
-            most = limits.slope_limit(whole, limits.SHARED_IN_ARRAY)[0]
+            most = limits.slope_limit(whole, thresholds.SHARED_IN_ARRAY)[0]
             if self.drifts:
                 most = min(most, next(self._slope_limits())[1][0])
             own = min(abs(whole[2, 0]) / energy, most)
-            power = min(power, most + own + limits.NOISE_SIGMAS / math.sqrt(energy))
+            power = min(power, most + own + thresholds.LIKELY_SIGMAS / math.sqrt(energy))
         return float(f"{power * 1.005:.3g}")  # Rounded up, so that stored bounds give the same.
 
     @property
@@ -284,5 +279,5 @@ class Summary:
         """The smallest error in any one element that is sure to fail, over the largest element."""
         if not (largest := self.peaks.get("largest")):
             return None
-        sigmas = limits.element_limit(self.size) + limits.NOISE_SIGMAS
+        sigmas = limits.element_limit(self.size) + thresholds.LIKELY_SIGMAS
         return sigmas * self.peaks["widest"] / largest

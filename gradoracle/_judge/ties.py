@@ -4,14 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._core import arrays
-from gradoracle._core.answers import ELEMENT_SIGMAS, Target, Ties
+from gradoracle._core import arrays, thresholds
+from gradoracle._core.answers import Target, Ties
 from gradoracle._core.arrays import Array
-
-# Tied elements split a gradient. One that is off an even split by a third of its range gets its
-# full σ. Equal shares round alike, so their sum may be off by 2 Σσ.
-_SHARE_SLOPE, _SUM_SIGMAS = 3, 2
-_PROJECTION_ERROR = 2.0**-48  # Our own error in projecting tied errors: 32 roundings of float64.
 
 
 def broken(ties: Ties, gradients: list[Array | None], targets: list[Target]) -> np.ndarray:
@@ -30,9 +25,10 @@ def broken(ties: Ties, gradients: list[Array | None], targets: list[Target]) -> 
         return np.unique(found)
     error, sigma = _errors(np, got, values)[index], _joined(np, sigmas)[index]
     width = _joined(np, [np.subtract(t.high, t.low) for t in targets])[index]  # type: ignore[arg-type]
-    own = ties.sum_sigma + sigma * np.minimum(_SHARE_SLOPE * abs(error) / width, 1)
-    independent = ELEMENT_SIGMAS * np.sqrt(np.bincount(label, own**2))
-    allowed = np.maximum(independent, _SUM_SIGMAS * np.bincount(label, own))
+    # A larger share of the gradient has a larger error, and equal shares round alike.
+    own = ties.sum_sigma + sigma * np.minimum(thresholds.LIKELY_SIGMAS * abs(error) / width, 1)
+    independent = thresholds.ELEMENT_SIGMAS * np.sqrt(np.bincount(label, own**2))
+    allowed = np.maximum(independent, thresholds.SHARED_IN_ARRAY * np.bincount(label, own))
     return np.union1d(found, index[(abs(np.bincount(label, error)) > allowed)[label]])
 
 
@@ -51,6 +47,6 @@ def _outside_span(
     scaled = xp.nan_to_num(_errors(xp, got, values)[index] / _joined(xp, sigmas)[index])
     free = xp.sum(basis * scaled[..., None], 1)
     rest = abs(scaled - xp.sum(basis * free[:, None], -1))
-    slack = _PROJECTION_ERROR * xp.linalg.norm(scaled, axis=-1, keepdims=True)
-    outside = rest > ELEMENT_SIGMAS + slack
+    slack = thresholds.FLOAT64_ROOM * xp.linalg.norm(scaled, axis=-1, keepdims=True)
+    outside = rest > thresholds.ELEMENT_SIGMAS + slack
     return outside, xp.any(outside)

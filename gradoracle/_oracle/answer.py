@@ -8,29 +8,25 @@ from functools import partial
 import numpy as np
 
 from gradoracle._core import arrays
-from gradoracle._core.answers import (
-    ELEMENT_SIGMAS,
-    Answers,
-    Drifts,
-    Expected,
-    Oracle,
-    Question,
-)
+from gradoracle._core.answers import Answers, Drifts, Expected, Oracle, Question
 from gradoracle._core.arrays import Place
 from gradoracle._core.blocks import block_size, blocks, sample
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import TF32, widen
+from gradoracle._core.thresholds import ELEMENT_SIGMAS
 from gradoracle._derivatives.definition import Definition, Derivatives
 from gradoracle._graph.settings import own_settings
 from gradoracle._oracle import effort, passes, targets
 from gradoracle._oracle.blocks import Joined, flattened, map_blocks
-from gradoracle._oracle.constants import MAX_ABSOLUTE_ERROR, MAX_RELATIVE_ERROR
 from gradoracle._oracle.devices import CPU, Device
 from gradoracle._oracle.problem import Care, Problem
 from gradoracle._oracle.subgradients import sampling
 from gradoracle._rounding.sums import PRODUCTS, SUMS
 
 _JUMPS = {"ceil", "division", "floor", "round"}
+_MAX_RELATIVE_ERROR, _MAX_ABSOLUTE_ERROR = 1e-4, 1e-9
+"""`reference` gives NaN where it has fewer than four sure digits, unless, as at a root, the bound
+is below the second share of the cotangents or of the other elements."""
 
 
 @contextmanager
@@ -243,12 +239,12 @@ def _determined(problem: Problem, found: passes.Pass) -> dict[Part, np.ndarray]:
             outside = outside | np.isnan(value)
         # Cancellation in the definition itself can leave few correct digits.
         bound, size = ELEMENT_SIGMAS * sigma, abs(value)
-        lost = np.isfinite(value) & ~(bound <= MAX_RELATIVE_ERROR * size)
+        lost = np.isfinite(value) & ~(bound <= _MAX_RELATIVE_ERROR * size)
         if lost.any():
             scale = targets.scale(problem, part)
             if not problem.derivatives.elementwise:
                 scale = max(scale, size.max(initial=0.0, where=np.isfinite(value) & ~lost))
-            lost &= ~(bound <= max(MAX_ABSOLUTE_ERROR * scale, 1e-300))
+            lost &= ~(bound <= max(_MAX_ABSOLUTE_ERROR * scale, 1e-300))
         undefined = outside
         for entry in problem.case.vectors_of(part) if outside.any() else ():
             undefined = undefined & np.any(entry, 0)  # A zero cotangent gives 0 even there.

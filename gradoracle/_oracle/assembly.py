@@ -12,13 +12,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
+from gradoracle._core import thresholds
 from gradoracle._core.arrays import Array
 from gradoracle._core.case import Part
 from gradoracle._core.formats import BFLOAT16, FLOAT32, FLOAT64, is_floating
 from gradoracle._graph.axes import SUMS, Dimensions
 from gradoracle._graph.program import Builder, Program, Step
 from gradoracle._graph.types import Type
-from gradoracle._oracle import constants
 from gradoracle._oracle.problem import Problem
 from gradoracle._rounding import ELEMENTWISE, Arithmetic
 from gradoracle._rounding.boundary import Source
@@ -128,7 +128,7 @@ def _assemble(
         slot for part in derivatives.parts if not part.order for slot in derivatives.formulas(part)
     ]
     forward = {step.outputs for step in original.only(values).steps}
-    axes, depth = _room_for_algebra(problems[0])
+    axes, _ = room_for_algebra(problems[0])
     outputs: list[int] = []
     results: list[dict[Part, tuple[int, ...]]] = []
     for parts, slots in zip(wanted, loaded):
@@ -159,7 +159,6 @@ def _assemble(
                     found,
                     kinds,
                     axes=axes.get(part, ()),
-                    depth=depth,
                     smooth=recipe.smooth,
                     with_runs=recipe.with_runs and part.order > 0,
                 )
@@ -198,7 +197,7 @@ def _only_multiplied(program: Program, slot: int) -> bool:
     return True
 
 
-def _room_for_algebra(problem: Problem) -> tuple[dict[Part, tuple[int, ...]], int]:
+def room_for_algebra(problem: Problem) -> tuple[dict[Part, tuple[int, ...]], int]:
     """Allow for a kernel whose algebra differs from the definition's. See `boundary._measure`.
 
     Such a kernel may move error between elements, along all but the batch axes. It may also lose a
@@ -221,7 +220,7 @@ def _room_for_algebra(problem: Problem) -> tuple[dict[Part, tuple[int, ...]], in
         if has_normwise_steps(program):  # Its batch axes cannot be told, but a matrix's rows can.
             axes = {part: own[-1:] * (len(own) > 1) for part, own in axes.items()}
         values = [derivatives.formulas(part)[-1] for part in derivatives.parts if not part.order]
-        derivatives.cache["room"] = axes, min(_depth(program.only(values)), constants.MAX_DEPTH)
+        derivatives.cache["room"] = axes, min(_depth(program.only(values)), thresholds.MAX_DEPTH)
     return derivatives.cache["room"]
 
 

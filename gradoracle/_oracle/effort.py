@@ -6,12 +6,12 @@ import numpy as np
 
 from gradoracle._core.bits import extent
 from gradoracle._core.formats import FLOAT64, is_floating
+from gradoracle._core.thresholds import MAX_RUNS
 from gradoracle._graph.program import Program
 from gradoracle._oracle import constants
-from gradoracle._oracle.assembly import has_normwise_steps
+from gradoracle._oracle.assembly import has_normwise_steps, room_for_algebra
 from gradoracle._oracle.problem import Care, Problem
 from gradoracle._rounding import Arithmetic, ErrorInterpreter, SampledInterpreter
-from gradoracle._rounding.constants import MAX_RUNS
 
 
 class Effort(NamedTuple):
@@ -53,6 +53,7 @@ def choose(problem: Problem, arithmetic: Arithmetic, *, track_zeros: bool = Fals
         dtype=np.float32 if narrow else np.float64,
         provisional=quick,
         count=count,
+        depth=room_for_algebra(problem)[1],
     )
     # XLA's float64 functions are less accurate than NumPy's, which a CPU has no reason to accept.
     pays = (plain or problem.device != "cpu") and _compiling_pays(program, count)

@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradoracle._core import arrays, memory
+from gradoracle._core import arrays, memory, thresholds
 from gradoracle._core.arrays import Array, Place
 from gradoracle._core.bits import extent
 from gradoracle._core.case import Part
-from gradoracle._oracle import constants, effort
+from gradoracle._oracle import effort
 from gradoracle._oracle.assembly import Assembly, Recipe, assemble
 from gradoracle._oracle.execute import Executor, Piece
 from gradoracle._oracle.problem import Care, Problem
@@ -253,7 +253,7 @@ def settle(problems: Sequence[Problem], *, flips: bool) -> tuple[Sequence[Proble
     vectors = (v for problem in problems for v in problem.arrays()[count:])
     if not finite(passes) and any(extent(v).has_zero for v in vectors):
         passes = run(problems, options := replace(options, zero_vectors=True))
-    many = passes[0].is_open and passes[0].near_misses > constants.MAX_SURVEYED_BRANCHES
+    many = passes[0].is_open and passes[0].near_misses > thresholds.MAX_SURVEYED_BRANCHES
     if flips and many and not problems[0].derivatives.elementwise:
         passes = run(problems, replace(options, flip=True))
     for first, before, found in zip(plain, earlier, passes) if options.track_zeros else ():

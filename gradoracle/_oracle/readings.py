@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradoracle._core import arrays
-from gradoracle._core.answers import ELEMENT_SIGMAS, Drifts, row_sums, slice_sums
+from gradoracle._core.answers import Drifts, row_sums, slice_sums
 from gradoracle._core.arrays import Array, Place, Shape
 from gradoracle._core.blocks import block_size, blocks
+from gradoracle._core.thresholds import ELEMENT_SIGMAS
 from gradoracle._oracle.tiles import paste
 
 

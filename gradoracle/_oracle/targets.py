@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._core import arrays, bits
-from gradoracle._core.answers import ELEMENT_SIGMAS, Expected, Target
+from gradoracle._core import arrays, bits, thresholds
+from gradoracle._core.answers import Expected, Target
 from gradoracle._core.arrays import Array
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT32, FLOAT64, coarsest, finest, format_of
@@ -59,7 +59,7 @@ def stands_alone(problem: Problem, found: Pass) -> bool:
 
 
 def _may_overflow(problem: Problem, part: Part, reading: Reading) -> bool:
-    most = problem.case.format_of(part).largest * constants.MIN_COTANGENT**part.order
+    most = problem.case.format_of(part).largest * thresholds.MIN_COTANGENT**part.order
     return not reading.overview.largest < most / 2
 
 
@@ -73,7 +73,7 @@ def _cancels(problem: Problem, part: Part, reading: Reading, *, is_main: bool) -
     if own is FLOAT32 and is_main:  # A quick pass cannot tell 0 from a small gradient.
         return False
     ratio = own.unit / (kernel if own is FLOAT32 else finest([kernel, FLOAT32])).unit
-    noise = constants.CANCELLED_SIGMAS * ratio
+    noise = thresholds.LIKELY_SIGMAS * ratio
     return bool(arrays.measure(_is_below, reading.value, reading.stable, noise, kernel.floor))
 
 
@@ -95,18 +95,18 @@ def scale(problem: Problem, part: Part) -> float:
 
 
 def _negligible(problem: Problem, part: Part) -> float:
-    """Return the bound below which an element counts as checked, even if its reference is 0."""
+    """Return the bound below which an element counts as checked, even if its reference is 0.
+
+    That is about half of the digits of its cotangents, which a gradient that cancels still has.
+    """
     arithmetic = problem.arithmetic(part)
     format = coarsest([arithmetic.target, arithmetic.declared.compute or arithmetic.target])
     unit = coarsest(filter(None, [format, *arithmetic.declared])).computed.unit
-    relative = constants.NEGLIGIBLE_ROUNDINGS * unit
-    grown = relative * constants.GROWTH_PER_ORDER ** max(part.order, 1)
-    relative = max(relative, min(grown, constants.MAX_NEGLIGIBLE))
-    underflow = constants.NEGLIGIBLE_UNDERFLOWS * ELEMENT_SIGMAS * format.computed.floor
-    return relative * scale(problem, part) + underflow
+    own = unit**0.5 * scale(problem, part) + 2 * thresholds.ELEMENT_SIGMAS * format.computed.floor
+    return thresholds.LIKELY_SIGMAS * own
 
 
-def _beside_others(problem: Problem, part: Part, target: Target, reading: Reading) -> float:
+def _beside_others(problem: Problem, part: Part, reading: Reading) -> float:
     """The same, for an element that counts as checked because it is tested in a group."""
     overview = reading.overview
     if problem.derivatives.elementwise:
@@ -115,9 +115,7 @@ def _beside_others(problem: Problem, part: Part, target: Target, reading: Readin
         # This is the size that it would have if its terms, whose signs are random, did not cancel.
         terms = sum(v.size for v in problem.case.vectors_of(part)[0])
         return scale(problem, part) * max(terms / max(math.prod(problem.shape(part)), 1), 1) ** 0.5
-    if target.estimated:  # A normwise bound is as wide at a zero as at the largest element.
-        return constants.NORMWISE_NEGLIGIBLE * overview.largest_resolved
-    return ELEMENT_SIGMAS * overview.signal / max(target.value.size, 1)
+    return thresholds.ELEMENT_SIGMAS * overview.signal / max(reading.value.size, 1)
 
 
 def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dict[Part, Target]:
@@ -135,7 +133,7 @@ def _classify(problem: Problem, targets: dict[Part, Target], found: Pass) -> dic
             classified[part] = target
             continue
         negligible = _negligible(problem, part)
-        enough = max(negligible, _beside_others(problem, part, target, reading))
+        enough = max(negligible, _beside_others(problem, part, reading))
         if not rare and reading.overview.widest_unresolved <= enough:
             classified[part] = target
             continue
@@ -171,21 +169,27 @@ def _masks(
 ) -> Any:
     """Find a target's masks, where it overflows, and where the function has no value."""
     negligible, enough, largest = sizes
-    value, bound, outside = given["value"], ELEMENT_SIGMAS * given["sigma"], given["outside"]
+    value, bound, outside = (
+        given["value"],
+        thresholds.ELEMENT_SIGMAS * given["sigma"],
+        given["outside"],
+    )
     size = xp.maximum(abs(given["low"]), abs(given["high"])) if "low" in given else abs(value)
     none = xp.zeros(value.shape, bool)
 
     # A kernel may overflow before the cotangent scales its result down.
-    weight = 1.0 if elementwise else constants.MIN_COTANGENT**order
+    weight = 1.0 if elementwise else thresholds.MIN_COTANGENT**order
     for entry in vectors:
         smallest = xp.min(xp.stack([abs(v).astype(float) for v in entry]), 0)
-        weight = weight * xp.clip(smallest, constants.MIN_COTANGENT, 1.0)
+        weight = weight * xp.clip(smallest, thresholds.MIN_COTANGENT, 1.0)
     most = largest * weight
     overflow = xp.isfinite(size) & (size >= most / 2) & (size + bound / 2 > most)
 
     unchecked = ~(bound <= xp.maximum(size, enough))
     # Where even the stable formula is mostly noise, a correct kernel may divide by 0.
-    noisy = unchecked & ~(ELEMENT_SIGMAS * given["stable"] <= xp.maximum(size, negligible))
+    noisy = unchecked & ~(
+        thresholds.ELEMENT_SIGMAS * given["stable"] <= xp.maximum(size, negligible)
+    )
     nan_ok = given.get("may_be_nonfinite", none) | overflow | (noisy & xp.isfinite(value))
     for mask in excused:
         nan_ok = nan_ok | mask
@@ -231,7 +235,7 @@ def rescaled(problem: Problem, main: Expected, found: Pass, probe: Case) -> Expe
                 < format.largest / constants.MAX_RESCALE**2
             ):
                 return None
-            error = constants.RESCALE_ERROR if format is FLOAT64 else 0.0
+            error = FLOAT64.unit if format is FLOAT64 else 0.0
             value, sigma = arrays.run(
                 _times, target.value, target.sigma, cotangent, constant, error=error
             )

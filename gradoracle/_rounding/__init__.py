@@ -8,7 +8,7 @@ The rules alone carry σ through an elementwise program. For any other, `Sampled
 only each step's own error from them, and measures what becomes of it.
 """
 
-from gradoracle._rounding import boundary, control, elementwise, estimate, moves, sums  # noqa: F401
+from gradoracle._rounding import boundary, control, estimate, library, moves, sums  # noqa: F401
 from gradoracle._rounding.arithmetic import Arithmetic
 from gradoracle._rounding.interpreter import ELEMENTWISE, ErrorInterpreter
 from gradoracle._rounding.sampled import SampledInterpreter

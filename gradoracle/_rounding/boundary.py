@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS
+from gradoracle._core import thresholds
 from gradoracle._core.formats import FLOAT32, Format
 from gradoracle._graph.types import Array, Namespace
-from gradoracle._rounding import constants
 from gradoracle._rounding.arithmetic import either
 from gradoracle._rounding.interpreter import CONTROL, ErrorInterpreter, StepContext
 from gradoracle._rounding.tracked import Tracked, magnitude
@@ -82,9 +81,9 @@ def _measure(ctx: StepContext, first: Tracked, *others: Tracked) -> list[Tracked
                 sigma, own if xp is np and finite.all() else xp.where(finite, own, 0.0)
             )
     measured = any(x.runs is not None for x in (first, *others))
-    if measured and (depth := ctx.step.params["depth"]):
-        share = depth * arithmetic.accumulator(arithmetic.working()).unit
-        share = constants.FLOAT64_ROOM if arithmetic.is_float64 else share
+    if measured and interpreter.depth:
+        share = interpreter.depth * arithmetic.accumulator(arithmetic.working()).unit
+        share = thresholds.FLOAT64_ROOM if arithmetic.is_float64 else share
         sigma = xp.maximum(sigma, size * share)
     # Where zeros are not tracked, anything that is not finite leads to another pass anyway.
     usable = xp.isfinite(sigma) if ctx.track_zeros else None
@@ -104,7 +103,7 @@ def _measure(ctx: StepContext, first: Tracked, *others: Tracked) -> list[Tracked
         return [Tracked(value, sigma, runs), Tracked(stable)]
     # Other algebra may still absorb an element in its accumulator.
     absorbed = sigma * (FLOAT32.unit / arithmetic.target.unit)
-    nonzero = size > ELEMENT_SIGMAS * xp.maximum(own, absorbed)
+    nonzero = size > thresholds.ELEMENT_SIGMAS * xp.maximum(own, absorbed)
     return [Tracked(value, sigma, runs), Tracked(stable), Tracked(nonzero)]
 
 
@@ -116,7 +115,7 @@ def pooled(xp: Namespace, sigma: Array, axes: tuple[int, ...], usable: Array | N
     """
     sigma = sigma if usable is None else xp.where(usable, sigma, 0.0)
     return [
-        constants.POOLED_SHARE * xp.mean(sigma, axis, keepdims=True) for axis in axes if sigma.size
+        thresholds.POOLED_SHARE * xp.mean(sigma, axis, keepdims=True) for axis in axes if sigma.size
     ]
 
 
@@ -135,7 +134,7 @@ def smoothed(xp: Namespace, sigma: Array, size: Array, usable: Array | None) -> 
     mean, typical = xp.mean(rows), xp.mean(size)
     lines = rows * xp.where(mean > 0, columns / mean, 0.0)
     relative = size * xp.where(typical > mean, mean / typical, 1.0)
-    return constants.SMOOTHED_SHARE * xp.maximum(lines, relative)
+    return thresholds.POOLED_SHARE * xp.maximum(lines, relative)
 
 
 CONTROL.update(load=_load, measure=_measure)

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gradoracle._core.thresholds import LIKELY_SIGMAS, MAX_TIE
 from gradoracle._graph.primitives import compute_division, compute_share, compute_side
 from gradoracle._graph.types import Array, Namespace
-from gradoracle._rounding.constants import BRANCH_SIGMAS, MAX_COUNTED_TIE
 from gradoracle._rounding.interpreter import StepContext, rule
 from gradoracle._rounding.tracked import Error, Tracked, magnitude, quadrature, scaled
 
@@ -20,7 +20,7 @@ def _margin(ctx: StepContext, *sigmas: Error, extra: Array | float = 0.0) -> Arr
     key = (ctx.path, ctx.step.outputs[0])
     if ctx.track_error:
         sigma = quadrature(ctx.xp, *sigmas)
-        margin = extra if sigma is None else extra + BRANCH_SIGMAS * sigma
+        margin = extra if sigma is None else extra + LIKELY_SIGMAS * sigma
         ctx.interpreter.margins[key] = ctx.xp.where(ctx.xp.isnan(margin), 0.0, margin)
     return ctx.interpreter.margins[key]
 
@@ -176,7 +176,7 @@ def _ranking(ctx: StepContext, keys: list[Tracked], sign: float, axis: int, kept
     )
     size = 1
     neighbours: Array = np.zeros(0, bool)
-    for apart in range(1, min(len(ranked), MAX_COUNTED_TIE)):
+    for apart in range(1, min(len(ranked), MAX_TIE + 1)):
         near = _within(x, ranked[apart:], ranked[:-apart], slack[apart:] + slack[:-apart])[:kept]
         size, neighbours = size + xp.any(near), near if apart == 1 else neighbours
     ctx.interpreter.mark((ctx.path, ctx.step.outputs[0]), neighbours, margin)

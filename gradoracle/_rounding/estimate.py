@@ -10,12 +10,19 @@ from functools import reduce
 
 import numpy as np
 
+from gradoracle._core.thresholds import DIRECT_ROUNDINGS, ROUTINE_ROUNDINGS
 from gradoracle._graph.matrices import lapack
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding.arithmetic import larger
-from gradoracle._rounding.constants import DIRECT_ROUNDINGS, ROUTINE_ROUNDINGS
 from gradoracle._rounding.interpreter import OTHER, StepContext, rule
-from gradoracle._rounding.tracked import Tracked, is_inexact, quadrature, root_sum_square
+from gradoracle._rounding.tracked import (
+    Error,
+    Tracked,
+    is_inexact,
+    magnitude,
+    quadrature,
+    root_sum_square,
+)
 
 _TRIANGULAR = {"cholesky", "triangular_solve"}
 """No scaling of a matrix's rows and columns changes the relative errors of these."""
@@ -64,7 +71,7 @@ def estimate(ctx: StepContext, *operands: Tracked) -> list[Tracked]:
         error = unit * (abs(x.value) if k and name in _SOLVES else size(x.value))
         return Tracked(x.value, quadrature(xp, x.sigma, error), x.runs)
 
-    def result(y: Array, response: Array, zero: Array | None) -> Tracked:
+    def result(y: Array, response: Error, zero: Array | None) -> Tracked:
         error = unit * (abs(y) if name in (*_SOLVES, "slogdet") else size(y))
         if name in ("cofactors", "det") and not ctx.strict:
             error = error * _room_for_determinants(xp, first, y, len(operands) - 1, unit)
@@ -91,12 +98,13 @@ def _room_for_determinants(
 ) -> Array:
     """JAX adds up the logarithms of the pivots, and PyTorch differentiates det(a) · a⁻¹.
 
-    That loses a factor of the condition number in each further derivative. Where it loses every
+    That loses a factor of the condition number in each derivative. Where it loses every
     digit, it is a fault.
     """
     inverse = abs(lapack(xp, "inv", a))
-    condition = _rms(xp, abs(a), (-2, -1)) * _rms(xp, inverse, (-2, -1)) * a.shape[-1]
-    growth = xp.where(condition * unit < 1, condition, 1.0) ** directions if directions else 1.0
+    condition = _rms(xp, magnitude(a), (-2, -1)) * _rms(xp, inverse, (-2, -1)) * a.shape[-1]
+    growth = xp.where(condition * unit < 1, condition, 1.0) ** max(directions, 1)
+    growth = growth if y.ndim == a.ndim else 1.0
     return growth * xp.where(y == 0, 1.0, xp.hypot(1.0, xp.log(abs(y)) / 2))
 
 

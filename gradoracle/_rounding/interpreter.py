@@ -15,7 +15,6 @@ from gradoracle._graph.program import Program, Step
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding.arithmetic import Arithmetic
 from gradoracle._rounding.choices import BranchChoice
-from gradoracle._rounding.constants import UNDERFLOW_MARGIN
 from gradoracle._rounding.tracked import Error, Tracked, is_inexact, magnitude, quadrature, total
 
 Rule = Callable[..., Tracked | list[Tracked]]
@@ -67,6 +66,8 @@ class ErrorInterpreter:
     estimated: bool = False
     dtype: type = np.float64
     """What real values are held in. float32 is exact enough for a 16-bit kernel, and faster."""
+    depth: int = 0
+    """The length of the longest chain of steps, if a kernel may rearrange it."""
     provisional: bool = False
     """Whether a failure would be checked again with more care, so that σ may be estimated."""
 
@@ -268,7 +269,7 @@ class StepContext:
             size = magnitude(value)
             own = size * (self.format.unit if unit is None else unit) if is_rounded else None
             floor = self.format.floor
-            limit = UNDERFLOW_MARGIN * floor
+            limit = 16 * floor  # Above this, underflow would add too little to be worth the time.
             if xp is not np or not size.min(initial=np.inf) * self.format.unit > limit:
                 own = total(own, xp.minimum(size, floor))
             exact = all(error is None for error in errors)

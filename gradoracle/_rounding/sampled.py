@@ -12,13 +12,13 @@ from functools import cached_property
 
 import numpy as np
 
+from gradoracle._core import thresholds
 from gradoracle._core.answers import TYPICAL_ERROR
 from gradoracle._core.formats import FLOAT16, has_format
 from gradoracle._graph.evaluate import evaluate_stacked
 from gradoracle._graph.lapack import aligned
 from gradoracle._graph.program import Program, Step
 from gradoracle._graph.types import Array
-from gradoracle._rounding import constants
 from gradoracle._rounding.arithmetic import Arithmetic, either
 from gradoracle._rounding.boundary import smoothed
 from gradoracle._rounding.branches import BRANCHES
@@ -44,7 +44,7 @@ from gradoracle._rounding.tracked import (
 _ADDITIONS = ("add", "add_any", "sub")
 _REORDERINGS = ("copy", "neg", "reshape", "rev", "squeeze", "stop_gradient", "transpose")
 """Steps that neither copy nor combine elements, so that an error need not be drawn for them."""
-_SEEDS = np.random.default_rng(0).integers(2**32, size=constants.MAX_RUNS, dtype=np.uint32) | 1
+_SEEDS = np.random.default_rng(0).integers(2**32, size=thresholds.MAX_RUNS, dtype=np.uint32) | 1
 
 
 def is_normwise(name: str) -> bool:
@@ -73,7 +73,7 @@ class SampledInterpreter(ErrorInterpreter):
     drawn into `Tracked.runs`. The last step's error is therefore known, and not estimated.
     """
 
-    count: int = constants.MAX_RUNS
+    count: int = thresholds.MAX_RUNS
     flip: bool = False
     """Whether the runs take open branches both ways. Otherwise all follow the exact run."""
 
@@ -86,7 +86,7 @@ class SampledInterpreter(ErrorInterpreter):
     def _gain(self) -> float:
         """How large an error is drawn, for a σ of 1."""
         # An error of float64's own size would be lost in the very addition that applies it.
-        return constants.FLOAT64_GAIN if self.arithmetic.is_float64 else TYPICAL_ERROR
+        return thresholds.FLOAT64_GAIN if self.arithmetic.is_float64 else TYPICAL_ERROR
 
     @cached_property
     def _plain(self) -> ErrorInterpreter:
@@ -293,7 +293,7 @@ class SampledInterpreter(ErrorInterpreter):
         xp, measured = self.xp, {}
         for x in operands:
             sigma = self.sigma_of(x)
-            if x.runs is not None and self.count < constants.MAX_RUNS and is_inexact(x.value):
+            if x.runs is not None and self.count < thresholds.MAX_RUNS and is_inexact(x.value):
                 floor = smoothed(xp, xp.asarray(sigma), magnitude(x.value), xp.isfinite(x.value))
                 sigma = xp.fmax(sigma, floor)
             measured[id(x)] = replace(x, sigma=sigma, runs=None)

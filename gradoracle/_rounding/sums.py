@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from gradoracle._core import thresholds
 from gradoracle._core.formats import BFLOAT16, FLOAT32, Format
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding.arithmetic import either, is_possible, larger
-from gradoracle._rounding.constants import LONG_PRODUCT
 from gradoracle._rounding.interpreter import StepContext, rule
 from gradoracle._rounding.tracked import Tracked, magnitude, quadrature, root_sum_square, total
 
 PRODUCTS = {"conv_general_dilated", "dot_general"}
 SUMS = PRODUCTS | {"cumsum", "reduce_sum", "reduce_window_sum", "scatter-add", "scatter_add"}
-_PART, _PARTS = 128, 32
-"""A split product is taken to have up to 32 parts, of at least 128 terms each."""
+_LONG_PRODUCT = 256
+"""With more terms in each element, a quick pass saves time by estimating their size."""
 
 
 def _accumulation(ctx: StepContext, y: Array, spread: Array, count: Array | float) -> Array:
@@ -87,7 +87,7 @@ def _reach(ctx: StepContext, x: Array, y: Array, spread: Array) -> Array:
     if not axes:
         return y
     runs = ctx.apply(x * xp.sign(xp.roll(x, 1, max(axes))))
-    return xp.fmax(abs(y), magnitude(runs) - 3 * spread)
+    return xp.fmax(abs(y), magnitude(runs) - thresholds.LIKELY_SIGMAS * spread)
 
 
 @rule("reduce_sum", "reduce_window_sum")
@@ -98,8 +98,8 @@ def _sum(ctx: StepContext, x: Tracked) -> Tracked:
 @rule("cumsum")
 def _cumsum(ctx: StepContext, x: Tracked) -> Tracked:
     xp, floor, params = ctx.xp, None, ctx.step.params
-    if x.derivative and ctx.track_error and not ctx.strict:
-        # A kernel may subtract a prefix sum from the total, so every element has the total's error.
+    if ctx.track_error and not ctx.strict:
+        # Stick-breaking attention takes a total less a prefix, so each sum has the total's error.
         def whole(terms: Array) -> Array:
             return xp.sum(terms, params["axis"], keepdims=True)
 
@@ -135,7 +135,7 @@ def _bilinear(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     if not ctx.track_error:
         return ctx.rounded(y, zero=zero)
     count = _terms(ctx, left.shape, right.shape)
-    cheap = ctx.interpreter.provisional and ctx.step.name == "dot_general" and count > LONG_PRODUCT
+    cheap = ctx.interpreter.provisional and ctx.step.name == "dot_general" and count > _LONG_PRODUCT
     format, (_, narrow, _, split) = ctx.format, ctx.interpreter.arithmetic.declared
     sizes = [abs(left), abs(right)]
     if narrow and is_possible(narrow.floor > FLOAT32.floor):
@@ -153,7 +153,10 @@ def _bilinear(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
         ]
     if split:  # Each of the parts is added to a total of about the result's size.
         errors.append(
-            split.unit * math.sqrt(min(count / _PART, _PARTS)) / 2 * (spread + magnitude(y))
+            split.unit
+            * math.sqrt(min(count / thresholds.SPLIT_TERMS, thresholds.SPLIT_PARTS))
+            / 2
+            * (spread + magnitude(y))
         )
     return ctx.rounded(y, *errors, _accumulation(ctx, y, spread, count), zero=zero)
 

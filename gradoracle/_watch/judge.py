@@ -12,12 +12,12 @@ from gradoracle import _oracle
 from gradoracle._api.call import prepare
 from gradoracle._api.inputs import copy_of
 from gradoracle._candidate import results
-from gradoracle._core.answers import ELEMENT_SIGMAS
 from gradoracle._core.arrays import Array
 from gradoracle._core.blocks import BLOCK, blocks
 from gradoracle._core.case import Case
 from gradoracle._core.op import Specialized, Untraceable
 from gradoracle._core.report import FAILURES, Report, Verdict
+from gradoracle._core.thresholds import ELEMENT_SIGMAS
 from gradoracle._diagnosis.window import Window
 from gradoracle._driver.check import report_on
 from gradoracle._judge.summary import Summary

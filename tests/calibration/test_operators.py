@@ -39,7 +39,8 @@ def test_every_operator(framework, dtype):
     for name, op in catalogue().items():
         if (name, dtype) not in known:
             _, inputs, params = next(draw(op, parse_dtype(dtype)))
-            found = errors(name, inputs, framework, params=params)
+            # float64 has room for twelve digits, unless it is strict.
+            found = errors(name, inputs, framework, params=params, strict=dtype == "float64")
             measured |= {(name, part.describe()): each for part, each in found.items()}
     assert len(measured) > 400
     too_small = {

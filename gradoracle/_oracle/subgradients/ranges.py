@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from gradoracle._core import arrays
-from gradoracle._core.answers import ELEMENT_SIGMAS, Target, Ties
+from gradoracle._core.answers import Target, Ties
 from gradoracle._core.arrays import Array, Index
 from gradoracle._core.case import Part
 from gradoracle._core.formats import widen
-from gradoracle._oracle.constants import MIN_RANGE
+from gradoracle._core.thresholds import ELEMENT_SIGMAS, FLOAT64_ROOM
 from gradoracle._oracle.problem import Problem
 from gradoracle._oracle.subgradients import sampling, ties
 
@@ -35,7 +35,7 @@ def open_kinks(
             problem.case.format_of(part).unit,
             order=part.order,
             elementwise=problem.derivatives.elementwise,
-            margin=0.0 if survey.exhaustive else survey.margin,
+            exhaustive=survey.exhaustive,
             has_tie=survey.has_tie,
             # Each input runs alone in forward mode, so the sum of the shares is untested.
             untested=part.mode == "forward" and len(problem.case.wrt) > 1,
@@ -65,7 +65,7 @@ def _range(
     *,
     order: int,
     elementwise: bool,
-    margin: float,
+    exhaustive: bool,
     has_tie: bool,
     untested: bool,
 ) -> Any:
@@ -78,7 +78,7 @@ def _range(
     )
     low, high = xp.minimum(spread["low"], value.real), xp.maximum(spread["high"], value.real)
     size = xp.maximum(abs(low), abs(high))
-    varies = high - low > MIN_RANGE * size
+    varies = high - low > FLOAT64_ROOM * size
     sigma = xp.maximum(target["sigma"], spread["sigma"])
     sigma = xp.where(varies, xp.maximum(sigma, 2 * unit * size), sigma)
     two_valued = varies & ~several & ~((value.real > low) & (value.real < high))
@@ -87,12 +87,12 @@ def _range(
         jumps = jumps | endpoints_only if elementwise else jumps
     else:
         endpoints_only = two_valued & jumps
-    if margin:
-        extra = xp.where(several, margin * (high - low), 0.0)
+    if not exhaustive:  # The samples may have missed the extremes.
+        extra = xp.where(several, high - low, 0.0)
         low, high = low - extra, high + extra
     # A wide range proves little, unless it is the whole set of subgradients.
     wide = varies & (high - low + ELEMENT_SIGMAS * sigma > abs(value))
-    complete = ((~several & (not has_tie)) | (not margin)) & (order == 1 and not untested)
+    complete = ((~several & (not has_tie)) | exhaustive) & (order == 1 and not untested)
     no_reference = spread["broken"] & (order > 0)
     if order == 1 and elementwise:
         on_kink = on_kink | (high - low > ELEMENT_SIGMAS * sigma)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._core import arrays
+from gradoracle._core import arrays, thresholds
 from gradoracle._core.arrays import Array, Index
 from gradoracle._core.case import Part
-from gradoracle._oracle import constants, effort
+from gradoracle._oracle import effort
 from gradoracle._oracle.passes import Pass, read
 from gradoracle._oracle.problem import Care, Problem
 from gradoracle._oracle.readings import Reading
@@ -41,8 +41,6 @@ class Survey:
     """For each valid sample, its real first-order gradients. Empty if there are none."""
     exhaustive: bool
     """Whether every combination of the branches was tried."""
-    margin: float
-    """How far to extend a range that may have missed its extremes, in multiples of its width."""
     has_tie: bool
     """Whether a maximum or a sort has a tie."""
     has_large_tie: bool
@@ -71,10 +69,7 @@ def _survey(problem: Problem, track_zeros: bool, device: str | None) -> Survey:
     arithmetic = problem.arithmetic(parts[0])
     base = effort.choose(problem, arithmetic, track_zeros=track_zeros).interpreter
     readings, opened = read(problem, base, device)
-    large = (
-        not elementwise and sum(r.value.size for r in readings.values()) > constants.LARGE_SURVEY
-    )
-    count, max_tie, margin = constants.FEW_SAMPLES if large else constants.MANY_SAMPLES
+    count, max_tie = thresholds.SURVEY_RUNS, thresholds.MAX_TIE
     exhaustive = elementwise and 2 ** sum(opened) <= count
     if elementwise:
         choices = [BranchChoice(0, signs=signs) for signs in _sides(opened, count)]
@@ -102,7 +97,7 @@ def _survey(problem: Problem, track_zeros: bool, device: str | None) -> Survey:
     joined = [part for part in parts if part[:3] == (1, "reverse", "input")]
     real = joined and all(readings[part].value.dtype.kind == "f" for part in joined)
     gradients = [[sample[part].value for part in joined] for sample in samples[first:] if real]
-    return Survey(spreads, gradients, exhaustive, margin, largest_tie > 1, largest_tie > max_tie)
+    return Survey(spreads, gradients, exhaustive, largest_tie > 1, largest_tie > max_tie)
 
 
 def _sides(opened: list[bool], most: int) -> np.ndarray:
@@ -122,10 +117,10 @@ def _spread(xp: Any, samples: list[Array], sigmas: list[Array], base: Array, *, 
     for own in sigmas:
         sigma = xp.maximum(sigma, xp.where(xp.isfinite(own), own, 0.0))
     if values.dtype.kind == "c":
-        # Complex numbers cannot form a range, so their spread is added to σ instead.
-        sigma = sigma + xp.max(abs(values - base), 0) / constants.COMPLEX_SPREAD_SIGMAS
+        # Complex numbers cannot form a range, so their spread becomes half of their bound.
+        sigma = sigma + xp.max(abs(values - base), 0) * (2 / thresholds.ELEMENT_SIGMAS)
         values = xp.broadcast_to(base.real, values.shape)
     valid = values[first:]
-    noise = constants.SAME_SAMPLE * xp.max(abs(valid), 0)
+    noise = thresholds.FLOAT64_ROOM * xp.max(abs(valid), 0)
     several = xp.any((valid > valid.min(0) + noise) & (valid < valid.max(0) - noise), 0)
     return values.min(0), values.max(0), sigma, several, ~finite.all(0)

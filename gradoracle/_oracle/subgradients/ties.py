@@ -12,7 +12,7 @@ from gradoracle._core import arrays
 from gradoracle._core.answers import Target, Ties
 from gradoracle._core.arrays import Array, Index
 from gradoracle._core.case import Part
-from gradoracle._oracle.constants import MIN_DIRECTION_SIGMAS, MIN_RANGE, SAME_SAMPLE
+from gradoracle._core.thresholds import FLOAT64_ROOM
 from gradoracle._oracle.problem import Problem
 from gradoracle._oracle.subgradients.sampling import Survey
 
@@ -27,7 +27,8 @@ def no_ties() -> Ties:
 def _basis(deviations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return an orthonormal basis of the rows of each (samples, members) matrix, and its rank."""
     _, singular, directions = np.linalg.svd(deviations, full_matrices=False)
-    real = singular > np.maximum(MIN_DIRECTION_SIGMAS, MIN_RANGE * singular[..., :1])
+    # Samples that vary by less than σ in some direction do not make it valid.
+    real = singular > np.maximum(1.0, FLOAT64_ROOM * singular[..., :1])
     return np.swapaxes(directions * real[..., None], -1, -2), real.sum(-1)
 
 
@@ -69,7 +70,7 @@ def _directions(
     linked = xp.sum(xp.any(rest != 0, 0), -1) > 1
     # Dividing first keeps the squares finite.
     scale = xp.maximum(xp.max(abs(rest), (0, 2), keepdims=True), 1.0)
-    rest, least, basis = rest / scale, xp.maximum(MIN_DIRECTION_SIGMAS / scale, MIN_RANGE), []
+    rest, least, basis = rest / scale, xp.maximum(1.0 / scale, FLOAT64_ROOM), []
     for _ in values:
         lengths = xp.sqrt(xp.sum(rest * rest, -1, keepdims=True))
         longest = xp.argmax(lengths, 0)[None]
@@ -106,7 +107,7 @@ def coupled(
     # A group of equal inputs has a fixed sum of gradients if no sample changes that sum.
     label = np.unique(labels[index], return_inverse=True)[1]
     change = np.max([abs(np.bincount(label, row[index])) for row in deviations], 0)
-    closed = change <= SAME_SAMPLE * np.bincount(label, np.max(abs(deviations[:, index]), 0))
+    closed = change <= FLOAT64_ROOM * np.bincount(label, np.max(abs(deviations[:, index]), 0))
     closed &= (np.bincount(label) > 1) & survey.has_tie | (np.bincount(label) > 2)
     members = closed[label]
     held[index[members]] = True

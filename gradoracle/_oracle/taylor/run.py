@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT64, widen
+from gradoracle._core.thresholds import ELEMENT_SIGMAS
 from gradoracle._derivatives.definition import Definition
 from gradoracle._graph.program import Program
 from gradoracle._graph.settings import own_settings
