@@ -30,8 +30,9 @@ class Drifts(NamedTuple):
     along: tuple[np.ndarray, ...]
     """Σ error · value / σ, with the axes (formula, run, group). In the first array the only group
     is the whole, and in any others the groups are the slices along one axis."""
-    rows: np.ndarray
-    """For each of the `row_sums`, the sum over the rows of its mean square."""
+    rows: np.ndarray | None = None
+    """For each of the `row_sums`, the sum over the rows of its mean square. None if a part has
+    no terms of that form."""
     are_slopes: bool = False
     """Whether `along` is divided by Σ (value / σ)², and so holds for an array of any size."""
 
@@ -40,7 +41,9 @@ class Drifts(NamedTuple):
         if self.are_slopes:
             return self
         along = add_slice_sums(total.along if total else (), self.along, place, shape)
-        return Drifts(along, self.rows + total.rows if total else self.rows)
+        return Drifts(
+            along, self.rows if not total or total.rows is None else self.rows + total.rows
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,11 +218,11 @@ def add_slice_sums(
     return totals
 
 
-def row_sums(xp: Any, errors: Array, beside: Array | None) -> Array:
+def row_sums(xp: Any, errors: Array, beside: Array) -> Array:
     """Sum errors along the last axis: as they are, and with the signs of the input `beside` them.
 
     The backward of a softmax or a norm has terms of these two forms, each with a row's sum as its
     factor. In a wide row such a term is too small for any one element to show that it is lost.
     """
-    signed = errors if beside is None else xp.where(beside.real < 0, -errors, errors)
+    signed = xp.where(beside.real < 0, -errors, errors)
     return xp.stack([xp.sum(errors, -1), xp.sum(signed, -1)]) / errors.shape[-1] ** 0.5

@@ -14,7 +14,7 @@ LIKELY_SIGMAS = 3.0  # How far rounding is likely to move one number, such as a 
 # Errors that elements share do not average out.
 SHARED_IN_ARRAY = 2.0  # In σ. Equal inputs round alike, each by up to a whole rounding.
 SHARED_IN_SLICE = 3.0  # A row also shares the error of its normaliser, as in softmax.
-MIN_LOST_ROW = 8  # Noise is exactly 0 in about one of 2⁸ elements, but not in a row this long.
+MIN_GROUP = 8  # Fewer elements do not show their scatter, and may all be exactly 0 by chance.
 MIN_CHECKED_SHARE = 0.25  # A pass must check this share of the elements. This is a policy.
 
 # Room for a kernel whose algebra differs from the definition's.

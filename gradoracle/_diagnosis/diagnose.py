@@ -47,6 +47,8 @@ def diagnose(
     if found.slope and part.order:
         shown = f"{_times(1 + found.slope.slope)}, where rounding explains {found.slope.limit:.2%}"
         return Diagnosis(Cause.SCALE, shown, 1 + float(found.slope.slope))
+    if found.lacks_a_sum:
+        return Diagnosis(Cause.MISSING_TERM, "each row lacks a term that is a sum over that row")
     got, imprecise = window.got.reshape(-1), verdict is Verdict.IMPRECISE
     narrow = _narrower_format(case, part, window, failing)
     if part.kind == "value" and not imprecise:

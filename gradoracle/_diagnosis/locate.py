@@ -29,6 +29,8 @@ class Failing(NamedTuple):
     """Whether each is within its own bound, so that they fail only as a group."""
     slope: Slope | None = None
     """Set if nothing but this shows the failure."""
+    lacks_a_sum: bool = False
+    """Whether only the sums of the rows show it."""
 
 
 def failing_elements(summary: Summary, window: Window) -> Failing:
@@ -50,7 +52,8 @@ def failing_elements(summary: Summary, window: Window) -> Failing:
         along = np.arange(members.shape[slope.axis]) + window.start[slope.axis]
         if slope.position in along:
             np.moveaxis(members, slope.axis, -1)[...] = along == slope.position
-    return Failing(np.flatnonzero(members), limit * window.sigma, together=True, slope=slope)
+    index, lacks_a_sum = np.flatnonzero(members), summary.lacks_a_sum and not slope
+    return Failing(index, limit * window.sigma, together=True, slope=slope, lacks_a_sum=lacks_a_sum)
 
 
 def finding(

@@ -17,7 +17,13 @@ import numpy as np
 from gradoracle._core.answers import TYPICAL_ERROR
 from gradoracle._core.arrays import Array
 from gradoracle._core.formats import BFLOAT16
-from gradoracle._core.thresholds import ELEMENT_SIGMAS, FALSE_ALARMS, GROUP_MARGIN, SHARED_IN_SLICE
+from gradoracle._core.thresholds import (
+    ELEMENT_SIGMAS,
+    FALSE_ALARMS,
+    GROUP_MARGIN,
+    MIN_GROUP,
+    SHARED_IN_SLICE,
+)
 
 _TRUNCATION = 0.5 / math.log(2) * BFLOAT16.unit
 """The mean relative error of cutting a number to bfloat16, as some kernels do."""
@@ -48,14 +54,20 @@ def measured_slope_limit(sums: np.ndarray, drifts: np.ndarray) -> np.ndarray:
     This is far tighter than `slope_limit`, since most errors do average out. The runs' mean is
     what all elements share, such as the error of 1/n, and their spread is the rest.
     """
-    energy, variance = sums[3], np.max(np.var(drifts, 1, ddof=1), 0)
+    count, squares, along, energy, _ = sums
+    variance = np.max(np.var(drifts, 1, ddof=1), 0)
+    # A kernel with other algebra may scatter more than the runs, which its residual then shows.
+    residual = np.nan_to_num((squares - along**2 / energy) / np.maximum(count - 1, 1))
+    scatter = np.maximum(residual, max(np.mean(residual), TYPICAL_ERROR**2))
     # Few runs may agree by chance in one of many slices, so each has at least the spread of all.
-    least = np.maximum(np.sum(variance) / np.sum(energy**2), TYPICAL_ERROR**2 / energy)
+    least = np.maximum(np.sum(variance) / np.sum(energy**2), scatter / energy)
     spread = np.sqrt(np.maximum(variance / energy**2, least))
     shared = np.maximum(np.max(abs(np.mean(drifts, 1)), 0) / energy, _TRUNCATION)
+    shared = np.maximum(shared, 2 * shared - BFLOAT16.unit)  # Of many roundings, it is a guess.
     normal, student = _quantiles(len(energy))
     # The last allows for a factor that the kernel rounds, and that the definition does not have.
-    return np.maximum(np.maximum(shared + normal * spread, student * spread), BFLOAT16.unit)
+    most = np.maximum(np.maximum(shared + normal * spread, student * spread), BFLOAT16.unit)
+    return np.where(count < MIN_GROUP, np.inf, most)
 
 
 @cache

@@ -72,7 +72,6 @@ def summarize(
     limit: float,
     *,
     largest: float,
-    with_rows: bool,
 ) -> tuple[dict[str, Array], dict[str, Array], list[Array]]:
     """Return a block's peaks, its counts, and the sums over its slices that `limits` needs."""
     value, sigma = target["value"], target["sigma"]
@@ -106,7 +105,7 @@ def summarize(
     if "nonzero" in target:
         is_zero = xp.broadcast_to(got == 0, value.shape)
         counts["lost_rows"] = xp.all(is_zero, -1) & (
-            xp.sum(target["nonzero"], -1) >= thresholds.MIN_LOST_ROW
+            xp.sum(target["nonzero"], -1) >= thresholds.MIN_GROUP
         )
     along = (error * xp.conj(signal)).real if signal.dtype.kind == "c" else error.real * signal
     # A signal is at most 1 / unit roundoff, so below float64 its square fits float32.
@@ -121,7 +120,7 @@ def summarize(
             lines = limits.excess(xp, xp.sum(terms, axis)[:5], thresholds.SHARED_IN_SLICE)
             peaks[name] = xp.max(lines, initial=0.0)
     counts = {name: xp.sum(mask, dtype=np.int32) for name, mask in counts.items()}
-    if with_rows and value.ndim:
+    if beside is not None:
         # An eager kernel absorbs a term of less than one rounding, in every element alike.
         absorbed = BFLOAT16.unit * xp.sum(terms, -1)[4] / value.shape[-1] ** 0.5
         rows = xp.maximum(abs(row_sums(xp, error.real, beside)) - absorbed, 0.0).reshape(2, -1)
@@ -179,19 +178,15 @@ class Summary:
         """Compare a piece of the target with that piece of the whole result."""
         device = arrays.device_of(target.value)
         places = blocks(target.value.shape, block_size(device))
-        with_rows = target.drifts is not None and not target.drifts.are_slopes
+        inputs = self.beside if target.drifts and target.drifts.rows is not None else None
 
         def work(numbers: slice) -> Any:
             block = target.block(places[numbers.start])
             own = np.zeros((), block.value.dtype) if got is None else arrays.cut(got, block.place)
-            beside = (
-                arrays.cut(self.beside, block.place)
-                if with_rows and self.beside is not None
-                else None
-            )
+            beside = None if inputs is None else arrays.cut(inputs, block.place)
             own, beside = (x if device or x is None else np.asarray(x) for x in (own, beside))
             given = own, block.arrays(), beside, self.slack, limits.element_limit(self.size)
-            found = arrays.measure(summarize, *given, largest=self.largest, with_rows=with_rows)
+            found = arrays.measure(summarize, *given, largest=self.largest)
             return block.place, found
 
         for inner, (place, (peaks, counts, sums)) in zip(places, in_blocks(work, len(places), 1)):
@@ -222,7 +217,7 @@ class Summary:
     @property
     def lacks_a_sum(self) -> bool:
         """Whether the errors in each row add up to more than those of the oracle's runs do."""
-        if not (self.drifts and self.counts["rows"]):
+        if not self.drifts or self.drifts.rows is None or not self.counts["rows"]:
             return False
         squares = [self.counts["row_sums"], self.counts["signed_row_sums"]]
         return bool(np.any(squares > limits.row_limit(self.drifts.rows, self.counts["rows"])))

@@ -119,16 +119,12 @@ def _slopes(problem: Problem) -> dict[Part, Drifts]:
     slopes = {}
     for part, own in found.readings.items():
         if own.drifts and (energy := np.nansum(abs(own.value / own.sigma) ** 2)):
-            slopes[part] = Drifts(
-                (own.drifts.along[0] / energy,), np.full(2, np.inf), are_slopes=True
-            )
+            slopes[part] = Drifts((own.drifts.along[0] / energy,), are_slopes=True)
     return slopes
 
 
 def _with_drifts(expected: Expected, drifts: dict[Part, Drifts]) -> Expected:
-    targets = {
-        p: replace(t, drifts=drifts[p]) if p in drifts else t for p, t in expected.targets.items()
-    }
+    targets = {p: replace(t, drifts=drifts.get(p)) for p, t in expected.targets.items()}
     return replace(expected, targets=targets)
 
 
@@ -157,6 +153,7 @@ def _answer(problem: Problem, probe: Case | None) -> Answers:
             second = [rescaled]
         else:
             second = targets.expected(*passes.settle([replace(problem, case=probe)], flips=True))
+            second = [_with_drifts(second[0], {})]
     provisional = problem.care is not Care.THOROUGH and effort.is_large(problem)
     return Answers(
         main, _with_values(second[0], main) if second else None, found[0].device, provisional

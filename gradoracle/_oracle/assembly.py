@@ -160,7 +160,8 @@ def _assemble(
                     kinds,
                     axes=axes.get(part, ()),
                     smooth=recipe.smooth,
-                    with_runs=recipe.with_runs and part.order > 0,
+                    # Under a constant cotangent, errors are too alike for a test of slopes.
+                    with_runs=recipe.with_runs and part.order > 0 and len(results) == 1,
                 )
             results[-1][part] = tuple(found)
             outputs += found

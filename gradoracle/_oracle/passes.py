@@ -158,14 +158,12 @@ def _reading(
     placed: list[Array] = [_placed(problem, x, whole=not place) for x in given]
     reading = Reading(*placed)._replace(place=place)
     # Only coarse rounding and flipped branches make σ so wide that drifts can sharpen a test.
-    if y.runs is None or not (flip or problem.is_coarse(part)):
+    if y.runs is None or not (flip or problem.is_coarse(part)) or problem.has_biased_rounding(part):
         return reading.measured()
-    if (beside := problem.case.input_of(part)) is not None:
-        beside = arrays.cut(beside, place)
-        beside = beside if arrays.is_jax(reading.value) else np.asarray(beside)
-    runs = y.runs if arrays.is_jax(reading.value) else np.asarray(y.runs)
-    reading = reading.measured(runs, count, beside)
-    return reading._replace(drifts=None) if problem.has_biased_rounding(part) else reading
+    place_like = (lambda x: x) if arrays.is_jax(reading.value) else np.asarray
+    if (beside := problem.case.input_of(part)) is None or not problem.has_row_term(part):
+        return reading.measured(place_like(y.runs), count)
+    return reading.measured(place_like(y.runs), count, place_like(arrays.cut(beside, place)))
 
 
 def _placed(problem: Problem, array: Array | None, *, whole: bool) -> Array | None:

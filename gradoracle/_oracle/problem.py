@@ -9,7 +9,7 @@ from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import BFLOAT16, FLOAT16, coarsest, format_of, is_floating
 from gradoracle._core.precision import Precision
 from gradoracle._derivatives.definition import Derivatives
-from gradoracle._rounding import Arithmetic
+from gradoracle._rounding import ELEMENTWISE, Arithmetic
 from gradoracle._rounding.boundary import Source
 
 
@@ -79,6 +79,23 @@ class Problem:
         """Whether float8, or a 16-bit sum that stops growing, adds a bias that the runs lack."""
         sums = self.precision.accumulate
         return self._unit(part) > BFLOAT16.unit or bool(sums and sums.unit >= FLOAT16.unit)
+
+    def has_row_term(self, part: Part) -> bool:
+        """Whether a part spreads each row's sum over that row, as a softmax's gradient does."""
+        program, reached = self.derivatives.program, set(self.derivatives.formulas(part)[:1])
+        for step in reversed(program.steps):
+            if reached.isdisjoint(step.outputs):
+                continue
+            if step.name == "reduce_sum" and step.outputs[0] in program.spread_again:
+                if len(step.types[0].shape) + len(step.params["axes"]) - 1 in step.params["axes"]:
+                    return True
+            elif step.name in ELEMENTWISE or step.name in (
+                "broadcast_in_dim",
+                "reshape",
+                "squeeze",
+            ):
+                reached.update(step.inputs)
+        return False
 
     def arrays(self) -> list[Array]:
         """The program's arguments, in their own dtypes."""

@@ -60,7 +60,7 @@ class Reading(NamedTuple):
             overview += Overview(not lost, *map(float, sizes))
             if along:
                 along = tuple(x.reshape(len(x) // count, count, x.shape[-1]) for x in along)
-                rows = rows.reshape(2, -1, count).mean(-1).max(-1)
+                rows = rows if rows is None else rows.reshape(2, -1, count).mean(-1).max(-1)
                 drifts = Drifts(along, rows).added_to(drifts, block, shape)
         return self._replace(overview=overview, drifts=drifts)
 
@@ -90,5 +90,7 @@ def _overview(xp: Any, value: Array, sigma: Array, beside: Array, runs: Array) -
     errors = (runs - value) / sigma
     errors = xp.where(xp.isfinite(errors), errors, 0.0)
     along = (errors * xp.conj(xp.where(finite, value / sigma, 0.0))).real
-    rows = row_sums(xp, errors.real if value.ndim else errors.real[:, None], beside)
-    return sizes, slice_sums(xp, along, value.ndim), xp.sum(rows**2, tuple(range(2, rows.ndim)))
+    rows = None
+    if beside is not None:
+        rows = xp.sum(row_sums(xp, errors.real, beside) ** 2, tuple(range(2, value.ndim + 1)))
+    return sizes, slice_sums(xp, along, value.ndim), rows

@@ -239,7 +239,7 @@ def rescaled(problem: Problem, main: Expected, found: Pass, probe: Case) -> Expe
             value, sigma = arrays.run(
                 _times, target.value, target.sigma, cotangent, constant, error=error
             )
-            targets[part] = replace(target, value=value, sigma=sigma)
+            targets[part] = replace(target, value=value, sigma=sigma, drifts=None)
     return Expected(targets)
 
 

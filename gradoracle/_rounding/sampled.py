@@ -8,7 +8,7 @@ cancel or add up needs no rule, because the runs show it.
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -118,23 +118,32 @@ class SampledInterpreter(ErrorInterpreter):
             y.value, y.runs = self.held(y.value), None if runs is None else self.held(runs)
             if y.zero is not None and runs is not None:
                 y.runs = self.xp.where(y.zero, 0.0, y.runs)
-            if step.name in _ADDITIONS and y.sigma is not None:
-                self._absorb(step, y, *(x.value for x in operands))
+            if step.name in _ADDITIONS and y.sigma is not None:  # Adding 0 is exact.
+                y.sigma = reduce(self.xp.minimum, (abs(x.value) for x in operands), y.sigma)
+            if step.name in _ADDITIONS or step.outputs[0] in program.spread_again:
+                self._round(y)
             if y.active and y.derivative and self._is_correction(step, program):
                 y.sigma = self.sigma_of(y)
         return results
 
-    def _absorb(self, step: Step, y: Tracked, a: Array, b: Array) -> None:
-        """An addition loses a term that is below half of the other's last digit, in every run.
+    def _round(self, y: Tracked) -> None:
+        """Really round the mean of the runs, where an eager kernel's errors do not average out.
 
-        Such losses do not average out, as in the steps of an ODE. Adding 0 is exact.
+        The steps of an ODE add nearly the same term each time, or one so small that it is lost.
+        The rows of a wide logsumexp have nearly the same value, so they all round the same way.
         """
-        xp, unit = self.xp, self.arithmetic.working(y.format).unit
-        smaller = xp.where(magnitude(a) < magnitude(b), a, -b if step.name == "sub" else b)
-        y.sigma = xp.minimum(y.sigma, abs(smaller))
-        lost = xp.where(magnitude(smaller) < unit / 2 * abs(y.value), smaller, 0.0)
-        if not self.arithmetic.is_float64 and (xp is not np or y.runs is None or lost.any()):
-            y.runs = self._runs_of(y) - self.held(lost)
+        is_real = y.value.dtype.kind == "f" and not self.arithmetic.is_float64
+        if y.sigma is None or not (is_real and y.active):
+            return
+        mean = y.value if y.runs is None else self._total(y.runs) * (1 / self.count)
+        # This is Veltkamp's way to keep only a number's leading digits.
+        unit = self.arithmetic.working(y.format).unit
+        large = mean * self.held(self.xp.asarray(1 + 2 * unit / np.finfo(self.dtype).eps))
+        error = large - (large - mean) - mean
+        y.runs = self._runs_of(y) + self.xp.where(self.xp.isfinite(error), error, 0.0)
+
+    def _total(self, runs: Array) -> Array:
+        return runs.sum(0) if self.xp is np else sum(runs)  # XLA reduces a short axis slowly.
 
     def _runs_of(self, x: Tracked) -> Array:
         return (
@@ -213,9 +222,7 @@ class SampledInterpreter(ErrorInterpreter):
     def _spread(self, runs: Array, value: Array) -> Array:
         """The mean distance of the runs from the exact value, as a σ. Squares could underflow."""
         xp = self.xp
-        distances = xp.abs(runs - value)
-        total = distances.sum(0) if xp is np else sum(distances)  # XLA reduces a short axis slowly.
-        spread = total * (1 / (self.count * self._gain))
+        spread = self._total(xp.abs(runs - value)) * (1 / (self.count * self._gain))
         return xp.where(xp.isinf(value), 0.0, spread)
 
     def _draw(self, x: Tracked, slot: int) -> None:
@@ -256,7 +263,11 @@ class SampledInterpreter(ErrorInterpreter):
         bits = (bits ^ (bits >> 15)) * self.seeds.reshape(-1, *[1] * bits.ndim)
         bits &= np.uint32(0x807FFFFF)  # Keep a float32's sign and fraction,
         bits |= np.uint32(0x3F800000)  # and give it the exponent of 1.
-        return bits.view(np.float32)
+        noise = bits.view(np.float32)
+        # Without a mean of its own, it leaves that of the runs on the path of `_round`.
+        return (
+            noise if self.provisional else noise - self._total(noise) * np.float32(1 / self.count)
+        )
 
     def _repeat(self, step: Step, operands: list[Tracked], program: Program) -> list[Array]:
         """Compute a step in every run."""
