@@ -2,7 +2,7 @@
 
 σ is the scale of the rounding error that a correct kernel may have in one element. A "rounding"
 is a relative error of one unit roundoff. Vendors' figures for their functions are in
-`_rounding/library.py`. `tests/judge/test_mechanisms.py` shows each kernel failing without its room.
+`_rounding/library.py`. The kernels that are named here are in `tests/judge`.
 """
 
 # How rarely a correct kernel is blamed, if its errors are normal and no larger than σ says.

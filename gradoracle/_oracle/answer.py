@@ -108,8 +108,11 @@ def whole(problem: Problem, probe: Case | None = None) -> Answers:
 
 @_oracle_settings()
 def _slopes(problem: Problem) -> dict[Part, Drifts]:
-    """The drifts of an elementwise problem, whose σ needs no runs, from runs of some elements."""
-    parts = [part for part in problem.parts() if part.order and problem.is_coarse(part)]
+    """The drifts of an elementwise problem, whose σ needs no runs, from runs of some elements.
+
+    Higher orders get none, since their formulas, and so the errors that they share, vary too much.
+    """
+    parts = [part for part in problem.parts() if part.order == 1 and problem.is_coarse(part)]
     if not parts or not problem.case.inputs[0].size:
         return {}
     case = problem.case.map_arrays(lambda array: arrays.measure(sample, array))
@@ -118,7 +121,7 @@ def _slopes(problem: Problem) -> dict[Part, Drifts]:
     (found,) = passes.run([some], passes.Options(with_runs=True))
     slopes = {}
     for part, own in found.readings.items():
-        if own.drifts and (energy := np.nansum(abs(own.value / own.sigma) ** 2)):
+        if part in parts and own.drifts and (energy := np.nansum(abs(own.value / own.sigma) ** 2)):
             slopes[part] = Drifts((own.drifts.along[0] / energy,), are_slopes=True)
     return slopes
 
