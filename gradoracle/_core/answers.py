@@ -14,6 +14,7 @@ from gradoracle._core.arrays import Array, Index, Place, Shape, cut
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT32, FLOAT64, TF32, finest
 from gradoracle._core.precision import Precision
+from gradoracle._core.thresholds import SHARED_IN_ARRAY
 
 TYPICAL_ERROR = 0.42
 """The RMS error of rounding to nearest, as a share of the unit roundoff, which σ counts in full."""
@@ -194,6 +195,15 @@ def next_lower(case: Case, precision: Precision) -> Precision | None:
     """The precision below the given one. An error that only this explains is `imprecise`."""
     format = precision.compute or finest(map(case.format_of, case.parts()))
     return precision._replace(compute=_NEXT_LOWER[format]) if format in _NEXT_LOWER else None
+
+
+def signal(xp: Any, value: Array, sigma: Array) -> Array:
+    """A reference in units of σ, as the weight of its element in a slope.
+
+    It is 0 where rounding may lose the whole element, as 1 − y² does when tanh saturates.
+    """
+    ratio = value / sigma
+    return xp.where(abs(ratio) > SHARED_IN_ARRAY, ratio, 0.0)
 
 
 def slice_sums(xp: Any, terms: Array, rank: int) -> list[Array]:

@@ -48,11 +48,6 @@ def conclude(
                     "singularity, a kink or a branch of the definition, and have no reference"
                 )
         concluded += [found] if found else []
-    if any(summary.estimated for summary in summaries.values()):
-        notes.append(
-            "the bounds are estimates: the rounding error of a step, such as a factorisation, was "
-            "estimated from the size of the whole array"
-        )
     return concluded, notes
 
 

@@ -25,9 +25,6 @@ from gradoracle._core.thresholds import (
     SHARED_IN_SLICE,
 )
 
-_TRUNCATION = 0.5 / math.log(2) * BFLOAT16.unit
-"""The mean relative error of cutting a number to bfloat16, as some kernels do."""
-
 
 def element_limit(size: int) -> float:
     """The limit of one error in an array of this size. It grows, to keep false alarms as rare."""
@@ -62,10 +59,10 @@ def measured_slope_limit(sums: np.ndarray, drifts: np.ndarray) -> np.ndarray:
     # Few runs may agree by chance in one of many slices, so each has at least the spread of all.
     least = np.maximum(np.sum(variance) / np.sum(energy**2), scatter / energy)
     spread = np.sqrt(np.maximum(variance / energy**2, least))
-    shared = np.maximum(np.max(abs(np.mean(drifts, 1)), 0) / energy, _TRUNCATION)
+    shared = np.max(abs(np.mean(drifts, 1)), 0) / energy
     shared = np.maximum(shared, 2 * shared - BFLOAT16.unit)  # Of many roundings, it is a guess.
     normal, student = _quantiles(len(energy))
-    # The last allows for a factor that the kernel rounds, and that the definition does not have.
+    # One rounding is for a factor that only the kernel has, or for cutting in place of rounding.
     most = np.maximum(np.maximum(shared + normal * spread, student * spread), BFLOAT16.unit)
     return np.where(count < MIN_GROUP, np.inf, most)
 

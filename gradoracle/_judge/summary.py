@@ -14,7 +14,7 @@ import numpy as np
 
 from gradoracle._candidate.results import Slack
 from gradoracle._core import arrays, thresholds
-from gradoracle._core.answers import Drifts, Target, add_slice_sums, row_sums, slice_sums
+from gradoracle._core.answers import Drifts, Target, add_slice_sums, row_sums, signal, slice_sums
 from gradoracle._core.arrays import Array, Shape
 from gradoracle._core.blocks import block_size, blocks, in_blocks
 from gradoracle._core.formats import BFLOAT16, FLOAT32
@@ -77,12 +77,12 @@ def summarize(
     value, sigma = target["value"], target["sigma"]
     _, error, checked, on_kink = errors(xp, got, target, largest)
     error = error / (slack.factor * sigma + slack.absolute)
-    ratio, signal = abs(error), value / sigma
+    ratio, weight = abs(error), signal(xp, value, sigma)
     if "unchecked" in target:
         ratio = xp.where(ratio > 0, ratio, 0.0)  # 0 / ∞ and 0 / NaN
     usable = (value != 0) & checked & xp.logical_not(on_kink)
-    error, signal = xp.where(usable & (ratio < 1e6), error, 0.0), xp.where(usable, signal, 0.0)
-    size, best, width = abs(signal), abs(signal), sigma
+    error, weight = xp.where(usable & (ratio < 1e6), error, 0.0), xp.where(usable, weight, 0.0)
+    size, best, width = abs(weight), abs(weight), sigma
     counts = {"failing": ratio > limit}
     if checked is not True:
         counts["unchecked"] = ~xp.broadcast_to(checked, value.shape)
@@ -107,7 +107,7 @@ def summarize(
         counts["lost_rows"] = xp.all(is_zero, -1) & (
             xp.sum(target["nonzero"], -1) >= thresholds.MIN_GROUP
         )
-    along = (error * xp.conj(signal)).real if signal.dtype.kind == "c" else error.real * signal
+    along = (error * xp.conj(weight)).real if weight.dtype.kind == "c" else error.real * weight
     # A signal is at most 1 / unit roundoff, so below float64 its square fits float32.
     dtype = np.float32 if xp is not np and largest <= FLOAT32.largest else size.dtype
     each = usable, abs(error) ** 2, along, size * size, size, ratio, best

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from gradoracle._core import arrays
-from gradoracle._core.answers import Answers, Drifts, Expected, Oracle, Question
+from gradoracle._core.answers import Answers, Drifts, Expected, Oracle, Question, signal
 from gradoracle._core.arrays import Place
 from gradoracle._core.blocks import block_size, blocks, sample
 from gradoracle._core.case import Case, Part
@@ -121,7 +121,11 @@ def _slopes(problem: Problem) -> dict[Part, Drifts]:
     (found,) = passes.run([some], passes.Options(with_runs=True))
     slopes = {}
     for part, own in found.readings.items():
-        if part in parts and own.drifts and (energy := np.nansum(abs(own.value / own.sigma) ** 2)):
+        if (
+            part in parts
+            and own.drifts
+            and (energy := np.sum(abs(signal(np, own.value, own.sigma)) ** 2))
+        ):
             slopes[part] = Drifts((own.drifts.along[0] / energy,), are_slopes=True)
     return slopes
 

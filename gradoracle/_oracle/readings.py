@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradoracle._core import arrays
-from gradoracle._core.answers import Drifts, row_sums, slice_sums
+from gradoracle._core.answers import Drifts, row_sums, signal, slice_sums
 from gradoracle._core.arrays import Array, Place, Shape
 from gradoracle._core.blocks import block_size, blocks
 from gradoracle._core.thresholds import ELEMENT_SIGMAS
@@ -89,7 +89,7 @@ def _overview(xp: Any, value: Array, sigma: Array, beside: Array, runs: Array) -
         return sizes, [], None
     errors = (runs - value) / sigma
     errors = xp.where(xp.isfinite(errors), errors, 0.0)
-    along = (errors * xp.conj(xp.where(finite, value / sigma, 0.0))).real
+    along = (errors * xp.conj(signal(xp, value, sigma))).real
     rows = None
     if beside is not None:
         rows = xp.sum(row_sums(xp, errors.real, beside) ** 2, tuple(range(2, value.ndim + 1)))

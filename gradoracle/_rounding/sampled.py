@@ -57,6 +57,12 @@ def _is_constant(x: Tracked) -> bool:
     return x.format is None and x.value.size == 1 and x.value.dtype.kind == "f"
 
 
+def _is_total(step: Step, y: Tracked, operands: list[Tracked]) -> bool:
+    """Whether a result is a sum over each row, or is computed from such sums alone."""
+    others = (x.is_total and x.value.size == y.value.size for x in operands if x.active)
+    return y.active and (step.name == "reduce_sum" or all(others))
+
+
 def _is_shared(x: Tracked, arithmetic: Arithmetic) -> bool:
     """Whether an array is one real number, made of constants and cotangents alone."""
     is_fixed = x.format is None or (x.derivative and not x.active)
@@ -118,29 +124,34 @@ class SampledInterpreter(ErrorInterpreter):
             y.value, y.runs = self.held(y.value), None if runs is None else self.held(runs)
             if y.zero is not None and runs is not None:
                 y.runs = self.xp.where(y.zero, 0.0, y.runs)
-            if step.name in _ADDITIONS and y.sigma is not None:  # Adding 0 is exact.
-                y.sigma = reduce(self.xp.minimum, (abs(x.value) for x in operands), y.sigma)
-            if step.name in _ADDITIONS or step.outputs[0] in program.spread_again:
-                self._round(y)
+            y.is_total = not y.derivative and _is_total(step, y, operands)
+            if y.sigma is not None and y.value.dtype.kind == "f" and not self.arithmetic.is_float64:
+                self._add_repeated_rounding(step, y, operands)
             if y.active and y.derivative and self._is_correction(step, program):
                 y.sigma = self.sigma_of(y)
         return results
 
-    def _round(self, y: Tracked) -> None:
-        """Really round the mean of the runs, where an eager kernel's errors do not average out.
+    def _add_repeated_rounding(self, step: Step, y: Tracked, operands: list[Tracked]) -> None:
+        """Add those errors of an eager kernel that do not average out."""
+        xp, slot = self.xp, ~step.outputs[0]
+        if step.name in _ADDITIONS and y.active:
+            # The steps of an ODE add nearly the same term each time, or one so small that it is
+            # lost. So the mean of the runs is really rounded. Adding 0 is exact.
+            y.sigma = reduce(xp.minimum, (abs(x.value) for x in operands), y.sigma)
+            mean = y.value if y.runs is None else self._total(y.runs) * (1 / self.count)
+            error = self._rounded(mean, y) - mean
+            y.runs = self._runs_of(y) + xp.where(xp.isfinite(error), error, 0.0)
+        if step.name == "stored":  # The rows of a wide logsumexp all round to the same number.
+            saved = self._rounded(y.value + operands[1].value, y)
+            y.runs, y.sigma = self._runs_of(y) + self._errors(y, saved, slot), None
+        elif y.is_total and step.name in ELEMENTWISE:  # So do those of a wide norm.
+            y.runs = self._runs_of(y) + self._errors(y, self._rounded(y.value, y), slot) / 2
 
-        The steps of an ODE add nearly the same term each time, or one so small that it is lost.
-        The rows of a wide logsumexp have nearly the same value, so they all round the same way.
-        """
-        is_real = y.value.dtype.kind == "f" and not self.arithmetic.is_float64
-        if y.sigma is None or not (is_real and y.active):
-            return
-        mean = y.value if y.runs is None else self._total(y.runs) * (1 / self.count)
-        # This is Veltkamp's way to keep only a number's leading digits.
-        unit = self.arithmetic.working(y.format).unit
-        large = mean * self.held(self.xp.asarray(1 + 2 * unit / np.finfo(self.dtype).eps))
-        error = large - (large - mean) - mean
-        y.runs = self._runs_of(y) + self.xp.where(self.xp.isfinite(error), error, 0.0)
+    def _rounded(self, value: Array, like: Tracked) -> Array:
+        """Keep only the digits of an array's working format, by Veltkamp's splitting."""
+        unit = self.arithmetic.working(like.format).unit
+        large = value * self.held(self.xp.asarray(1 + 2 * unit / np.finfo(self.dtype).eps))
+        return large - (large - value)
 
     def _total(self, runs: Array) -> Array:
         return runs.sum(0) if self.xp is np else sum(runs)  # XLA reduces a short axis slowly.

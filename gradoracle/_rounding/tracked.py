@@ -41,6 +41,8 @@ class Tracked:
     """Whether it depends on an input that is being differentiated."""
     derivative: bool = field(default=False, metadata=_STATIC)
     """Whether it depends on a cotangent or a tangent."""
+    is_total: bool = field(default=False, metadata=_STATIC)
+    """Whether it has one number for each row, made from sums over that row."""
 
     @property
     def is_exact(self) -> bool:

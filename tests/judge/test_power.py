@@ -116,11 +116,11 @@ def test_a_kernel_may_cut_its_result_and_not_round_it():
 @pytest.mark.parametrize("count", [255, 253, 127])
 def test_a_kernel_may_round_each_of_its_constants(count):
     def definition(x):
-        return x.square().sum() / count * 0.7 / 3
+        return (x / count / count / count).square().sum()
 
     def rounding(x):
-        factors = torch.tensor([1 / count, 0.7, 1 / 3]).to(x.dtype)
-        return x.square().sum() * factors[0] * factors[1] * factors[2]
+        factors = torch.tensor([1 / count] * 3).to(x.dtype)
+        return (x * factors[0] * factors[1] * factors[2]).square().sum()
 
     for seed in range(4):
         x = randn(count, 16, seed=seed).bfloat16()
@@ -131,7 +131,7 @@ def layer_norm(x):
     return F.layer_norm(x, x.shape[-1:])
 
 
-@pytest.mark.parametrize(("mean", "projection"), [(1, 1), (0.4, 1), (1, 0.4)])
+@pytest.mark.parametrize(("mean", "projection"), [(1, 1), (0.55, 1), (1, 0.7)])
 def test_a_wrong_row_sum_is_seen_in_a_wide_norm(mean, projection):
     def backward(grad, _, x):
         grad, x = grad.float(), x.float()
@@ -150,15 +150,15 @@ def test_a_wrong_row_sum_is_seen_in_a_wide_norm(mean, projection):
 
 
 def test_a_small_row_that_is_lost_is_seen_beside_large_ones():
-    shapes = [(1, 1, 512, 16)] * 3
+    kept, shapes = torch.arange(32) < 31, [(32, 64), (32, 16), (32, 16)]
 
-    def keys_first(k, q, v):
-        return attention(q, k, v)
+    def values_first(v, q, k):
+        return (q @ k.T / 4 - 9 * ~kept).softmax(-1) @ v
 
-    last = (torch.arange(512) < 511)[:, None]
-    assert check(keys_first, fused(keys_first), shapes=shapes).ok
-    (finding,) = check(keys_first, fused(keys_first, lambda g: g * last), shapes=shapes).findings
-    assert finding.index[2] == 511
+    assert check(values_first, fused(values_first), shapes=shapes).ok
+    faulty = fused(values_first, lambda g: g * kept[:, None])
+    (finding,) = check(values_first, faulty, shapes=shapes).findings
+    assert finding.index[0] == 31
 
 
 def test_noise_that_no_single_element_shows_is_seen_in_its_row():
@@ -172,3 +172,11 @@ def test_noise_that_no_single_element_shows_is_seen_in_its_row():
         return (2 * x).flip(0)
 
     assert check(double, fused(double, noisy), shapes=[(64, 64, 64)]).findings
+
+
+def test_a_cast_through_bfloat16_is_seen_in_float16():
+    x = (1 + randn(8).abs() / 100).half()
+    assert compare("sin", [x]).ok
+    assert compare(
+        "sin", [x], candidate=tampered(torch.sin, lambda g: g.bfloat16().half())
+    ).findings

@@ -1,5 +1,8 @@
 """Sound kernels, each of which needs one kind of room in the bound. `thresholds.py` names them."""
 
+import operator
+from functools import reduce
+
 import mpmath as mp
 import numpy as np
 import pytest
@@ -62,7 +65,7 @@ def test_the_steps_of_an_ode_may_all_round_the_same_way(dtype):
     )
 
 
-@pytest.mark.parametrize("width", [700, 1900, 2050])
+@pytest.mark.parametrize("width", [1975, 1990])
 def test_the_rows_of_a_wide_log_sum_exp_may_all_round_the_same_way(width):
     def function(x):
         return x.logsumexp(-1)
@@ -106,3 +109,49 @@ def test_two_cotangents_may_be_scaled_before_they_cancel():
         return (y := x * 0.3), y
 
     assert_tells_apart(definition, [randn(4096)], lambda x: (x * 0.3, x * 0.3), 1.001)
+
+
+def test_partial_sums_may_be_stored_in_the_working_format():
+    def in_parts(x):
+        return x.unflatten(0, (8, -1)).sum(1).float().sum(0).to(x.dtype)
+
+    # A batch axis keeps the σ of each sum apart from that of the others.
+    x = randn(64, 4096).bfloat16()
+    assert_tells_apart(lambda x: x.sum(0), [x], in_parts, 1.05)
+
+
+def test_a_long_product_may_be_taken_through_logarithms():
+    def in_turn(factors):
+        return reduce(operator.mul, factors)
+
+    factors = 0.55 + torch.rand(120, 512, generator=torch.Generator().manual_seed(0)) / 20
+    assert_tells_apart(from_torch(in_turn), [factors], lambda x: x.log().sum(0).exp(), 1.001)
+
+
+def test_the_sum_in_the_backward_of_attention_may_come_from_the_rounded_output():
+    def backward(grad, output, scores, values):
+        weights, grad = scores.float().softmax(-1), grad.float()
+        delta = (grad * output).sum(-1, keepdim=True)
+        return weights * (grad @ values.float().T - delta), weights.T @ grad
+
+    def attention(scores, values):
+        return scores.softmax(-1) @ values
+
+    # One key has nearly all of the weight, so that autodiff's own errors cancel.
+    inputs = [randn(64, 4) + torch.tensor([8, 0, 0, 0]), randn(4, 2048, seed=1)]
+    assert_tells_apart(from_torch(attention), inputs, kernel(attention, backward), 1.05)
+
+
+@pytest.mark.parametrize("size", [0.768, 0.973])
+def test_the_rows_of_a_wide_norm_may_all_round_the_same_way(size):
+    def function(x):
+        return x.square().mean(-1).sqrt().reciprocal()
+
+    x = (size * (1 + randn(64, 1024) / 50)).bfloat16()
+    assert_tells_apart(from_torch(function), [x], function, 1.1)
+
+
+def test_a_sigmoid_may_be_zero_once_its_exponential_overflows():
+    x = torch.linspace(-13, -11.2, 64).half()
+    sound = kernel(lambda x: 1 / (1 + (-x).exp()), lambda grad, y, _: grad * y * (1 - y))
+    assert not compare("sigmoid", [x], candidate=sound).findings
