@@ -14,10 +14,8 @@ from gradoracle._core.arrays import Array, Index, Place, Shape, cut
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT32, FLOAT64, TF32, finest
 from gradoracle._core.precision import Precision
+from gradoracle._core.thresholds import SHARED_IN_ARRAY
 
-ELEMENT_SIGMAS = 8.0
-"""An element fails beyond this many σ. If errors are normal, with a standard deviation of at most
-σ, one of 2²⁸ elements does so with probability 3e-7. The calibration suite finds about σ / 2."""
 TYPICAL_ERROR = 0.42
 """The RMS error of rounding to nearest, as a share of the unit roundoff, which σ counts in full."""
 
@@ -33,8 +31,9 @@ class Drifts(NamedTuple):
     along: tuple[np.ndarray, ...]
     """Σ error · value / σ, with the axes (formula, run, group). In the first array the only group
     is the whole, and in any others the groups are the slices along one axis."""
-    rows: np.ndarray
-    """For each of the `row_sums`, the sum over the rows of its mean square."""
+    rows: np.ndarray | None = None
+    """For each of the `row_sums`, the sum over the rows of its mean square. None if a part has
+    no terms of that form."""
     are_slopes: bool = False
     """Whether `along` is divided by Σ (value / σ)², and so holds for an array of any size."""
 
@@ -43,7 +42,9 @@ class Drifts(NamedTuple):
         if self.are_slopes:
             return self
         along = add_slice_sums(total.along if total else (), self.along, place, shape)
-        return Drifts(along, self.rows + total.rows if total else self.rows)
+        return Drifts(
+            along, self.rows if not total or total.rows is None else self.rows + total.rows
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +65,6 @@ class Target:
     """The range of valid answers, if any element is on a kink. Equal to `value` off the kinks."""
     endpoints_only: Array | None = None
     """Where the function jumps, so that `low` and `high` are valid but nothing between them is."""
-    estimated: bool = False
-    """Whether σ rests on a normwise estimate for some step, as it does in linear algebra."""
     nonzero: Array | None = None
     """Where rounding cannot give exactly 0, though other algebra may give an error as large."""
     drifts: Drifts | None = None
@@ -196,6 +195,15 @@ def next_lower(case: Case, precision: Precision) -> Precision | None:
     return precision._replace(compute=_NEXT_LOWER[format]) if format in _NEXT_LOWER else None
 
 
+def signal(xp: Any, value: Array, sigma: Array) -> Array:
+    """A reference in units of σ, as the weight of its element in a slope.
+
+    It is 0 where rounding may lose the whole element, as 1 − y² does when tanh saturates.
+    """
+    ratio = value / sigma
+    return xp.where(abs(ratio) > SHARED_IN_ARRAY, ratio, 0.0)
+
+
 def slice_sums(xp: Any, terms: Array, rank: int) -> list[Array]:
     """Add up the last `rank` axes: all of them, and then all but each one if there are several."""
     if rank < 2:
@@ -218,11 +226,11 @@ def add_slice_sums(
     return totals
 
 
-def row_sums(xp: Any, errors: Array, beside: Array | None) -> Array:
+def row_sums(xp: Any, errors: Array, beside: Array) -> Array:
     """Sum errors along the last axis: as they are, and with the signs of the input `beside` them.
 
     The backward of a softmax or a norm has terms of these two forms, each with a row's sum as its
     factor. In a wide row such a term is too small for any one element to show that it is lost.
     """
-    signed = errors if beside is None else xp.where(beside.real < 0, -errors, errors)
+    signed = xp.where(beside.real < 0, -errors, errors)
     return xp.stack([xp.sum(errors, -1), xp.sum(signed, -1)]) / errors.shape[-1] ** 0.5

@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS
 from gradoracle._core.arrays import Shape
 from gradoracle._core.blocks import sample
 from gradoracle._core.case import Arrays, Case, Part
 from gradoracle._core.formats import REAL_DTYPES, format_of
 from gradoracle._core.report import Cause, Verdict
+from gradoracle._core.thresholds import ELEMENT_SIGMAS, LIKELY_SIGMAS
 from gradoracle._diagnosis import patterns
 from gradoracle._diagnosis.experiments import Experiments
 from gradoracle._diagnosis.locate import Diagnosis, Failing, locate
 from gradoracle._diagnosis.window import Window
-from gradoracle._judge.limits import NOISE_SIGMAS
 
 # These choose a cause and never a verdict. All are set by judgement.
 _CAST_ROUNDINGS = 16  # The most that a narrower format explains.
@@ -47,9 +46,11 @@ def diagnose(
     if found.slope and part.order:
         shown = f"{_times(1 + found.slope.slope)}, where rounding explains {found.slope.limit:.2%}"
         return Diagnosis(Cause.SCALE, shown, 1 + float(found.slope.slope))
+    if found.lacks_a_sum:
+        return Diagnosis(Cause.MISSING_TERM, "each row lacks a term that is a sum over that row")
     got, imprecise = window.got.reshape(-1), verdict is Verdict.IMPRECISE
     narrow = _narrower_format(case, part, window, failing)
-    off = np.union1d(failing, np.flatnonzero(window.ratio > NOISE_SIGMAS))
+    off = np.union1d(failing, np.flatnonzero(window.ratio > LIKELY_SIGMAS))
     is_testable = again and len(off) >= _MIN_PATTERN
     if part.kind == "value" and not imprecise:
         if narrow or (again and is_testable and again.is_rounding(off)):

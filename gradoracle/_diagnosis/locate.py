@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS
+from gradoracle._core import thresholds
 from gradoracle._core.case import Case
 from gradoracle._core.report import Cause, Finding
 from gradoracle._diagnosis.window import Window
@@ -34,6 +34,8 @@ class Failing(NamedTuple):
     """Whether each is within its own bound, so that they fail only as a group."""
     slope: Slope | None = None
     """Set if nothing but this shows the failure."""
+    lacks_a_sum: bool = False
+    """Whether only the sums of the rows show it."""
 
 
 def failing_elements(summary: Summary, window: Window) -> Failing:
@@ -47,15 +49,16 @@ def failing_elements(summary: Summary, window: Window) -> Failing:
         lost = nonzero & np.all(window.got == 0, -1, keepdims=True)
         if lost.any():
             return Failing(np.flatnonzero(lost), abs(window.nearest) / limit)
-    index = np.flatnonzero(window.ratio > limits.SHARED_IN_ARRAY)
+    index = np.flatnonzero(window.ratio > thresholds.SHARED_IN_ARRAY)
     if len(index) and (summary.is_biased or not (summary.slope or summary.lacks_a_sum)):
-        return Failing(index, limits.SHARED_IN_ARRAY * window.sigma, together=True)
+        return Failing(index, thresholds.SHARED_IN_ARRAY * window.sigma, together=True)
     slope, members = summary.slope, np.ones(window.got.shape, bool)
     if slope and slope.axis is not None:
         along = np.arange(members.shape[slope.axis]) + window.start[slope.axis]
         if slope.position in along:
             np.moveaxis(members, slope.axis, -1)[...] = along == slope.position
-    return Failing(np.flatnonzero(members), limit * window.sigma, together=True, slope=slope)
+    index, lacks_a_sum = np.flatnonzero(members), summary.lacks_a_sum and not slope
+    return Failing(index, limit * window.sigma, together=True, slope=slope, lacks_a_sum=lacks_a_sum)
 
 
 def finding(case: Case, summary: Summary, window: Window, bare: Finding) -> Finding:
@@ -88,7 +91,7 @@ def finding(case: Case, summary: Summary, window: Window, bare: Finding) -> Find
         size=summary.size,
         where=where,
         errors=tuple(
-            (int(place), float(error[k]), float(ELEMENT_SIGMAS * window.sigma[k]))
+            (int(place), float(error[k]), float(thresholds.ELEMENT_SIGMAS * window.sigma[k]))
             for place, k in zip(flat, plotted)
             if np.isfinite(window.sigma[k])
         ),

@@ -9,10 +9,8 @@ from gradoracle._core import bits
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT64
 from gradoracle._core.report import Check, Verdict
+from gradoracle._core.thresholds import MIN_CHECKED_SHARE
 from gradoracle._judge.summary import Summary
-
-MIN_CHECKED_SHARE = 0.25
-"""A pass must check this share of the elements that have an answer. This is a policy."""
 
 
 def conclude(
@@ -51,11 +49,6 @@ def conclude(
                     "singularity, a kink or a branch of the definition, and have no reference"
                 )
         concluded += [found] if found else []
-    if any(summary.estimated for summary in summaries.values()):
-        notes.append(
-            "the bounds are estimates: the rounding error of a step, such as a factorisation, was "
-            "estimated from the size of the whole array"
-        )
     return concluded, notes
 
 

@@ -13,15 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradoracle._candidate.results import Slack
-from gradoracle._core import arrays
-from gradoracle._core.answers import (
-    ELEMENT_SIGMAS,
-    Drifts,
-    Target,
-    add_slice_sums,
-    row_sums,
-    slice_sums,
-)
+from gradoracle._core import arrays, thresholds
+from gradoracle._core.answers import Drifts, Target, add_slice_sums, row_sums, signal, slice_sums
 from gradoracle._core.arrays import Array, Shape
 from gradoracle._core.blocks import block_size, blocks, in_blocks
 from gradoracle._core.formats import BFLOAT16, FLOAT32
@@ -79,18 +72,17 @@ def summarize(
     limit: float,
     *,
     largest: float,
-    with_rows: bool,
 ) -> tuple[dict[str, Array], dict[str, Array], list[Array]]:
     """Return a block's peaks, its counts, and the sums over its slices that `limits` needs."""
     value, sigma = target["value"], target["sigma"]
     _, error, checked, on_kink = errors(xp, got, target, largest)
     error = error / (slack.factor * sigma + slack.absolute)
-    ratio, signal = abs(error), value / sigma
+    ratio, weight = abs(error), signal(xp, value, sigma)
     if "unchecked" in target:
         ratio = xp.where(ratio > 0, ratio, 0.0)  # 0 / ∞ and 0 / NaN
     usable = (value != 0) & checked & xp.logical_not(on_kink)
-    error, signal = xp.where(usable & (ratio < 1e6), error, 0.0), xp.where(usable, signal, 0.0)
-    size, best, width = abs(signal), abs(signal), sigma
+    error, weight = xp.where(usable & (ratio < 1e6), error, 0.0), xp.where(usable, weight, 0.0)
+    size, best, width = abs(weight), abs(weight), sigma
     counts = {"failing": ratio > limit}
     if checked is not True:
         counts["unchecked"] = ~xp.broadcast_to(checked, value.shape)
@@ -102,7 +94,9 @@ def summarize(
         counts["nan_for_zero"] = target["may_be_nonfinite"] & ~xp.isfinite(got) & (value == 0)
     if "low" in target:
         low, high = target["low"], target["high"]
-        width = sigma + (high - low) / (ELEMENT_SIGMAS + limits.NOISE_SIGMAS)  # It counts as noise.
+        width = sigma + (high - low) / (
+            thresholds.ELEMENT_SIGMAS + thresholds.LIKELY_SIGMAS
+        )  # It counts as noise.
         least = xp.maximum(xp.maximum(low, -high), 0.0)
         best = xp.where(on_kink & checked, least / width, best)
         counts["on_kink"] = on_kink
@@ -111,9 +105,9 @@ def summarize(
     if "nonzero" in target:
         is_zero = xp.broadcast_to(got == 0, value.shape)
         counts["lost_rows"] = xp.all(is_zero, -1) & (
-            xp.sum(target["nonzero"], -1) >= limits.MIN_LOST_ROW
+            xp.sum(target["nonzero"], -1) >= thresholds.MIN_GROUP
         )
-    along = (error * xp.conj(signal)).real if signal.dtype.kind == "c" else error.real * signal
+    along = (error * xp.conj(weight)).real if weight.dtype.kind == "c" else error.real * weight
     # A signal is at most 1 / unit roundoff, so below float64 its square fits float32.
     dtype = np.float32 if xp is not np and largest <= FLOAT32.largest else size.dtype
     each = usable, abs(error) ** 2, along, size * size, size, ratio, best
@@ -123,10 +117,10 @@ def summarize(
     peaks["largest"] = xp.max(xp.where(usable, abs(value), 0.0), initial=0.0)
     if value.ndim > 2:  # In a matrix, the rows and columns are the slices.
         for name, axis in ("row", -1), ("column", -2):
-            lines = limits.excess(xp, xp.sum(terms, axis)[:5], limits.SHARED_IN_SLICE)
+            lines = limits.excess(xp, xp.sum(terms, axis)[:5], thresholds.SHARED_IN_SLICE)
             peaks[name] = xp.max(lines, initial=0.0)
     counts = {name: xp.sum(mask, dtype=np.int32) for name, mask in counts.items()}
-    if with_rows and value.ndim:
+    if beside is not None:
         # An eager kernel absorbs a term of less than one rounding, in every element alike.
         absorbed = BFLOAT16.unit * xp.sum(terms, -1)[4] / value.shape[-1] ** 0.5
         rows = xp.maximum(abs(row_sums(xp, error.real, beside)) - absorbed, 0.0).reshape(2, -1)
@@ -164,7 +158,6 @@ class Summary:
     sums: tuple[np.ndarray, ...] = ()
     drifts: Drifts | None = None
     has_ranges: bool = False
-    estimated: bool = False
     tied: np.ndarray | None = None
     """The elements of `window` that are each in range, but not valid together."""
     window: Target | None = None
@@ -184,19 +177,15 @@ class Summary:
         """Compare a piece of the target with that piece of the whole result."""
         device = arrays.device_of(target.value)
         places = blocks(target.value.shape, block_size(device))
-        with_rows = target.drifts is not None and not target.drifts.are_slopes
+        inputs = self.beside if target.drifts and target.drifts.rows is not None else None
 
         def work(numbers: slice) -> Any:
             block = target.block(places[numbers.start])
             own = np.zeros((), block.value.dtype) if got is None else arrays.cut(got, block.place)
-            beside = (
-                arrays.cut(self.beside, block.place)
-                if with_rows and self.beside is not None
-                else None
-            )
+            beside = None if inputs is None else arrays.cut(inputs, block.place)
             own, beside = (x if device or x is None else np.asarray(x) for x in (own, beside))
             given = own, block.arrays(), beside, self.slack, limits.element_limit(self.size)
-            found = arrays.measure(summarize, *given, largest=self.largest, with_rows=with_rows)
+            found = arrays.measure(summarize, *given, largest=self.largest)
             return block.place, found
 
         for inner, (place, (peaks, counts, sums)) in zip(places, in_blocks(work, len(places), 1)):
@@ -215,7 +204,6 @@ class Summary:
             self.drifts = target.drifts.added_to(self.drifts, target.place, self.shape)
         self.seen += target.value.size
         self.has_ranges |= target.low is not None
-        self.estimated |= target.estimated
 
     @property
     def passes(self) -> bool:
@@ -227,7 +215,7 @@ class Summary:
     @property
     def lacks_a_sum(self) -> bool:
         """Whether the errors in each row add up to more than those of the oracle's runs do."""
-        if not (self.drifts and self.counts["rows"]):
+        if not self.drifts or self.drifts.rows is None or not self.counts["rows"]:
             return False
         squares = [self.counts["row_sums"], self.counts["signed_row_sums"]]
         return bool(np.any(squares > limits.row_limit(self.drifts.rows, self.counts["rows"])))
@@ -244,11 +232,11 @@ class Summary:
     @property
     def is_biased(self) -> bool:
         """Whether the errors of some group are too large together, for their σ."""
-        if self.peaks.get("peak", 0.0) <= limits.SHARED_IN_ARRAY:
+        if self.peaks.get("peak", 0.0) <= thresholds.SHARED_IN_ARRAY:
             return False
         whole, *slices = self.sums
-        found = [limits.excess(np, whole, limits.SHARED_IN_ARRAY).max()]
-        found += [limits.excess(np, sums, limits.SHARED_IN_SLICE).max() for sums in slices]
+        found = [limits.excess(np, whole, thresholds.SHARED_IN_ARRAY).max()]
+        found += [limits.excess(np, sums, thresholds.SHARED_IN_SLICE).max() for sums in slices]
         return max(*found, self.peaks.get("row", 0.0), self.peaks.get("column", 0.0)) > 1
 
     @property
@@ -269,20 +257,20 @@ class Summary:
         """The smallest relative error, common to all elements, that is sure to fail."""
         if not (best := self.peaks.get("best", 0.0)) > 0:
             return None
-        power = (limits.element_limit(self.size) + limits.NOISE_SIGMAS) / best
+        power = (limits.element_limit(self.size) + thresholds.LIKELY_SIGMAS) / best
         whole = self.sums[0].astype(float)
         if (energy := whole[3, 0]) > 0:
-            most = limits.slope_limit(whole, limits.SHARED_IN_ARRAY)[0]
+            most = limits.slope_limit(whole, thresholds.SHARED_IN_ARRAY)[0]
             if self.drifts:
                 most = min(most, next(self._slope_limits())[1][0])
             own = min(abs(whole[2, 0]) / energy, most)
-            power = min(power, most + own + limits.NOISE_SIGMAS / math.sqrt(energy))
-        return float(power)
+            power = min(power, most + own + thresholds.LIKELY_SIGMAS / math.sqrt(energy))
+        return float(f"{power * 1.005:.3g}")  # Rounded up, so that stored bounds give the same.
 
     @property
     def element_power(self) -> float | None:
         """The smallest error in any one element that is sure to fail, over the largest element."""
         if not (largest := self.peaks.get("largest")):
             return None
-        sigmas = limits.element_limit(self.size) + limits.NOISE_SIGMAS
+        sigmas = limits.element_limit(self.size) + thresholds.LIKELY_SIGMAS
         return sigmas * self.peaks["widest"] / largest

@@ -8,29 +8,25 @@ from functools import partial
 import numpy as np
 
 from gradoracle._core import arrays
-from gradoracle._core.answers import (
-    ELEMENT_SIGMAS,
-    Answers,
-    Drifts,
-    Expected,
-    Oracle,
-    Question,
-)
+from gradoracle._core.answers import Answers, Drifts, Expected, Oracle, Question, signal
 from gradoracle._core.arrays import Place
 from gradoracle._core.blocks import block_size, blocks, sample
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import TF32, widen
+from gradoracle._core.thresholds import ELEMENT_SIGMAS
 from gradoracle._derivatives.definition import Definition, Derivatives
 from gradoracle._graph.settings import own_settings
 from gradoracle._oracle import effort, passes, targets
 from gradoracle._oracle.blocks import Joined, flattened, map_blocks
-from gradoracle._oracle.constants import MAX_ABSOLUTE_ERROR, MAX_RELATIVE_ERROR
 from gradoracle._oracle.devices import CPU, Device
 from gradoracle._oracle.problem import Care, Problem
 from gradoracle._oracle.subgradients import sampling
 from gradoracle._rounding.sums import PRODUCTS, SUMS
 
 _JUMPS = {"ceil", "division", "floor", "round"}
+_MAX_RELATIVE_ERROR, _MAX_ABSOLUTE_ERROR = 1e-4, 1e-9
+"""`reference` gives NaN where it has fewer than four sure digits, unless, as at a root, the bound
+is below the second share of the cotangents or of the other elements."""
 
 
 @contextmanager
@@ -112,8 +108,11 @@ def whole(problem: Problem, probe: Case | None = None) -> Answers:
 
 @_oracle_settings()
 def _slopes(problem: Problem) -> dict[Part, Drifts]:
-    """The drifts of an elementwise problem, whose σ needs no runs, from runs of some elements."""
-    parts = [part for part in problem.parts() if part.order and problem.is_coarse(part)]
+    """The drifts of an elementwise problem, whose σ needs no runs, from runs of some elements.
+
+    Higher orders get none, since their formulas, and so the errors that they share, vary too much.
+    """
+    parts = [part for part in problem.parts() if part.order == 1 and problem.is_coarse(part)]
     if not parts or not problem.case.inputs[0].size:
         return {}
     case = problem.case.map_arrays(lambda array: arrays.measure(sample, array))
@@ -122,17 +121,17 @@ def _slopes(problem: Problem) -> dict[Part, Drifts]:
     (found,) = passes.run([some], passes.Options(with_runs=True))
     slopes = {}
     for part, own in found.readings.items():
-        if own.drifts and (energy := np.nansum(abs(own.value / own.sigma) ** 2)):
-            slopes[part] = Drifts(
-                (own.drifts.along[0] / energy,), np.full(2, np.inf), are_slopes=True
-            )
+        if (
+            part in parts
+            and own.drifts
+            and (energy := np.sum(abs(signal(np, own.value, own.sigma)) ** 2))
+        ):
+            slopes[part] = Drifts((own.drifts.along[0] / energy,), are_slopes=True)
     return slopes
 
 
 def _with_drifts(expected: Expected, drifts: dict[Part, Drifts]) -> Expected:
-    targets = {
-        p: replace(t, drifts=drifts[p]) if p in drifts else t for p, t in expected.targets.items()
-    }
+    targets = {p: replace(t, drifts=drifts.get(p)) for p, t in expected.targets.items()}
     return replace(expected, targets=targets)
 
 
@@ -161,6 +160,7 @@ def _answer(problem: Problem, probe: Case | None) -> Answers:
             second = [rescaled]
         else:
             second = targets.expected(*passes.settle([replace(problem, case=probe)], flips=True))
+            second = [_with_drifts(second[0], {})]
     provisional = problem.care is not Care.THOROUGH and effort.is_large(problem)
     return Answers(
         main, _with_values(second[0], main) if second else None, found[0].device, provisional
@@ -193,15 +193,13 @@ def _in_pieces(problem: Problem, probe: Case | None, question: Question) -> Iter
     options, problems = passes.Options(flip=True, doubts=question.doubts), _problems(problem, probe)
     with _oracle_settings():
         passes.require_memory(problems, options, whole=False)
-    running, estimated = passes.pieces(problems, options), False
+    running = passes.pieces(problems, options)
     while True:
         with _oracle_settings():  # These must not last while the caller has a piece.
             if not (found := next(running, None)):
                 return
             if not all(map(targets.stands_alone, problems, found)):
                 break
-            for each in found:
-                each.estimated = estimated = estimated or each.estimated
             main, *second = targets.expected(problems, found)
             if probe and not second:
                 if not (rescaled := targets.rescaled(problem, main, found[0], probe)):
@@ -243,12 +241,12 @@ def _determined(problem: Problem, found: passes.Pass) -> dict[Part, np.ndarray]:
             outside = outside | np.isnan(value)
         # Cancellation in the definition itself can leave few correct digits.
         bound, size = ELEMENT_SIGMAS * sigma, abs(value)
-        lost = np.isfinite(value) & ~(bound <= MAX_RELATIVE_ERROR * size)
+        lost = np.isfinite(value) & ~(bound <= _MAX_RELATIVE_ERROR * size)
         if lost.any():
             scale = targets.scale(problem, part)
             if not problem.derivatives.elementwise:
                 scale = max(scale, size.max(initial=0.0, where=np.isfinite(value) & ~lost))
-            lost &= ~(bound <= max(MAX_ABSOLUTE_ERROR * scale, 1e-300))
+            lost &= ~(bound <= max(_MAX_ABSOLUTE_ERROR * scale, 1e-300))
         undefined = outside
         for entry in problem.case.vectors_of(part) if outside.any() else ():
             undefined = undefined & np.any(entry, 0)  # A zero cotangent gives 0 even there.

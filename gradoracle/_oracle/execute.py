@@ -34,7 +34,6 @@ class Met(NamedTuple):
     """In an elementwise program, the elements at which some branch is open."""
     near_misses: Any = 0
     """How many branches are open through rounding."""
-    estimated: Any = False
 
 
 class Piece(NamedTuple):
@@ -260,4 +259,4 @@ def interpret(
     outputs, branches = interpreter.run(program, inputs), interpreter.branches.values()
     opened = reduce(or_, branches) if elementwise and branches else None
     found = [interpreter.xp.any(near) for near in branches]
-    return outputs, Met(found, opened, interpreter.near_misses, interpreter.estimated)
+    return outputs, Met(found, opened, interpreter.near_misses)

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradoracle._core import arrays
-from gradoracle._core.answers import ELEMENT_SIGMAS, Target
+from gradoracle._core.answers import Target
 from gradoracle._core.arrays import Array
 from gradoracle._core.case import Case
 from gradoracle._core.formats import coarsest, is_floating
 from gradoracle._core.op import Op
+from gradoracle._core.thresholds import ELEMENT_SIGMAS
 from gradoracle._derivatives.definition import Definition, is_exact, trace
 from gradoracle._derivatives.rewrite import read
 from gradoracle._graph.settings import own_settings

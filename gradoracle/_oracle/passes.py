@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradoracle._core import arrays, memory
+from gradoracle._core import arrays, memory, thresholds
 from gradoracle._core.arrays import Array, Place
 from gradoracle._core.bits import extent
 from gradoracle._core.case import Part
-from gradoracle._oracle import constants, effort
+from gradoracle._oracle import effort
 from gradoracle._oracle.assembly import Assembly, Recipe, assemble
 from gradoracle._oracle.execute import Executor, Piece
 from gradoracle._oracle.problem import Care, Problem
@@ -39,7 +39,6 @@ class Pass:
     """In an elementwise problem, at which elements."""
     near_misses: int = 0
     """How many branches are open through rounding, and not through an exact tie."""
-    estimated: bool = False
     track_zeros: bool = False
     rescued: dict[Part, Array] | None = None
     """Where a part is finite only because a cotangent is zero."""
@@ -132,7 +131,6 @@ def pieces(problems: Sequence[Problem], options: Options) -> Generator[list[Pass
                 device=executor.device or "cpu",
                 is_open=not options.flip and any(any(m.branches) for m in met),
                 near_misses=sum(int(m.near_misses) for m in met),
-                estimated=any(m.estimated for m in met),
                 track_zeros=options.track_zeros,
             )
             if shared.is_open and executor.elementwise:
@@ -158,14 +156,12 @@ def _reading(
     placed: list[Array] = [_placed(problem, x, whole=not place) for x in given]
     reading = Reading(*placed)._replace(place=place)
     # Only coarse rounding and flipped branches make σ so wide that drifts can sharpen a test.
-    if y.runs is None or not (flip or problem.is_coarse(part)):
+    if y.runs is None or not (flip or problem.is_coarse(part)) or problem.has_biased_rounding(part):
         return reading.measured()
-    if (beside := problem.case.input_of(part)) is not None:
-        beside = arrays.cut(beside, place)
-        beside = beside if arrays.is_jax(reading.value) else np.asarray(beside)
-    runs = y.runs if arrays.is_jax(reading.value) else np.asarray(y.runs)
-    reading = reading.measured(runs, count, beside)
-    return reading._replace(drifts=None) if problem.has_biased_rounding(part) else reading
+    place_like = (lambda x: x) if arrays.is_jax(reading.value) else np.asarray
+    if (beside := problem.case.input_of(part)) is None or not problem.has_row_term(part):
+        return reading.measured(place_like(y.runs), count)
+    return reading.measured(place_like(y.runs), count, place_like(arrays.cut(beside, place)))
 
 
 def _placed(problem: Problem, array: Array | None, *, whole: bool) -> Array | None:
@@ -195,7 +191,6 @@ def run(problems: Sequence[Problem], options: Options) -> list[Pass]:
             whole.device = piece.device
             whole.is_open |= piece.is_open
             whole.near_misses = max(whole.near_misses, piece.near_misses)
-            whole.estimated |= piece.estimated
             if piece.opened is not None:
                 whole.opened = piece.opened if whole.opened is None else whole.opened | piece.opened
     for problem, whole in zip(problems, passes):
@@ -253,7 +248,7 @@ def settle(problems: Sequence[Problem], *, flips: bool) -> tuple[Sequence[Proble
     vectors = (v for problem in problems for v in problem.arrays()[count:])
     if not finite(passes) and any(extent(v).has_zero for v in vectors):
         passes = run(problems, options := replace(options, zero_vectors=True))
-    many = passes[0].is_open and passes[0].near_misses > constants.MAX_SURVEYED_BRANCHES
+    many = passes[0].is_open and passes[0].near_misses > thresholds.MAX_SURVEYED_BRANCHES
     if flips and many and not problems[0].derivatives.elementwise:
         passes = run(problems, replace(options, flip=True))
     for first, before, found in zip(plain, earlier, passes) if options.track_zeros else ():

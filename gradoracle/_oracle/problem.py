@@ -9,8 +9,9 @@ from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import BFLOAT16, FLOAT16, coarsest, format_of, is_floating
 from gradoracle._core.precision import Precision
 from gradoracle._derivatives.definition import Derivatives
-from gradoracle._rounding import Arithmetic
+from gradoracle._rounding import ELEMENTWISE, Arithmetic
 from gradoracle._rounding.boundary import Source
+from gradoracle._rounding.estimate import has_normwise_steps
 
 
 class Care(IntEnum):
@@ -76,9 +77,28 @@ class Problem:
         return self._unit(part) >= FLOAT16.unit
 
     def has_biased_rounding(self, part: Part) -> bool:
-        """Whether float8, or a 16-bit sum that stops growing, adds a bias that the runs lack."""
+        """Whether the runs lack a bias: that of float8, of a 16-bit sum that stops growing, or of
+        the operands of linear algebra, of whose error only the size is kept."""
         sums = self.precision.accumulate
-        return self._unit(part) > BFLOAT16.unit or bool(sums and sums.unit >= FLOAT16.unit)
+        is_narrow = self._unit(part) > BFLOAT16.unit or bool(sums and sums.unit >= FLOAT16.unit)
+        return is_narrow or has_normwise_steps(self.derivatives.program)
+
+    def has_row_term(self, part: Part) -> bool:
+        """Whether a part spreads each row's sum over that row, as a softmax's gradient does."""
+        program, reached = self.derivatives.program, set(self.derivatives.formulas(part)[:1])
+        for step in reversed(program.steps):
+            if reached.isdisjoint(step.outputs):
+                continue
+            if step.name == "reduce_sum" and step.outputs[0] in program.spread_again:
+                if len(step.types[0].shape) + len(step.params["axes"]) - 1 in step.params["axes"]:
+                    return True
+            elif step.name in ELEMENTWISE or step.name in (
+                "broadcast_in_dim",
+                "reshape",
+                "squeeze",
+            ):
+                reached.update(step.inputs)
+        return False
 
     def arrays(self) -> list[Array]:
         """The program's arguments, in their own dtypes."""

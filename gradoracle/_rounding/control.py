@@ -93,7 +93,6 @@ def _compiled_scan(
         inner = interpreter.fresh()
         results = inner.run(params["body"], [*fixed, *state, *(_row(x, i) for x in rows)], key)
         results = list(map(inner.sampled, results))
-        interpreter.estimated |= inner.estimated
         outputs = [_uniform(xp, y, y.runs, y.zero is not None) for y in results[len(state) :]]
         return list(map(carried, results[: len(state)])), (outputs, inner.openings())
 

@@ -15,7 +15,6 @@ from gradoracle._graph.program import Program, Step
 from gradoracle._graph.types import Array, Namespace
 from gradoracle._rounding.arithmetic import Arithmetic
 from gradoracle._rounding.choices import BranchChoice
-from gradoracle._rounding.constants import UNDERFLOW_MARGIN
 from gradoracle._rounding.tracked import Error, Tracked, is_inexact, magnitude, quadrature, total
 
 Rule = Callable[..., Tracked | list[Tracked]]
@@ -24,8 +23,6 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 ELEMENTWISE = {"and", "is_finite", "not", "or", "xor"}
 """The primitives known to be elementwise. A primitive that is not listed is assumed not to be."""
-NORMWISE: set[str] = set()
-"""The primitives whose error scales with the norm of a whole matrix, as in linear algebra."""
 OTHER = "*"
 """The key in `RULES` of the fallback, for primitives without a rule of their own."""
 
@@ -35,13 +32,12 @@ CONTROL: dict[str, Callable[..., list[Tracked]]] = {}
 _STEPWISE = ("ceil", "floor", "round")
 
 
-def rule(*names: str, elementwise: bool = False, normwise: bool = False) -> Callable[[R], R]:
+def rule(*names: str, elementwise: bool = False) -> Callable[[R], R]:
     """Register a function `(ctx, *operands)` as the error rule of the named primitives."""
 
     def register(function: R) -> R:
         RULES.update(dict.fromkeys(names, function))
         ELEMENTWISE.update(names if elementwise else ())
-        NORMWISE.update(names if normwise else ())
         return function
 
     return register
@@ -67,9 +63,10 @@ class ErrorInterpreter:
     """For each maximum or sort, the size of its largest tie."""
     near_misses: Any = 0
     """How many branches are open through rounding. Only the sampled interpreter counts them."""
-    estimated: bool = False
     dtype: type = np.float64
     """What real values are held in. float32 is exact enough for a 16-bit kernel, and faster."""
+    depth: int = 0
+    """The length of the longest chain of steps, if a kernel may rearrange it."""
     provisional: bool = False
     """Whether a failure would be checked again with more care, so that σ may be estimated."""
 
@@ -271,7 +268,7 @@ class StepContext:
             size = magnitude(value)
             own = size * (self.format.unit if unit is None else unit) if is_rounded else None
             floor = self.format.floor
-            limit = UNDERFLOW_MARGIN * floor
+            limit = 16 * floor  # Above this, underflow would add too little to be worth the time.
             if xp is not np or not size.min(initial=np.inf) * self.format.unit > limit:
                 own = total(own, xp.minimum(size, floor))
             exact = all(error is None for error in errors)

@@ -8,25 +8,25 @@ cancel or add up needs no rule, because the runs show it.
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
+from gradoracle._core import thresholds
 from gradoracle._core.answers import TYPICAL_ERROR
 from gradoracle._core.formats import FLOAT16, has_format
 from gradoracle._graph.evaluate import evaluate_stacked
+from gradoracle._graph.lapack import aligned
 from gradoracle._graph.program import Program, Step
 from gradoracle._graph.types import Array
-from gradoracle._rounding import constants
 from gradoracle._rounding.arithmetic import Arithmetic, either
 from gradoracle._rounding.boundary import smoothed
 from gradoracle._rounding.branches import BRANCHES
 from gradoracle._rounding.choices import BranchChoice
+from gradoracle._rounding.estimate import is_normwise
 from gradoracle._rounding.interpreter import (
     CONTROL,
     ELEMENTWISE,
-    NORMWISE,
-    RULES,
     ErrorInterpreter,
     StepContext,
 )
@@ -38,22 +38,24 @@ from gradoracle._rounding.tracked import (
     known_error,
     magnitude,
     quadrature,
+    scaled,
 )
 
 _ADDITIONS = ("add", "add_any", "sub")
 _REORDERINGS = ("copy", "neg", "reshape", "rev", "squeeze", "stop_gradient", "transpose")
 """Steps that neither copy nor combine elements, so that an error need not be drawn for them."""
-_SEEDS = np.random.default_rng(0).integers(2**32, size=constants.MAX_RUNS, dtype=np.uint32) | 1
-
-
-def is_normwise(name: str) -> bool:
-    """Whether a primitive's rule takes its operands' σ, as those of linear algebra do."""
-    return name not in CONTROL and (name not in RULES or name in NORMWISE)
+_SEEDS = np.random.default_rng(0).integers(2**32, size=thresholds.MAX_RUNS, dtype=np.uint32) | 1
 
 
 def _is_constant(x: Tracked) -> bool:
     """Whether an array is one real number that no floating-point input changes, as a count is."""
     return x.format is None and x.value.size == 1 and x.value.dtype.kind == "f"
+
+
+def _is_total(step: Step, y: Tracked, operands: list[Tracked]) -> bool:
+    """Whether a result is a sum over each row, or is computed from such sums alone."""
+    others = (x.is_total and x.value.size == y.value.size for x in operands if x.active)
+    return y.active and (step.name == "reduce_sum" or all(others))
 
 
 def _is_shared(x: Tracked, arithmetic: Arithmetic) -> bool:
@@ -72,7 +74,7 @@ class SampledInterpreter(ErrorInterpreter):
     drawn into `Tracked.runs`. The last step's error is therefore known, and not estimated.
     """
 
-    count: int = constants.MAX_RUNS
+    count: int = thresholds.MAX_RUNS
     flip: bool = False
     """Whether the runs take open branches both ways. Otherwise all follow the exact run."""
 
@@ -85,7 +87,7 @@ class SampledInterpreter(ErrorInterpreter):
     def _gain(self) -> float:
         """How large an error is drawn, for a σ of 1."""
         # An error of float64's own size would be lost in the very addition that applies it.
-        return constants.FLOAT64_GAIN if self.arithmetic.is_float64 else TYPICAL_ERROR
+        return thresholds.FLOAT64_GAIN if self.arithmetic.is_float64 else TYPICAL_ERROR
 
     @cached_property
     def _plain(self) -> ErrorInterpreter:
@@ -101,10 +103,8 @@ class SampledInterpreter(ErrorInterpreter):
     ) -> list[Tracked]:
         if step.name in CONTROL:
             return super().step(step, operands, program, path)
-        if self._is_branch(step, operands) or (
-            is_normwise(step.name) and any(is_inexact(x.value) for x in operands)
-        ):
-            return self._from_sigma(step, operands, program, path)
+        if self._is_branch(step, operands):
+            return self._branch(step, operands, program, path)
         if step.name not in _REORDERINGS or step.outputs not in program.last_readers:
             for slot, x in zip(step.inputs or [0] * len(operands), operands):
                 self._draw(x, slot)
@@ -112,29 +112,44 @@ class SampledInterpreter(ErrorInterpreter):
             operands = [operands[0], self._with_rounded_reciprocal(operands[1])]
         results = super().step(step, operands, program, path)
         noisy = step.name != "exact" and any(x.runs is not None for x in operands)
+        noisy &= not (is_normwise(step.name) and any(is_inexact(x.value) for x in operands))
         noisy &= self.flip or any(is_inexact(y.value) for y in results)
         stacks = self._repeat(step, operands, program) if noisy else [None] * len(results)
         for y, runs in zip(results, stacks):
             y.value, y.runs = self.held(y.value), None if runs is None else self.held(runs)
             if y.zero is not None and runs is not None:
                 y.runs = self.xp.where(y.zero, 0.0, y.runs)
-            if step.name in _ADDITIONS and y.sigma is not None:
-                self._absorb(step, y, *(x.value for x in operands))
+            y.is_total = not y.derivative and _is_total(step, y, operands)
+            if y.sigma is not None and y.value.dtype.kind == "f" and not self.arithmetic.is_float64:
+                self._add_repeated_rounding(step, y, operands)
             if y.active and y.derivative and self._is_correction(step, program):
                 y.sigma = self.sigma_of(y)
         return results
 
-    def _absorb(self, step: Step, y: Tracked, a: Array, b: Array) -> None:
-        """An addition loses a term that is below half of the other's last digit, in every run.
+    def _add_repeated_rounding(self, step: Step, y: Tracked, operands: list[Tracked]) -> None:
+        """Add those errors of an eager kernel that do not average out."""
+        xp, slot = self.xp, ~step.outputs[0]
+        if step.name in _ADDITIONS and y.active:
+            # The steps of an ODE add nearly the same term each time, or one so small that it is
+            # lost. So the mean of the runs is really rounded. Adding 0 is exact.
+            y.sigma = reduce(xp.minimum, (abs(x.value) for x in operands), y.sigma)
+            mean = y.value if y.runs is None else self._total(y.runs) * (1 / self.count)
+            error = self._rounded(mean, y) - mean
+            y.runs = self._runs_of(y) + xp.where(xp.isfinite(error), error, 0.0)
+        if step.name == "stored":  # The rows of a wide logsumexp all round to the same number.
+            saved = self._rounded(y.value + operands[1].value, y)
+            y.runs, y.sigma = self._runs_of(y) + self._errors(y, saved, slot), None
+        elif y.is_total and step.name in ELEMENTWISE:  # So do those of a wide norm.
+            y.runs = self._runs_of(y) + self._errors(y, self._rounded(y.value, y), slot) / 2
 
-        Such losses do not average out, as in the steps of an ODE. Adding 0 is exact.
-        """
-        xp, unit = self.xp, self.arithmetic.working(y.format).unit
-        smaller = xp.where(magnitude(a) < magnitude(b), a, -b if step.name == "sub" else b)
-        y.sigma = xp.minimum(y.sigma, abs(smaller))
-        lost = xp.where(magnitude(smaller) < unit / 2 * abs(y.value), smaller, 0.0)
-        if not self.arithmetic.is_float64 and (xp is not np or y.runs is None or lost.any()):
-            y.runs = self._runs_of(y) - self.held(lost)
+    def _rounded(self, value: Array, like: Tracked) -> Array:
+        """Keep only the digits of an array's working format, by Veltkamp's splitting."""
+        unit = self.arithmetic.working(like.format).unit
+        large = value * self.held(self.xp.asarray(1 + 2 * unit / np.finfo(self.dtype).eps))
+        return large - (large - value)
+
+    def _total(self, runs: Array) -> Array:
+        return runs.sum(0) if self.xp is np else sum(runs)  # XLA reduces a short axis slowly.
 
     def _runs_of(self, x: Tracked) -> Array:
         return (
@@ -196,18 +211,24 @@ class SampledInterpreter(ErrorInterpreter):
     def responses(
         self, ctx: StepContext, operands: list[Tracked], exact: list[Array]
     ) -> list[Error]:
-        disturbed = [replace(x, runs=None) for x in operands]
-        for k, x in enumerate(disturbed):
-            self._draw(x, k)
+        # These errors are drawn at their true size, since a routine may be far from linear in them.
+        disturbed = [Tracked(x.value, scaled(1 / self._gain, x.sigma)) for x in operands]
+        for slot, (x, given) in enumerate(zip(disturbed, operands), ctx.step.outputs[0]):
+            if x.sigma is not None:  # By position, since a routine mixes equal elements unequally.
+                places = self.xp.arange(1.0, x.value.size + 1, dtype=self.dtype)
+                errors = self._errors(x, places.reshape(x.value.shape), slot)
+                x.runs = x.value + (errors + (self._runs_of(given) - x.value) / self._gain)
         stacks = self._repeat(ctx.step, disturbed, ctx.program)
-        return [self._spread(runs, y) if is_inexact(y) else None for runs, y in zip(stacks, exact)]
+        stacks = aligned(self.xp, ctx.step.name, stacks, exact)
+        return [
+            self._spread(runs, y) * self._gain if is_inexact(y) else None
+            for runs, y in zip(stacks, exact)
+        ]
 
     def _spread(self, runs: Array, value: Array) -> Array:
         """The mean distance of the runs from the exact value, as a σ. Squares could underflow."""
         xp = self.xp
-        distances = xp.abs(runs - value)
-        total = distances.sum(0) if xp is np else sum(distances)  # XLA reduces a short axis slowly.
-        spread = total * (1 / (self.count * self._gain))
+        spread = self._total(xp.abs(runs - value)) * (1 / (self.count * self._gain))
         return xp.where(xp.isinf(value), 0.0, spread)
 
     def _draw(self, x: Tracked, slot: int) -> None:
@@ -221,16 +242,18 @@ class SampledInterpreter(ErrorInterpreter):
             moved = x.value + xp.sign(x.value) * self._shared_error(x)
             x.runs, x.sigma = self._runs_of(Tracked(moved)), None
             return
-        size = xp.where(xp.isinf(x.value), 0.0, self.held(xp.asarray(x.sigma)) * (self._gain / 1.5))
-        if x.value.dtype.kind == "c":
-            parts = (x.value.real + math.pi * x.value.imag, x.value.imag - math.e * x.value.real)
-            error = (self._noise(parts[0], slot) + 1j * self._noise(parts[1], ~slot)) * (
-                size / 2**0.5
-            )
-        else:
-            error = self._noise(x.value, slot) * size
+        error = self._errors(x, x.value, slot)
         error += x.value if x.runs is None else x.runs
         x.runs, x.sigma = error, None
+
+    def _errors(self, x: Tracked, key: Array, slot: int) -> Array:
+        """For each run, errors of the size of σ, which are alike where the keys are equal."""
+        xp = self.xp
+        size = xp.where(xp.isinf(x.value), 0.0, self.held(xp.asarray(x.sigma)) * (self._gain / 1.5))
+        if x.value.dtype.kind != "c":
+            return self._noise(key, slot) * size
+        real, imag = key.real + math.pi * key.imag, key.imag - math.e * key.real
+        return (self._noise(real, slot) + 1j * self._noise(imag, ~slot)) * (size / 2**0.5)
 
     def _noise(self, value: Array, slot: int) -> Array:
         """For each run and element, a number from ±[1, 2) that depends on the element's bits.
@@ -246,7 +269,11 @@ class SampledInterpreter(ErrorInterpreter):
         bits = (bits ^ (bits >> 15)) * self.seeds.reshape(-1, *[1] * bits.ndim)
         bits &= np.uint32(0x807FFFFF)  # Keep a float32's sign and fraction,
         bits |= np.uint32(0x3F800000)  # and give it the exponent of 1.
-        return bits.view(np.float32)
+        noise = bits.view(np.float32)
+        # Without a mean of its own, it leaves that of the runs on the path of `_round`.
+        return (
+            noise if self.provisional else noise - self._total(noise) * np.float32(1 / self.count)
+        )
 
     def _repeat(self, step: Step, operands: list[Tracked], program: Program) -> list[Array]:
         """Compute a step in every run."""
@@ -254,14 +281,14 @@ class SampledInterpreter(ErrorInterpreter):
         values = [x.value if x.runs is None else x.runs for x in operands]
         if step.name in ELEMENTWISE:
             rank = max(np.ndim(x.value) for x in operands)
-            aligned = [
+            padded = [
                 Tracked(xp.expand_dims(v, tuple(range(1, 2 + rank - v.ndim))) if flag else v)
                 for v, flag in zip(values, stacked)
             ]
             shape = (self.count, *np.broadcast_shapes(*(np.shape(x.value) for x in operands)))
             return [
                 y.value if y.value.shape == shape else xp.broadcast_to(y.value, shape)
-                for y in self._plain.step(step, aligned, program, ())
+                for y in self._plain.step(step, padded, program, ())
             ]
         if step.name in PRODUCTS:
             dtype = np.result_type(*(v.dtype for v in values))
@@ -276,20 +303,20 @@ class SampledInterpreter(ErrorInterpreter):
         )
         return (step.name in BRANCHES or to_integer) and any(is_inexact(x.value) for x in operands)
 
-    def _from_sigma(
+    def _branch(
         self, step: Step, operands: list[Tracked], program: Program, path: Hashable
     ) -> list[Tracked]:
-        """Apply a rule that takes its operands' σ, and gives that of its results."""
+        """Apply the rule of a branch, which takes its operands' σ."""
         xp, measured = self.xp, {}
         for x in operands:
             sigma = self.sigma_of(x)
-            if x.runs is not None and self.count < constants.MAX_RUNS and is_inexact(x.value):
+            if x.runs is not None and self.count < thresholds.MAX_RUNS and is_inexact(x.value):
                 floor = smoothed(xp, xp.asarray(sigma), magnitude(x.value), xp.isfinite(x.value))
                 sigma = xp.fmax(sigma, floor)
             measured[id(x)] = replace(x, sigma=sigma, runs=None)
         given = [measured[id(x)] for x in operands]
         results = super().step(step, given, program, path)
-        if self.flip and not is_normwise(step.name):
+        if self.flip:
             chosen = [
                 ErrorInterpreter(
                     self.arithmetic, xp, True, self.track_zeros, choice, dtype=self.dtype
