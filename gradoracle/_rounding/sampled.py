@@ -149,7 +149,8 @@ class SampledInterpreter(ErrorInterpreter):
         return large - (large - value)
 
     def _total(self, runs: Array) -> Array:
-        return runs.sum(0) if self.xp is np else sum(runs)  # XLA reduces a short axis slowly.
+        # XLA reduces a short axis slowly.
+        return runs.sum(0) if self.xp is np else reduce(self.xp.add, runs)
 
     def _runs_of(self, x: Tracked) -> Array:
         return (

@@ -160,11 +160,18 @@ def test_a_sigmoid_may_be_zero_once_its_exponential_overflows():
     assert not compare("sigmoid", [x], candidate=sound).findings
 
 
-@pytest.mark.parametrize("activation", [F.silu, F.relu])
-def test_few_runs_may_agree_by_chance(activation):
-    def layer(x, weight):
-        return activation(x @ weight) * x
-
+def with_three_runs(function, *inputs):
     with forced("quick"), patch.object(constants, "THOROUGH_RUNS", (3, 0)):
-        inputs = [randn(4096, 16).half(), randn(16, 16, seed=1).half()]
-        assert_tells_apart(from_torch(layer), inputs, layer, 1.2)
+        return compare(from_torch(function), list(inputs), candidate=function, strict=True)
+
+
+def test_few_runs_may_agree_by_chance():
+    assert with_three_runs(lambda x, w: (x @ w).sin() @ w, randn(8192, 8), randn(8, 8, seed=1)).ok
+
+
+def test_few_runs_may_hide_that_a_branch_is_open():
+    x, weight = randn(8192, 8), randn(8, 8, seed=1)
+    rare = randn(8192, 8, seed=2) > 2
+    cancelling = -(x.double().sin() @ weight.double()).float() * rare
+    report = with_three_runs(lambda x, w, b: (x.sin() @ w + b).relu(), x, weight, cancelling)
+    assert not [found for found in report.findings if found.order], report
