@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradoracle._api.arguments import read_whole
-from gradoracle._api.inputs import as_list, is_floating_array
+from gradoracle._api.inputs import as_list, is_floating_array, is_special_constant
 from gradoracle._api.pytrees import Arguments, is_array, stands_for_array
+from gradoracle._candidate.frameworks import owner
 from gradoracle._catalogue import is_listed, resolve
 from gradoracle._core.op import Op
 from gradoracle._core.report import Report
@@ -27,18 +28,24 @@ class Binding:
     names: list[str] = field(default_factory=list)
     """What the caller calls each input. Empty if the inputs are as the caller gave them."""
     notes: list[str] = field(default_factory=list)
+    """Remarks for a report that does not pass."""
+    tracked: list[int] = field(default_factory=list)
+    """The inputs that are PyTorch tensors, and require grad as the caller has them."""
+    unmatched: list[str] = field(default_factory=list)
+    """The candidate's trained parameters that the definition lacks."""
 
     def labelled(self, report: Report) -> Report:
         """A report in the caller's terms."""
+        report = report if report.ok else report._with_notes(*self.notes)
         if not self.names:
-            return report._with_notes(*self.notes)
+            return report
 
         def reworded(text: str) -> str:
             return re.sub(r"\binput (\d+)\b", lambda found: self.names[int(found[1])], text)
 
         findings = tuple(replace(f, detail=reworded(f.detail)) for f in report.findings)
         report = replace(report, findings=findings, notes=tuple(map(reworded, report.notes)))
-        return with_seed_as_reproducer(report)._with_names(self.names)._with_notes(*self.notes)
+        return with_seed_as_reproducer(report)._with_names(self.names)
 
 
 def with_seed_as_reproducer(report: Report) -> Report:
@@ -57,8 +64,33 @@ def as_op(op: Any) -> Op:
 
 
 @contextmanager
-def bind(op: Any, inputs: Any, wrt: Any, candidate: Any = None) -> Iterator[Binding]:
-    """Flatten a call. Modules hold other tensors until the context ends."""
+def bind(
+    op: Any, inputs: Any, wrt: Any, candidate: Any = None, lent: Sequence[int] = ()
+) -> Iterator[Binding]:
+    """Flatten a call. Modules hold other tensors until the context ends.
+
+    So do the inputs that are parameters or are `lent`, which a function may read from outside.
+    """
+    with _flattened(op, inputs, wrt, candidate) as bound, ExitStack() as stack:
+        tensors = {k: x for k, x in enumerate(bound.inputs) if owner(x) == "torch"}
+        bound.tracked += [k for k, x in tensors.items() if x.requires_grad]
+        if own := {k: x for k, x in tensors.items() if k in lent or _is_parameter(x)}:
+            from gradoracle._torch.as_given import lending
+
+            wrap = stack.enter_context(lending(own))
+            if bound.op._specialize:
+                bound.op = replace(bound.op, function=wrap(bound.op.function))
+            if callable(bound.candidate):
+                bound.candidate = wrap(bound.candidate)
+        yield bound
+
+
+def _is_parameter(tensor: Any) -> bool:
+    return type(tensor) is sys.modules["torch"].nn.Parameter
+
+
+@contextmanager
+def _flattened(op: Any, inputs: Any, wrt: Any, candidate: Any) -> Iterator[Binding]:
     operator = as_op(op)
     if not isinstance(arguments := inputs, Arguments):
         arguments = _arguments(operator, as_list(inputs), candidate)
@@ -77,7 +109,8 @@ def bind(op: Any, inputs: Any, wrt: Any, candidate: Any = None) -> Iterator[Bind
             from gradoracle._torch.modules import pair
 
             modules = stack.enter_context(pair(operator._module, candidate))
-            bound.wrt = varied + [len(bound.inputs) + k for k in modules.trained]
+            bound.tracked = [len(bound.inputs) + k for k in modules.trained]
+            bound.wrt, bound.unmatched = varied + bound.tracked, modules.unmatched
             bound.inputs += modules.parameters.values()
             bound.names += [f"parameter {name}" for name in modules.parameters]
             bound.notes += modules.notes
@@ -113,11 +146,17 @@ def _arguments(op: Op, given: list[Any], candidate: Any) -> Arguments:
         )
         return Arguments(given, whole=lambda x: x is not None or not absent)
     if op._module is not None:
-        return Arguments(given)
+        return Arguments(given, leaf=_is_input)
     if op._specialize and Arguments(given).arrays:
         # Beside tensors, a PyTorch function takes whole numbers and lists as sizes and axes.
-        return Arguments(given, whole=lambda x: is_array(x) or isinstance(x, float | complex))
+        return Arguments(
+            given, {}, _is_input, lambda x: _is_input(x) or isinstance(x, float | complex)
+        )
     return Arguments(given, whole=stands_for_array)
+
+
+def _is_input(item: Any) -> bool:
+    return is_array(item) and not is_special_constant(item)
 
 
 def _varied(arguments: Arguments, wrt: Any) -> list[int]:

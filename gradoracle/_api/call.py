@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradoracle import _oracle
-from gradoracle._api import opaque, vectors
+from gradoracle._api import black_box, vectors
 from gradoracle._api.arguments import (
     MAX_ORDER,
     MODES,
@@ -32,6 +32,17 @@ from gradoracle.adapters.base import Adapter
 _COPIES = 10
 """How many copies of its inputs and outputs a check may hold: its own, the kernel's in each layout,
 and the gradients under each probe."""
+
+
+class ReadFromOutside(ValueError):
+    """A definition reads some of its inputs from a closure or a module."""
+
+    def __init__(self, name: str, positions: list[int]) -> None:
+        super().__init__(
+            f"{name} reads input {positions[0]} through a view that was made before the call, so "
+            "that input cannot be varied; make the view inside the function"
+        )
+        self.positions = positions
 
 
 class Call(NamedTuple):
@@ -98,8 +109,9 @@ def prepare(
     arrays = tuple(copy.array for copy in read)
     positions, strides = read_wrt(wrt, arrays), tuple(copy.strides for copy in read if home)
     point = Point(arrays, params, positions, tuple(copy.device for copy in read), seed, strides)
+    values: Sequence[Any] = ()
     if op._specialize:
-        definition = _specialize(op, point, given, accept)
+        definition, values = _specialize(op, point, given, accept)
     else:
         in_torch = bool(adapter and adapter.name == "torch") and not is_listed(op)
         definition = _trace(op, arrays, params, in_torch)
@@ -114,6 +126,9 @@ def prepare(
     home = home_for(elements, elements * min(dtype.itemsize for dtype in dtypes), "outputs") or home
     source = vectors.ones if ones else vectors.drawn(seed, 0, dtypes, home)
     reverse = vectors.complete(cotangents, slots * (mode != "forward"), source, dtypes, home)
+    if values and reverse and cotangents is None:
+        outputs = (copy_of(y, "an output", None, home).array for y in values)
+        reverse = (tuple(map(vectors.leaning_towards, outputs, reverse[0])), *reverse[1:])
     forward = [wrt_slots] * order * (mode != "reverse")
     case = Case(
         op=op.name,
@@ -150,24 +165,18 @@ def _aliases(given: list[Any]) -> tuple[tuple[int, ...], ...]:
 
 def _specialize(
     op: Op, point: Point, given: list[Any], accept: Callable[[Specialized], None] | None
-) -> "_oracle.definition.Definition":
-    """Trace an operator that must first see the inputs."""
+) -> tuple["_oracle.definition.Definition", Sequence[Any]]:
+    """Trace an operator that must first see the inputs. Also return `Specialized.values`."""
     assert op._specialize
+    places = {i: _place(given[i]) for i in point.wrt if hasattr(given[i], "data_ptr")}
     found = op._specialize(op, point)
-    if any(x is given[i] for x in found.captured for i in point.wrt):
-        raise ValueError(
-            f"{op.name} reads an input from outside instead of from its arguments, so that input "
-            "cannot be varied. To check a module's parameters, pass the module itself."
-        )
-    if found.random and not accept:
+    captured = set(map(_place, found.captured))
+    if read := [i for i, place in places.items() if place in captured]:
+        raise ReadFromOutside(op.name, read)
+    if found.random and not accept and not found.problem:
         raise ValueError(f"{op.name} draws random numbers; make them an input, as a mask can be")
-    if found.captured:
-        shapes = ", ".join(str(list(x.shape)) for x in found.captured[:5])
-        note = (
-            f"{op.name} reads tensors that require grad and are not among its inputs ({shapes}), "
-            "so their gradients were not checked; pass them as inputs, or pass their module"
-        )
-        found = found._replace(notes=[*found.notes, note])
+    if found.hidden and not accept:
+        found = found._replace(problem=found.hidden)
     if not found.problem:
         try:
             params = point.params if op.formulas or found.framework == "jax" else {}
@@ -175,13 +184,17 @@ def _specialize(
         except Untraceable as error:
             found = found._replace(problem=str(error))
     if found.problem:
-        note = opaque.admit(op.name, found, point, allowed=bool(accept))
-        found = found._replace(notes=[*found.notes, note])
+        black_box.admit(op, found, point, allowed=bool(accept))
         stand_in = Op(op.name, lambda *xs: [_filled(xs[point.wrt[0]], y) for y in found.outputs])
         definition = _trace(stand_in, point.inputs, {})
     if accept:
-        accept(found)
-    return definition
+        accept(found._replace(values=()))
+    return definition, found.values
+
+
+def _place(tensor: Any) -> tuple[Any, ...]:
+    """What tells a PyTorch tensor from others, even while its Python object is lent."""
+    return tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride()
 
 
 def _filled(x: Any, like: Any) -> Any:

@@ -1,18 +1,19 @@
 """`compare` and `assert_gradients`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any, ParamSpec
 
 from gradoracle import _oracle
-from gradoracle._api import opaque
+from gradoracle._api import black_box
 from gradoracle._api.binding import Binding, bind, is_module
-from gradoracle._api.call import Call, prepare
+from gradoracle._api.call import Call, ReadFromOutside, prepare
 from gradoracle._api.candidate import adapter_for, source_name, try_candidate
-from gradoracle._candidate import frameworks
 from gradoracle._catalogue import is_listed
-from gradoracle._core.op import Op, Specialized
-from gradoracle._core.report import GradientError, Report
+from gradoracle._core.op import Op, Specialized, Untraceable
+from gradoracle._core.report import GradientError, Report, Verdict
+from gradoracle._torch import from_torch
 from gradoracle.adapters.base import Adapter
 
 P = ParamSpec("P")
@@ -80,8 +81,8 @@ def compare(
 
     Raises:
         ValueError: An argument is invalid, or the check would exceed the budget of memory.
-        TypeError: An argument has the wrong type, or is a sparse, nested, quantized or complex32
-            tensor.
+        TypeError: An argument has the wrong type, or is a complex32 tensor. Sparse, nested and
+            quantized tensors can only be constants of a PyTorch definition.
 
     Example:
         >>> import gradoracle, torch
@@ -89,10 +90,11 @@ def compare(
         >>> gradoracle.compare("silu", [x], candidate=lambda x: x * x.sigmoid()).ok
         True
     """
-    with bind(op, inputs, wrt, candidate) as bound:
-        if (candidate is None and bound.op._specialize) or is_module(candidate):
-            framework = framework or "torch"
-        adapter = adapter_for(bound.candidate, framework, bound.inputs, device)
+
+    def run(bound: Binding) -> Report:
+        is_torch = (candidate is None and bound.op._specialize) or is_module(candidate)
+        chosen = framework or ("torch" if is_torch else None)
+        adapter = adapter_for(bound.candidate, chosen, bound.inputs, device)
         found = [Specialized(bound.op)]
         call = prepare(
             bound.op,
@@ -111,33 +113,80 @@ def compare(
             device=device,
             on_device="dlpack" in adapter.usages,
         )
-        bound.notes += found[-1].notes
-        return bound.labelled(_check(call, bound, found[-1], adapter, device))
+        report = _check(call, bound, found[-1], adapter, device)
+        return bound.labelled(report._with_notes(*_advice(report, found[-1])))
+
+    try:
+        with bind(op, inputs, wrt, candidate) as bound:
+            report = run(bound)
+    except ReadFromOutside as error:
+        with bind(op, inputs, wrt, candidate, lent=error.positions) as bound:
+            report = run(bound)
+    if report.ok and bound.unmatched:
+        options = {"order": order, "mode": mode, "params": params, "precision": precision}
+        options |= {"strict": strict, "seed": seed, "device": device, "in_place": in_place}
+        return _with_own_parameters(report, bound.unmatched, candidate, inputs, options)
+    return report
+
+
+def _with_own_parameters(
+    report: Report, names: list[str], module: Any, inputs: Any, options: dict[str, Any]
+) -> Report:
+    """Check the parameters that the definition lacks against the module's own forward."""
+    try:
+        own = compare(replace(from_torch(module), _forward_only=True), inputs, wrt=[], **options)
+    except Untraceable as error:
+        return replace(report, verdict=Verdict.INCONCLUSIVE)._with_notes(
+            f"the definition has no parameter {', '.join(names)}, and the candidate cannot serve "
+            f"as its own because {error.problem or error}; freeze what need not be checked, or "
+            "use a module with the same parameters as the definition"
+        )
+    wanted = {f"parameter {name}" for name in names}
+    checks = (*report.checks, *(check for check in own.checks if check.name in wanted))
+    return replace(report, checks=checks) if own.ok else own
+
+
+def _advice(report: Report, found: Specialized) -> list[str]:
+    """What the definition's own code suggests about a failure."""
+    notes = []
+    if found.stops and any(finding.order for finding in report.findings):
+        notes.append(
+            f"the gradient is stopped{' and'.join(found.stops[:3])}, and so is not that of the "
+            "function; if the stop is meant, declare it with reference=, which may be the "
+            "function itself"
+        )
+    if found.random and report.findings and not found.problem:
+        notes.append("it draws random numbers, so both sides must draw them in the same way")
+    return notes
 
 
 def _check(
     call: Call, bound: Binding, specialized: Specialized, adapter: Adapter, device: str | None
 ) -> Report:
     case, definition, devices = call
-    op, function, candidate = bound.op, bound.op.function, bound.candidate
+    op, candidate = bound.op, bound.candidate
     if candidate is None and not is_listed(op):
         if adapter.name != specialized.framework:
             raise ValueError(
                 f"{op.name} is not in the catalogue, so {adapter.name} has no operator for "
                 "it; pass the function to check as candidate="
             )
-        candidate = function
+        candidate = op.function
     if adapter.name == specialized.framework and callable(candidate) and not adapter.python:
-        function, candidate = map(specialized.matching, (function, candidate))
+        candidate = specialized.matching(candidate)
     elif specialized.random:
         raise ValueError(f"only PyTorch code can repeat the random numbers of {op.name}")
+    if bound.tracked and adapter.name == "torch" and callable(candidate) and not adapter.python:
+        from gradoracle._torch.as_given import requiring_grad
+
+        candidate = requiring_grad(candidate, bound.tracked)
     if specialized.problem:
-        own = frameworks.adapter(specialized.framework)
-        sides = (own, function), (adapter, candidate)
-        oracle = opaque.oracle(case, *sides, devices, specialized.weights)
+        oracle = black_box.opaque_oracle(case, specialized)
     else:
         place = _oracle.devices.choose_device(device, devices, adapter.device)
         oracle = _oracle.answer.oracle(definition, case, place)
+        if not is_listed(op):
+            oracle = oracle._replace(black_box=black_box.traced(definition, case, specialized))
     source = None if is_listed(op) else source_name(op.function, "my_definition")
     source = f"gradoracle.from_torch({source})" if specialized.framework == "torch" else source
     integers = partial(_oracle.integers.targets, definition, case)

@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from gradoracle import _oracle
 from gradoracle._api.arguments import read_params
 from gradoracle._api.binding import is_module
 from gradoracle._api.compare import compare
-from gradoracle._api.inputs import as_list
+from gradoracle._api.inputs import as_list, is_special_constant
 from gradoracle._api.pytrees import Arguments, is_array
 from gradoracle._candidate.frameworks import owner
 from gradoracle._catalogue import resolve
@@ -23,10 +23,6 @@ _COVERED = {"check_undefined_grad", "check_grad_dtypes", "check_batched_grad"}
 _COVERED |= {"gen_non_contig_grad_outputs", "check_rev_over_rev"}
 """Options that switch on a test which is always run here."""
 _UNCOVERED = ("check_batched_forward_grad", "check_sparse_nnz", "masked")
-_TRUSTED = (
-    "the forward was taken on trust, as the definition that the backward must match; pass "
-    "reference= to check the forward too"
-)
 
 
 def gradcheck(
@@ -45,7 +41,9 @@ def gradcheck(
         inputs: The positional arguments. PyTorch tensors are differentiated if they require
             grad, and JAX arrays if they are floating. Everything else is passed on as it is.
         reference: What `func` should compute, in the same framework. Default: the forward of
-            `func` itself, with any custom derivative rules in it ignored.
+            `func` itself, in which custom derivative rules are ignored, and `detach`, `no_grad`,
+            `item` and `stop_gradient` stop nothing. In a reference they do stop the gradient, so
+            pass `reference=func` if they are meant.
         kwargs: The keyword arguments, which may hold tensors too.
         raise_exception: Whether to raise `GradientError` unless the verdict is `pass`.
         **options: Those of `compare`, such as `order` and `precision`, but `in_place` is False by
@@ -68,9 +66,10 @@ def gradcheck(
     _require_function("func", func)
     if not isinstance(reference, str | None):
         _require_function("reference", reference)
-    notes = _translate(options) + [_TRUSTED] * (reference is None)
+    notes = _translate(options)
+    inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
     keywords = read_params(options.pop("params", None)) | read_params(kwargs)
-    arguments = Arguments(as_list(inputs), keywords, lambda x: is_array(x) and owner(x) == "torch")
+    arguments = Arguments(as_list(inputs), keywords, _is_tensor)
     if arguments.arrays or is_module(func):
         arguments.varied = [k for k, x in enumerate(arguments.arrays) if x.requires_grad]
         if not (arguments.varied or is_module(func) or options.get("wrt") is not None):
@@ -78,8 +77,8 @@ def gradcheck(
     else:
         arguments = Arguments(as_list(inputs), keywords)
     op = _definition(func if reference is None else reference, arguments.varied is not None)
-    if reference is None:
-        op = replace(op, _forward_only=True)
+    if reference is None or reference == func:
+        op = replace(op, _forward_only=True, _keeps_stops=reference is not None)
         if not op._specialize:
             op = replace(op, _specialize=_oracle.own_forward.specialize)
     report = compare(op, arguments, candidate=func, **{"in_place": False, **options})
@@ -130,6 +129,10 @@ def _require_function(name: str, given: Any) -> None:
     raise TypeError(f"{name} must be a function, not {problem}")
 
 
+def _is_tensor(item: Any) -> bool:
+    return is_array(item) and owner(item) == "torch" and not is_special_constant(item)
+
+
 def _definition(given: Any, in_torch: bool) -> Op:
     return from_torch(given) if in_torch and not isinstance(given, str | Op) else resolve(given)
 
@@ -145,7 +148,6 @@ def _translate(options: dict[str, Any]) -> list[str]:
         raise ValueError("one of check_forward_ad and check_backward_ad must be true")
     if forward:
         options.setdefault("mode", "both" if reverse else "forward")
-    unused = [name for name in _TOLERANCES if name in options]
     skipped = [name for name in _UNCOVERED if options.get(name)]
     for name in (*_TOLERANCES, *_COVERED, *_UNCOVERED):
         options.pop(name, None)
@@ -156,7 +158,4 @@ def _translate(options: dict[str, Any]) -> list[str]:
         raise TypeError(
             f"gradcheck has no option {unknown[0]!r}{guess}; arguments of func go in kwargs="
         )
-    notes = [f"{', '.join(unused)}: unused, since each bound is derived from rounding error"]
-    return notes * bool(unused) + [
-        f"{name} has no counterpart, and was not run" for name in skipped
-    ]
+    return [f"{name} has no counterpart, and was not run" for name in skipped]

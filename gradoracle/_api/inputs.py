@@ -108,6 +108,15 @@ def read_array(
     return array, None
 
 
+def is_special_constant(item: Any) -> bool:
+    """Whether an item is a sparse, nested or quantized tensor that needs no gradient."""
+    return (
+        owner(item) == "torch"
+        and not getattr(item, "requires_grad", True)
+        and bool(_special_layout(item))
+    )
+
+
 def _special_layout(array: Any) -> str | None:
     """Name the way in which a tensor is not a plain strided array, if there is one."""
     if getattr(array, "is_nested", False) is True:

@@ -84,6 +84,21 @@ def ones(order: int, place: int, slot: Slot) -> np.ndarray:
     return np.ones(slot[0], complex if slot[1] else float)
 
 
+def leaning_towards(output: Array, drawn: Array) -> Array:
+    """Give half of a drawn cotangent's elements the sign of the output.
+
+    What a stopped norm or sum leaves out of a gradient is proportional to ⟨output, cotangent⟩.
+    Under random signs alone, that sinks below the rounding error as the array grows.
+    """
+    if drawn.size <= _SHORT or drawn.dtype.kind == "c" or output.shape != drawn.shape:
+        return drawn
+    return arrays.run(_leaning, output, drawn)
+
+
+def _leaning(xp: Any, output: Array, drawn: Array) -> Array:
+    return xp.where((abs(drawn) > 0.7) & ((output < 0) != (drawn < 0)), -drawn, drawn)
+
+
 def complete(
     given: Any,
     slots: Sequence[Sequence[Slot]],

@@ -133,6 +133,27 @@ class Question(NamedTuple):
     """Whether pieces are ruled out."""
 
 
+class BlackBox(NamedTuple):
+    """A definition as a function that can be run elsewhere, for finite differences."""
+
+    run: Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+    """Takes every input and gives the floating outputs, all with 64 bits."""
+    differentiated: Sequence[bool] | None
+    """Which outputs have a gradient. None if the gradient is not meant to be the function's slope,
+    as with a declared stop, so that only values can be compared."""
+    problem: str = ""
+    """Why the oracle's derivatives may miss part of the function, if they may."""
+    is_opaque: bool = False
+    """Whether the oracle knows nothing at all."""
+    comparisons: int = 0
+    """How often it compares numbers that depend on the inputs."""
+    decisions: int = 0
+    """How many of those numbers it uses for nothing else, so that the chain rule loses them."""
+    tolerance: Callable[[], float | None] = lambda: 0.0
+    """Estimates the relative error that an unfinished iteration leaves in a gradient. It gives 0 if
+    there is no iteration, and None if the error is unknown."""
+
+
 class Oracle(NamedTuple):
     """The source of the answers to one case, which are computed or loaded on demand."""
 
@@ -142,6 +163,7 @@ class Oracle(NamedTuple):
     """Gives None if it has nothing to say about a precision, as when that changes no bound."""
     is_stored: bool = False
     """Whether it knows only the case's own precision and the next lower one."""
+    black_box: BlackBox | None = None
 
     @classmethod
     def stored(cls, case: Case, usual: Answers, lower: Answers | None) -> "Oracle":

@@ -37,9 +37,22 @@ class Specialized(NamedTuple):
     outputs: Sequence[Any] = ()
     """The shape and dtype of each floating output."""
     problem: str | None = None
-    weights: Sequence[float] | None = None
-    """If finite differences may stand in, 1 for each output that has a gradient, and else 0."""
-    notes: Sequence[str] = ()
+    differentiated: Sequence[bool] | None = None
+    """As in `BlackBox`."""
+    run: Callable[[Sequence[Any]], list[Any]] | None = None
+    """As in `BlackBox`, if the function itself can be run so."""
+    narrows: bool = False
+    """Whether it casts to a narrower dtype than its inputs have."""
+    hidden: str = ""
+    """Says which of the constants in `op` really depend on the inputs, if any do."""
+    branches: int = 0
+    """How often Python has branched on the inputs' values."""
+    loops: bool = False
+    """Whether the inputs' values decide when a loop ends."""
+    stops: Sequence[str] = ()
+    """The lines that stop a gradient, if `op` ignores that."""
+    values: Sequence[Any] = ()
+    """The floating outputs as the framework's arrays, if there are such lines."""
     captured: Sequence[Any] = ()
     """The tensors that require a gradient, and that it reads without their being passed to it."""
     random: bool = False
@@ -67,6 +80,7 @@ class Op:
     _specialize: Callable[["Op", Point], Specialized] | None = None
     _module: Any = None  # The `torch.nn.Module` that `function` runs, if there is one.
     _forward_only: bool = False  # Whether it is a candidate's own forward, less any custom rules.
+    _keeps_stops: bool = True  # Whether `detach` and `stop_gradient` are part of the definition.
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
         return self.function(*inputs, **params)

@@ -1,6 +1,6 @@
 """Trace a definition once, and make a `Program` of its derivatives for each kind of case."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial, reduce
 from operator import or_
@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradoracle._core.case import Arrays, Case, Part
-from gradoracle._core.formats import has_format
+from gradoracle._core.formats import has_format, widen
 from gradoracle._core.op import Op
+from gradoracle._derivatives import iterations, stops
 from gradoracle._derivatives.draws import draws_of, with_draws_of
 from gradoracle._derivatives.interpolation import with_rounded_positions
 from gradoracle._derivatives.nesting import Vector, all_parts, wide_type
 from gradoracle._derivatives.rewrite import Rewriter, read
 from gradoracle._graph.caches import limit_caches
+from gradoracle._graph.interpret import interpret
 from gradoracle._graph.program import Program, flatten
 from gradoracle._graph.settings import own_settings
 from gradoracle._graph.types import Array, Jaxpr, Type
@@ -103,6 +105,7 @@ class Definition:
         self.integers = 0
         """How many integer and boolean outputs it has, which `outputs` leaves out."""
         jaxpr = self._trace(op.function)
+        self.jaxpr = jaxpr = jaxpr if op._keeps_stops else stops.without_stops(jaxpr)
         self.outputs: list[Type] = [wide_type(t.shape, np.dtype(t.dtype)) for t in jaxpr.out_avals]
         shapes = {t.shape for t in (*types, *self.outputs)}
         self._program = read(jaxpr, op._forward_only)
@@ -139,6 +142,22 @@ class Definition:
 
     def _rewritten(self) -> Jaxpr:
         return jax.make_jaxpr(Rewriter(self._program, unroll=False))(*self.types)
+
+    @cached_property
+    def is_its_slope(self) -> bool:
+        """Whether its derivative is meant to be its slope: it declares no stop and no rule."""
+        has_rules = not self.op._forward_only and stops.has_users_rules(self.jaxpr)
+        return not (has_rules or stops.users_stops(self.jaxpr))
+
+    @cached_property
+    def comparisons(self) -> tuple[int, int]:
+        """As `iterations.comparisons` counts them."""
+        return iterations.comparisons(self._program)
+
+    @property
+    def most_elements(self) -> int:
+        """The most elements that its forward holds at once."""
+        return self._program.most_elements
 
     def stable_function(self) -> Callable[..., list[Any]]:
         """The operator under the stable rules, as a function for JAX to transform."""
@@ -186,6 +205,32 @@ class Definition:
         return Derivatives(
             program, parts, elementwise, entangled, tuple(y.shape for y in self.outputs)
         )
+
+
+class Forward:
+    """A definition's values in NumPy, at a case's inputs or near them. It is read on demand."""
+
+    def __init__(self, op: Op, case: Case, known: Definition | None = None) -> None:
+        self.op, self.case, self.known = op, case, known
+
+    @cached_property
+    def _program(self) -> Program:
+        types = tuple(wide_type(x.shape, x.dtype) for x in self.case.inputs)
+        if self.known and self.known.types == types:
+            return flatten(self.known.jaxpr)
+        params = self.known.params if self.known else self.case.params
+        return flatten(jax.make_jaxpr(partial(self.op.function, **params))(*types))
+
+    @own_settings()
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The floating outputs."""
+        return [np.asarray(y) for y in interpret(self._program, inputs) if not is_exact(y)]
+
+    @own_settings()
+    def convergence(self) -> iterations.Convergence:
+        """How far an iteration in it has converged."""
+        inputs = [widen(np.asarray(x)) for x in self.case.inputs]
+        return iterations.convergence(self._program, inputs)
 
 
 def trace(op: Op, inputs: Arrays, params: Mapping[str, Any]) -> Definition:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from gradoracle._candidate.candidate import Candidate
 from gradoracle._candidate.observe import observe
 from gradoracle._candidate.results import Result, Results
@@ -18,6 +20,7 @@ from gradoracle._judge.coverage import conclude
 from gradoracle._judge.integers import Integers, with_integers
 from gradoracle._judge.judge import judge
 from gradoracle._judge.summary import Summary
+from gradoracle._witness.witness import Known, Witness
 from gradoracle.adapters.base import dtype_name
 
 _LIKE_ROUNDING = {Cause.PRECISION, Cause.FORWARD, Cause.INPUT_RANGE, Cause.UNKNOWN}
@@ -32,8 +35,11 @@ def check(candidate: Candidate, oracle: Oracle, integers: Integers | None = None
     return report
 
 
-def decide(results: Results, oracle: Oracle) -> Decision:
-    """Judge every result under the first hypothesis, and under later ones those still in doubt."""
+def decide(results: Results, oracle: Oracle, candidate: Candidate | None = None) -> Decision:
+    """Judge every result under the first hypothesis, and under later ones those still in doubt.
+
+    Finite differences then have their say, and last the error of an iteration that stops early.
+    """
     decision = Decision(results)
     for hypothesis in hypotheses(results, stored=oracle.is_stored):
         if hypothesis.thorough and not decision.is_provisional:
@@ -46,7 +52,20 @@ def decide(results: Results, oracle: Oracle) -> Decision:
         decision.take(hypothesis, judge(results, doubts, answers, until_all_fail=is_retry))
         if not decision.doubts:
             break
+    if oracle.black_box and candidate:
+        known = Known(oracle, decision.precision, decision.summaries, decision.is_small)
+        witness = Witness(results, oracle.black_box, candidate, known)
+        decision.overrule(witness.differences(decision.doubts), witness.notes)
+        decision.excuse(witness.tolerance(decision.doubts, _relative_error(decision)))
     return decision
+
+
+@np.errstate(all="ignore")
+def _relative_error(decision: Decision) -> float:
+    """The largest error of a failing result, and of the plain call's if there are any."""
+    failing = [r for r in decision.doubts if not r.probe] or decision.doubts
+    errors = (Window.of(r.got, decision.summaries[r]).relative_error for r in failing)
+    return max(errors, default=0.0)
 
 
 class Outcome(NamedTuple):
@@ -60,7 +79,7 @@ class Outcome(NamedTuple):
 
 def report_on(results: Results, oracle: Oracle, candidate: Candidate | None = None) -> Outcome:
     """Judge a candidate's results, and write the report. `candidate` helps to find a cause."""
-    case, decision = results.case, decide(results, oracle)
+    case, decision = results.case, decide(results, oracle, candidate)
     failures = {r: (decision.summaries[r], v) for r, v in _one_for_each_part(decision).items()}
     findings = {found._part: found for found in explain(results, failures, candidate)}
     for fault in reversed(results.faults):
@@ -73,6 +92,8 @@ def report_on(results: Results, oracle: Oracle, candidate: Candidate | None = No
         results, decision.summaries, {p: f.verdict for p, f in findings.items()}
     )
     notes = [*results.notes, *notes, *decision.notes]
+    if any(check.verdict is not Verdict.PASS for check in checks):
+        notes += decision.sources
     causes = {found.cause for found in findings.values()}
     noisy = causes & _LIKE_ROUNDING and not causes & {Cause.SCALE, Cause.SIGN}
     if passing := _mildest(results, decision, oracle) if noisy and not results.faults else None:
@@ -111,12 +132,10 @@ def _one_for_each_part(decision: Decision) -> dict[Result, Verdict]:
 
 def _mildest(results: Results, decision: Decision, oracle: Oracle) -> Precision | None:
     """Find the first declaration under which every failing result would pass."""
-    if oracle.is_stored:
+    if oracle.is_stored or decision.is_overruled:
         return None
     failing = list(decision.doubts)
-    plain = [r for r in failing if not r.probe] or failing
-    error = max(Window.of(r.got, decision.summaries[r]).relative_error for r in plain)
-    for precision in narrower(results.case, decision.precision, error):
+    for precision in narrower(results.case, decision.precision, _relative_error(decision)):
         if answers := oracle.ask(decision.question(precision, thorough=False)):
             summaries = (
                 decision.summaries | judge(results, failing, answers, until_all_fail=True).summaries

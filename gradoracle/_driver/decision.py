@@ -1,12 +1,14 @@
 """`Decision`: what the hypotheses have so far made of a candidate's results."""
 
+import numpy as np
+
 from gradoracle._candidate.results import Result, Results
-from gradoracle._core.answers import Question
+from gradoracle._core.answers import Question, Target
 from gradoracle._core.precision import Precision
 from gradoracle._core.report import Verdict
 from gradoracle._driver.hypotheses import Hypothesis
 from gradoracle._judge.coverage import conclude
-from gradoracle._judge.judge import Judgement
+from gradoracle._judge.judge import Judgement, new_summary, target_for
 from gradoracle._judge.summary import Summary
 
 
@@ -23,7 +25,11 @@ class Decision:
         """That of the last hypothesis that could pass a result."""
         self.device = "cpu"
         self.notes: list[str] = []
-        self.is_provisional = False
+        self.sources: list[str] = []
+        """Notes on where targets come from, if not from the oracle."""
+        self.is_provisional = self.is_overruled = False
+        self.is_small = not results.case.device
+        """Whether every summary's window is its whole target, from the oracle's full effort."""
         self._needs_whole = False
 
     def question(self, precision: Precision, *, thorough: bool) -> Question:
@@ -44,6 +50,7 @@ class Decision:
         if not self.summaries or judgement.device != "cpu":
             self.device = judgement.device
         self.precision, self.is_provisional = hypothesis.precision, judgement.provisional
+        self.is_small &= not (judgement.provisional or judgement.partial)
         # The oracle answers whole if one piece can excuse another, and must then go on doing so.
         self._needs_whole = not judgement.partial
         self._note(hypothesis, "so it was judged with")
@@ -63,6 +70,30 @@ class Decision:
             for result, summary in self.summaries.items()
             if result.part in unsure or not summary.passes
         }
+
+    def overrule(self, targets: dict[Result, Target], sources: list[str]) -> None:
+        """Judge some results against other targets than the oracle's, whatever comes of it."""
+        for result, target in targets.items():
+            self.summaries[result] = self._summary(result, target)
+        self.doubts = {
+            result: Verdict.WRONG if result in targets else self.doubts[result]
+            for result in self.results.arrays
+            if (not self.summaries[result].passes if result in targets else result in self.doubts)
+        }
+        self.is_overruled, self.sources = bool(targets), sources
+
+    def excuse(self, targets: dict[Result, Target]) -> None:
+        """Settle the results that pass against these wider targets."""
+        for result, target in targets.items():
+            if (summary := self._summary(result, target)).passes:
+                self.summaries[result] = summary
+                del self.doubts[result]
+
+    @np.errstate(all="ignore")
+    def _summary(self, result: Result, target: Target) -> Summary:
+        summary = new_summary(self.results, result)
+        summary.add(result.got, target_for(self.results.case, result, target))
+        return summary
 
     def pass_over(self, hypothesis: Hypothesis, *, stored: bool) -> None:
         """Note a hypothesis that the oracle has no answers for."""

@@ -124,6 +124,18 @@ def callers(eqn: Equation) -> Sequence[CodeType]:
     return traceback.raw_frames()[0][::-1] if (traceback := eqn.source_info.traceback) else []
 
 
+def users_call(eqn: Equation) -> str:
+    """The line that called `lax` for an equation, as " at file:line". "" if JAX itself did."""
+    traceback = eqn.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        inside = frame.file_name.replace("\\", "/").partition("/jax/_src/")[2]
+        if not inside:
+            return f" at {frame.file_name}:{frame.line_num}"
+        if inside.startswith(("image/", "lax/linalg", "nn/", "numpy/", "ops/", "random", "scipy/")):
+            break
+    return ""
+
+
 def body_of(eqn: Equation, inputs: tuple[int, ...]) -> tuple[Jaxpr, tuple[int, ...]] | None:
     """A jaxpr that has the same value as the equation, and those of `inputs` that it takes."""
     name, params = eqn.primitive.name, eqn.params

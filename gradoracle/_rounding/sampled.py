@@ -206,9 +206,15 @@ class SampledInterpreter(ErrorInterpreter):
         self, step: Step, operands: list[Tracked], program: Program, path: Hashable
     ) -> list[Tracked]:
         """Apply a rule that takes its operands' σ, and gives that of its results."""
-        xp, measured = self.xp, {}
+        xp, measured, jumps = self.xp, {}, {}
+        follows_runs = self.flip and step.name in ELEMENTWISE
         for x in operands:
-            sigma = self.sigma_of(x)
+            rest = x
+            if follows_runs and x.runs is not None and is_inexact(x.value):
+                # A run that has crossed a jump, as of floor, must branch on the number it got.
+                jumps[id(x)] = xp.nan_to_num(xp.round(x.runs - x.value), posinf=0.0, neginf=0.0)
+                rest = replace(x, runs=x.runs - jumps[id(x)])
+            sigma = self.sigma_of(rest)
             if x.runs is not None and self.count < constants.MAX_RUNS and is_inexact(x.value):
                 floor = smoothed(xp, xp.asarray(sigma), magnitude(x.value), xp.isfinite(x.value))
                 sigma = xp.fmax(sigma, floor)
@@ -219,8 +225,15 @@ class SampledInterpreter(ErrorInterpreter):
             chosen = [
                 ErrorInterpreter(
                     self.arithmetic, xp, True, self.track_zeros, choice, dtype=self.dtype
-                ).step(step, given, program, path)
-                for choice in self._choices
+                ).step(step, [jumped[id(x)] for x in operands], program, path)
+                for k, choice in enumerate(self._choices)
+                for jumped in [
+                    measured
+                    | {
+                        i: replace(measured[i], value=measured[i].value + j[k])
+                        for i, j in jumps.items()
+                    }
+                ]
             ]
             for y, *each in zip(results, *chosen):
                 y.runs = self.held(

@@ -39,11 +39,13 @@ def from_torch(function: Callable[..., Any]) -> Op:
             f"from_torch needs a PyTorch function, not {function!r}. For a "
             "torch.autograd.Function, pass its .apply."
         )
+    import torch
+
     from gradoracle._torch import definition
 
     owner = getattr(function, "__self__", None)  # `Kernel.apply` is named after its class.
     named = owner if isinstance(owner, type) and hasattr(owner, "backward") else function
     name = str(getattr(named, "__name__", type(named).__name__))
-    module = function if isinstance(function, definition.torch.nn.Module) else None
+    module = function if isinstance(function, torch.nn.Module) else None
     callable_op = definition.on_any_arrays(function)
     return Op(name, callable_op, _specialize=definition.specialize, _module=module)

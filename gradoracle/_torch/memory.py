@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import jax.numpy as jnp
 import torch
@@ -47,6 +47,8 @@ class Memory:
         self.captured: dict[Any, _Captured] = {}
         self.leak: Problem | None = None
         """Set once an input's values have left PyTorch. A new constant may then hold them."""
+        self.literals: WeakSet[Any] = WeakSet()
+        """The storages that PyTorch's own C++ may be filling with Python's numbers."""
         self.specific = False
         """Whether the nodes hold for these values of the inputs alone."""
 
@@ -167,7 +169,9 @@ class Memory:
         if torch.equal(now := fingerprint(tensor), storage.fingerprint):
             return
         elements = flat(tensor, storage.layout.dtype)
-        if is_floating(elements):
+        if tensor.untyped_storage() in self.literals:
+            storage.whole = self.freeze(elements, False)
+        elif is_floating(elements):
             text = f"a kernel outside PyTorch wrote the tensor that is used{self.where()}"
             storage.whole = self.unknown(Problem(text, opaque=True))
         else:

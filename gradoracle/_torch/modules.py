@@ -30,7 +30,7 @@ def places(module: Any) -> Iterator[tuple[str, Any, Any, str]]:
                     yield plain_name(f"{path}.{key}".lstrip(".")), owner, table, key
 
 
-def _with_hooks(x: Any, parameter: Any) -> Any:
+def with_hooks(x: Any, parameter: Any) -> Any:
     """A stand-in for a parameter, whose gradient passes through the parameter's own hooks."""
     if x.requires_grad and parameter._backward_hooks:
         x = x.view_as(x)
@@ -79,7 +79,7 @@ class ModuleState:
             if name in parameters:
                 # A module may rely on the layout of its own parameters.
                 given = in_order(parameters[name], axis_order(x)).to(x.dtype)
-                made.setdefault(id(x), _with_hooks(given, x))
+                made.setdefault(id(x), with_hooks(given, x))
             elif not x.requires_grad and id(x) not in made:
                 made[id(x)] = buffers.get(name, x).to(x.device, x.dtype, copy=True)
         for _, table, key, x in self._places:
@@ -108,6 +108,8 @@ class Pair(NamedTuple):
     """The parameters that both get as further inputs. Tied ones appear once."""
     trained: list[int]
     """The positions of those whose gradients are checked."""
+    unmatched: list[str]
+    """The candidate's trained parameters that the definition lacks."""
     notes: list[str]
     install_definition: Install | None
     install_candidate: Install | None
@@ -115,10 +117,6 @@ class Pair(NamedTuple):
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
-
-
-def _unchecked(names: Sequence[str], reason: str) -> list[str]:
-    return [f"the gradients of {_listed(names)} were not checked: {reason}"] * bool(names)
 
 
 @contextmanager
@@ -135,15 +133,14 @@ def pair(definition: Any, candidate: Any) -> Iterator[Pair]:
             yield _matched(ours, theirs)
             return
         (only,) = filter(None, states)
-        names = [name for name, x in only.parameters.items() if x.requires_grad]
-        reason = "the definition and the candidate must both be modules for that"
+        names = [name for name, x in only.parameters.items() if x.requires_grad and theirs]
         fixed = {name: x.detach() for name, x in only.parameters.items()}
 
         def install(_: Sequence[Any]) -> Any:
             return only.forward({name: x.clone() for name, x in fixed.items()}, {})
 
         installers = (install if state else None for state in states)
-        yield Pair({}, [], _unchecked(names, reason), *installers)
+        yield Pair({}, [], names, [], *installers)
 
 
 def _matched(ours: ModuleState, theirs: ModuleState) -> Pair:
@@ -166,10 +163,8 @@ def _matched(ours: ModuleState, theirs: ModuleState) -> Pair:
             raise ValueError(f"the candidate ties {name} to {other}, but the definition does not")
     names = list(first.values())
     values = {name: ours.parameters[name].detach().to(theirs.parameters[name]) for name in names}
-    frozen = [n for n in names if not all(s.parameters[n].requires_grad for s in (ours, theirs))]
     extra = [name for name, x in theirs.parameters.items() if id(x) not in tied]
-    notes = _unchecked(frozen, "they do not require grad")
-    notes += _unchecked(extra, "the definition has no parameters of these names")
+    unmatched, notes = [name for name in extra if theirs.parameters[name].requires_grad], []
     if ours.module.training != theirs.module.training:
         notes.append("one module is in training mode, and the other in evaluation mode")
     shapes = {name: x.shape for name, x in theirs.buffers.items()}
@@ -185,5 +180,5 @@ def _matched(ours: ModuleState, theirs: ModuleState) -> Pair:
 
         return install
 
-    trained = [k for k, name in enumerate(names) if name not in frozen]
-    return Pair(values, trained, notes, installer(ours), installer(theirs))
+    trained = [k for k, name in enumerate(names) if theirs.parameters[name].requires_grad]
+    return Pair(values, trained, unmatched, notes, installer(ours), installer(theirs))

@@ -86,6 +86,9 @@ class Call:
         self.is_view = self.aten and (
             op.is_view or torch.Tag.inplace_view in op.tags or self.name in _UNDECLARED_VIEWS
         )
+        first = args[0] if args else None
+        self.is_meta = getattr(first, "is_meta", False) or str(kwargs.get("device")) == "meta"
+        """Whether it only works out a shape, as forward mode does for a tangent that is zero."""
         self.allocates = self.name in _ALLOCATORS
         self.draws = torch.Tag.nondeterministic_seeded in op.tags
         self.samples = self.name in _SAMPLERS

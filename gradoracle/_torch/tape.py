@@ -155,6 +155,11 @@ class Tape:
         """How many ways there are to replay the tape."""
         return max((len(node.functions) for node in self.nodes), default=1)
 
+    def has_steps_of(self, other: "Tape") -> bool:
+        """Whether two tapes differ at most in their arguments."""
+        return [n.functions for n in self.nodes] == [n.functions for n in other.nodes]
+
+    @cached_property
     def numbers(self) -> list[str]:
         """The floating-point scalars and constants on the tape."""
         return [

@@ -83,8 +83,8 @@ def judge(recorded: Recorded, name: str, precision: Any) -> Judged:
         accept=found.append,
         on_device=True,
     )
-    if found[0].problem:
-        raise Untraceable(found[0].problem)
+    if problem := found[0].problem or found[0].hidden:
+        raise Untraceable(problem)
 
     def array(tensor: Any) -> Array:
         return copy_of(tensor.detach().contiguous(), "a tensor", None, case.device).array

@@ -9,6 +9,7 @@ taken for another: the lowering is passed over. It may also declare these keywor
 - `recorded`: the results that PyTorch gave, as NumPy arrays, to settle a choice such as a sign.
   If it sets `outputs`, those that it gives itself are None.
 - `op`: the ATen operator itself.
+- `order`: for a ranking, the order in which PyTorch took tied elements. See `ties`.
 
 Results are cast and reshaped to PyTorch's, so a lowering may leave out axes of length 1.
 """
@@ -29,7 +30,7 @@ from gradoracle._torch.operators import Call
 
 Function = Callable[..., Any]
 
-_SUPPLIED = {"out", "recorded", "op"}
+_SUPPLIED = {"out", "recorded", "op", "order"}
 
 
 class Lowering:
@@ -64,7 +65,7 @@ class Lowering:
 
     @cached_property
     def keywords(self) -> set[str]:
-        """Which of `out`, `recorded` and `op` it declares."""
+        """Which of the keywords that the recorder supplies it declares."""
         parameters = self.signature.parameters.values()
         return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} & _SUPPLIED
 

@@ -39,6 +39,7 @@ def _group_norm(x: Array, weight: Any, bias: Any, *rest: Any) -> Any:
     return y, _moments(x.reshape(batch, groups, channels // groups * area), [2], eps)
 
 
+@lowers("_native_batch_norm_legit_functional _batch_norm_with_update_functional", outputs=3)
 @lowers("native_batch_norm _native_batch_norm_legit _batch_norm_with_update", outputs=3)
 def _batch_norm(
     x: Array,
@@ -57,6 +58,15 @@ def _batch_norm(
     shape, mean, scale = (-1, *[1] * (x.ndim - 2)), running_mean, lax.rsqrt(running_var + eps)
     y = (x - mean.reshape(shape)) * (scale if weight is None else scale * weight).reshape(shape)
     return y if bias is None else y + bias.reshape(shape), mean, scale
+
+
+@lowers("_native_batch_norm_legit_no_training _batch_norm_no_update", outputs=1)
+def _frozen_batch_norm(
+    x: Array, weight: Any, bias: Any, *, running_mean: Any, running_var: Any, **options: float
+) -> Array:
+    """What an exported program has for a batch norm in evaluation mode."""
+    state = {"running_mean": running_mean, "running_var": running_var}
+    return _batch_norm(x, weight, bias, **state, training=False, **options)[0]
 
 
 @lowers("cudnn_batch_norm miopen_batch_norm", outputs=3)

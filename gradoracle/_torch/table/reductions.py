@@ -1,5 +1,6 @@
 """Reductions, scans and order statistics."""
 
+import inspect
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,6 +37,22 @@ def _norm(x: Array, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Arr
 
 def _extreme(value: Function, index: Function) -> Function:
     return along_dim(lambda x, dim, keepdim=False: (value(x, dim, keepdims=keepdim), index(x, dim)))
+
+
+def _breaking_ties(function: Function) -> Function:
+    """Make a ranking take tied elements in a given order, and not from the first to the last."""
+
+    def lowering(x: Array, *args: Any, order: Any, **kwargs: Any) -> Any:
+        if order is None:
+            return function(x, *args, **kwargs)
+        dim, places = order
+        values, indices = function(jnp.take_along_axis(x, places, dim), *args, **kwargs)
+        return values, jnp.take_along_axis(places, indices, dim)
+
+    own = inspect.signature(function).parameters.values()
+    extra = inspect.Parameter("order", inspect.Parameter.KEYWORD_ONLY)
+    lowering.__signature__ = inspect.Signature([*own, extra])  # type: ignore[attr-defined]
+    return lowering
 
 
 def _sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
@@ -82,11 +99,11 @@ _ALONG_DIM: dict[str, Function] = {
     "cumsum": lambda x, dim: jnp.cumsum(x, dim, int if x.dtype.kind in "biu" else None),
     "cumprod": lambda x, dim: lookup("cumprod")(x, axis=dim),
     "logcumsumexp _logcumsumexp": lambda x, dim: lookup("logcumsumexp")(x, axis=dim),
-    "sort": _sort,
-    "topk": _top_k,
-    "kthvalue": _kth,
-    "median": _median,
-    "nanmedian": lambda x, dim=None, keepdim=False: _median(x, dim, skip_nan=True),
+    "sort": _breaking_ties(_sort),
+    "topk": _breaking_ties(_top_k),
+    "kthvalue": _breaking_ties(_kth),
+    "median": _breaking_ties(_median),
+    "nanmedian": _breaking_ties(lambda x, dim=None, keepdim=False: _median(x, dim, skip_nan=True)),
 }
 lower_all({names: along_dim(function) for names, function in _ALONG_DIM.items()})
 lowers("cummax", outputs=1)(along_dim(lambda x, dim: lookup("cummax")(x, axis=dim)))
@@ -96,12 +113,20 @@ lowers("cummin", outputs=1)(along_dim(lambda x, dim: lookup("cummin")(x, axis=di
 @lowers("topk")
 @along_dim
 def _unsorted_top_k(
-    x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = False, *, recorded: Any
+    x: Array,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = False,
+    *,
+    recorded: Any,
+    order: Any,
 ) -> Any:
     """With `sorted=False` any order is right, so this takes the one that PyTorch chose."""
     values = np.atleast_1d(-recorded[0] if largest else recorded[0])
     ranks = np.argsort(np.argsort(values, dim, kind="stable"), dim)
-    return [jnp.take_along_axis(y, ranks, dim) for y in _top_k(x, k, dim, largest)]
+    found = _breaking_ties(_top_k)(x, k, dim, largest, order=order)
+    return [jnp.take_along_axis(y, ranks, dim) for y in found]
 
 
 @lowers("mode", outputs=1)

@@ -1,0 +1,109 @@
+"""See the ways in which values leave PyTorch, most of which are no ATen operator."""
+
+from collections import defaultdict
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+
+from gradoracle._torch.flow import Flow, Origin, in_custom_forward
+from gradoracle._torch.higher_order import Inlining
+from gradoracle._torch.lines import where
+from gradoracle._torch.memory import Memory
+from gradoracle._torch.storages import is_plain
+from gradoracle._torch.tape import Problem, Value, is_floating, leaves
+
+_ARRAYS = {"numpy", "__array__", "__dlpack__"}
+_POINTERS = {"data_ptr", "untyped_storage", "storage"}
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+"""These read the tensors in a list as Python numbers."""
+
+
+class Exits(Inlining):
+    """Notes what leaves PyTorch while a function is recorded, and from which line."""
+
+    def __init__(self, memory: Memory, flow: Flow, *, keeps_stops: bool) -> None:
+        super().__init__()
+        self.memory, self.flow, self.keeps_stops = memory, flow, keeps_stops
+        self.stop = ""
+        """Where a value became a Python number outside a custom forward, and lost its gradient."""
+        self.escape = ""
+        """How a value first left in any other way."""
+        self.has_pointers = False
+        """Whether other code may have been given a tensor's address."""
+        self.reads: dict[str, list[Any]] = defaultdict(list)
+        """The numbers that each line has read, and that depend on the inputs."""
+        self._in_library = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "detach_":
+            self.flow.note(args[0], Origin.FORWARD, where())
+        elif name in _ARRAYS or name in _POINTERS or name == "tolist":
+            self._leave(args[0], name)
+        elif name in _CONSTRUCTORS:
+            for x in leaves([given for given in args if isinstance(given, list | tuple)]):
+                if isinstance(x, torch.Tensor):
+                    self._leave(x, "item")
+        is_plain_call = isinstance(func, BuiltinFunctionType) or (
+            getattr(func, "__module__", "") == "torch.nn.functional"
+        )
+        before, self._in_library = self._in_library, is_plain_call
+        try:
+            return super().__torch_function__(func, types, args, kwargs)
+        finally:
+            self._in_library = before
+            if self.memory.literals:
+                self.memory.literals.clear()
+
+    def note_allocation(self, tensor: Any) -> None:
+        """PyTorch itself makes a tensor of a list in this way, as for the lengths of a CTC loss."""
+        if self._in_library and is_plain(tensor):
+            self.memory.literals.add(tensor.untyped_storage())
+
+    def note_scalar(self, result: Any, known: Value) -> None:
+        """Note an operator that returns a Python number."""
+        if known.derived:
+            self.memory.specific = True
+            self.reads[where()].append(result)
+            if isinstance(result, float | complex):
+                self._note_number(known, "item")
+
+    def leak(self, escape: str) -> None:
+        """Note that any new constant may now hold an input's values."""
+        self.escape = self.escape or escape
+        self.memory.leak = Problem(self.escape, opaque=True)
+
+    def ends_a_loop(self) -> bool:
+        """Whether some line tested the same several times, until the answer changed."""
+        return any(
+            len(tests) > 2 and isinstance(tests[0], bool) and tests.count(tests[-1]) == 1
+            for tests in self.reads.values()
+        )
+
+    def _note_number(self, value: Value, method: str) -> None:
+        if in_custom_forward() or value.problem:
+            self.escape = self.escape or f"a value leaves PyTorch through .{method}(){where()}"
+        else:
+            self.stop = self.stop or where()
+
+    def _leave(self, tensor: Any, method: str) -> None:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+                tensor = torch._C._functorch.get_unwrapped(tensor)
+            with torch._C._DisableFuncTorch():
+                value, floating = self.memory.read(tensor), is_floating(tensor)
+        self.memory.specific |= value.derived
+        escape = f"values leave PyTorch through .{method}(){where()}"
+        if method in _POINTERS:
+            self.escape, self.has_pointers = self.escape or escape, True
+        elif not (value.derived and floating):
+            return
+        elif method in _ARRAYS and (self.keeps_stops or in_custom_forward()):
+            self.escape, self.has_pointers = self.escape or escape, True
+            if value.active:
+                self.leak(escape)
+        elif method == "tolist" and self.keeps_stops and value.active:
+            self.leak(escape)
+        else:
+            self._note_number(value, method)

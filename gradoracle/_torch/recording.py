@@ -1,0 +1,175 @@
+"""Record a PyTorch function once, at a point or near it, and sum up what was seen."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from gradoracle._core.arrays import to_data
+from gradoracle._core.op import Point
+from gradoracle._core.report import first_line
+from gradoracle._torch.higher_order import Inlining, uncompiled
+from gradoracle._torch.inputs import as_input
+from gradoracle._torch.lines import where_raised
+from gradoracle._torch.randomness import RandomState, seeded, set_random_state
+from gradoracle._torch.record import Recorder
+from gradoracle._torch.storages import axis_order
+from gradoracle._torch.tape import Problem, Tape, Type, Value, is_floating
+from gradoracle._torch.widening import CONVENTIONAL
+from gradoracle.adapters._training import leaves
+from gradoracle.adapters.torch import Torch
+
+
+class Recording(NamedTuple):
+    """A tape, and what else one run has shown about a function."""
+
+    tape: Tape
+    outputs: list[Type]
+    marked: list[bool]
+    """Which of the floating outputs require grad."""
+    values: list[Any]
+    """Those outputs, if a stop was ignored."""
+    problem: str | None
+    """Why the tape does not give the outputs."""
+    is_opaque: bool
+    """Whether that is because of code outside PyTorch."""
+    hidden: str
+    """Says which of the tape's constants depend on the inputs, if any are known to."""
+    stops: list[str]
+    """The lines that stop the gradient of a tensor on the tape."""
+    number_stop: str
+    escape: str
+    has_pointers: bool
+    """These three are as in `Exits`."""
+    reads: int
+    """How many numbers Python has read, to branch on them or to compute with them."""
+    loops: bool
+    specific: bool
+    narrows: bool
+    """Whether a step or an output has a narrower dtype than the inputs."""
+    needs_widening: bool
+    has_higher_order: bool
+    random: bool
+    orders: list[Any]
+    """The order in memory of each input's axes."""
+    generators: RandomState
+    overwritten: list[int]
+    parameters: list[Any]
+    """The tensors that require a gradient, and are read without being inputs."""
+    has_widened: bool
+    """Whether a 16-bit product was computed in float32, so that its last bits are not PyTorch's."""
+
+
+@contextmanager
+def running(point: Point, distance: float = 0) -> Iterator[list[Any]]:
+    """Yield the tensors of a point, or of one at a distance, with PyTorch set up to run on them."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        inputs = []
+        for k, (x, device) in enumerate(zip(point.inputs, point.devices)):
+            strides = point.strides[k] if point.strides else None
+            tensor = Torch().array(to_data(x, device=device, bits=True, strides=strides))
+            inputs.append(as_input(tensor, k, differentiable=k in point.wrt, distance=distance))
+        stack.enter_context(uncompiled())
+        # cuDNN's recurrent layers are one opaque operator. The public switch may be locked.
+        stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+        torch._C._set_cudnn_enabled(False)
+        yield inputs
+
+
+def _all_outputs(result: Any) -> list[Any]:
+    if not (tensors := leaves(result)) or not all(map(torch.is_tensor, tensors)):
+        raise TypeError(f"the PyTorch function must return tensors, not {result!r:.80}")
+    return tensors
+
+
+def floating_outputs(result: Any) -> list[Any]:
+    """The floating-point tensors in what a function returns."""
+    return list(filter(is_floating, _all_outputs(result)))
+
+
+def record(
+    function: Callable[..., Any],
+    point: Point,
+    *,
+    keeps_stops: bool,
+    distance: float = 0,
+    may_widen: bool = True,
+) -> Recording:
+    """Record a function. An exception reaches the caller only if a plain call raises it too."""
+    with running(point, distance) as inputs, seeded(point.seed), ExitStack() as stack:
+        recorder = Recorder(inputs, keeps_stops=keeps_stops, may_widen=may_widen)
+        orders = list(map(axis_order, inputs))
+        stack.callback(recorder.memory.restore)
+        stack.callback(set_random_state, recorder.generators)
+        try:
+            with recorder.recording():
+                result = function(*inputs, **point.params)
+            return _summed_up(recorder, _all_outputs(result), orders)
+        except Exception as error:
+            if distance:
+                raise
+            reason = f"{type(error).__name__}: {first_line(error)[:200]}"
+            text = f"gradoracle cannot record what runs{where_raised(error)} ({reason})"
+    with running(point) as inputs, seeded(point.seed), Inlining():
+        tensors = _all_outputs(function(*inputs, **point.params))
+    recorder.random = True  # Nothing is known of the rest of the function.
+    return _summed_up(recorder, tensors, orders, Problem(text, opaque=True))
+
+
+def _output_values(recorder: Recorder, outputs: list[Any]) -> list[Value]:
+    """As in PyTorch's gradcheck, an output that does not require grad has none, if another does."""
+    values, any_marked = [], any(y.requires_grad for y in outputs)
+    for y in outputs:
+        value = recorder.read(y)
+        if not recorder.keeps_stops and any_marked and not y.requires_grad:
+            values.append(recorder.without_gradient(y, value))
+        else:
+            values.append(value)
+    return values
+
+
+def _summed_up(
+    recorder: Recorder, tensors: list[Any], orders: list[Any], failure: Problem | None = None
+) -> Recording:
+    memory, exits = recorder.memory, recorder.exits
+    outputs = list(filter(is_floating, tensors))
+    values = [memory.unknown(failure)] if failure else _output_values(recorder, outputs)
+    # Indices that PyTorch's own run has fixed would hold a kernel to its way of breaking ties.
+    exact = [recorder.read(y) for y in tensors if not failure and not is_floating(y)]
+    traced = not memory.specific and not any(value.problem for value in exact)
+    tape = Tape(memory.nodes, values + exact * traced)
+    problem = memory.value(*values).problem
+    made = [node.outputs[0] for node in tape.nodes]
+    stops = list(dict.fromkeys(filter(None, map(recorder.stops.get, made))))
+    captured = [each.tensor for each in memory.captured.values()]
+    narrows = any(node.narrow for node in memory.nodes)
+    narrows |= any(recorder.is_narrow(y.dtype) for y in outputs)
+    is_wide = all(dtype.to_real() == torch.float64 for dtype in recorder.dtypes)
+    return Recording(
+        tape=tape,
+        outputs=list(map(Type.of, outputs)),
+        marked=[y.requires_grad for y in outputs],
+        values=[y.detach() for y in outputs if not recorder.keeps_stops and (stops or exits.stop)],
+        problem=problem and problem.text,
+        is_opaque=bool(problem and problem.opaque),
+        hidden=next(filter(None, map(recorder.frozen.get, made)), ""),
+        stops=stops,
+        number_stop=exits.stop,
+        escape=exits.escape,
+        has_pointers=exits.has_pointers,
+        reads=sum(map(len, exits.reads.values())),
+        loops=exits.ends_a_loop(),
+        specific=memory.specific,
+        narrows=narrows,
+        needs_widening=narrows or not is_wide or bool(recorder.names & CONVENTIONAL),
+        has_higher_order=exits.has_inlined,
+        random=recorder.random,
+        orders=orders,
+        generators=recorder.generators,
+        overwritten=[] if failure else recorder.overwritten(),
+        parameters=[y for x in captured if x.requires_grad for y in (x, x._base) if y is not None],
+        has_widened=recorder.has_widened,
+    )

@@ -1,0 +1,49 @@
+"""Run a PyTorch function with 64 bits, whatever dtypes it names, so that it can be differenced."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from gradoracle._torch.operators import Call
+from gradoracle._torch.tape import is_floating
+
+_ONE_TRIANGLE = {"_linalg_eigh", "linalg_cholesky_ex"}
+CONVENTIONAL = {"embedding", "linalg_pinv", "nextafter", *_ONE_TRIANGLE}
+"""The operators whose gradient is not always meant to be their slope."""
+
+
+def _is_conventional(call: Call) -> bool:
+    named = call.named
+    if call.name in _ONE_TRIANGLE or (call.name == "linalg_pinv" and named.get("hermitian")):
+        a = call.args[0]  # The gradient is shared between both triangles, but only one is read.
+        return bool(a.numel() and (a - a.mH).abs().max() > 1e-12 * a.abs().max())
+    padded = call.name == "embedding" and named.get("padding_idx", -1) >= 0
+    return bool(padded or named.get("scale_grad_by_freq") or call.name == "nextafter")
+
+
+def _wide(x: Any) -> Any:
+    if isinstance(x, torch.dtype) and (x.is_floating_point or x.is_complex):
+        return torch.complex128 if x.is_complex else torch.float64
+    return x.to(_wide(x.dtype)) if isinstance(x, torch.Tensor) and is_floating(x) else x
+
+
+class Widening(TorchDispatchMode):
+    """Widens the arguments and results of every operator. It refuses where differences mislead."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports the compiler, which takes seconds.
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            call = Call(op, args, kwargs or {})
+            if call.name in CONVENTIONAL and _is_conventional(call):
+                raise ValueError(f"the gradient of {op} is not its slope")
+            if call.is_view and call.name != "lift_fresh":
+                return call.run()
+            args, kwargs = tree_map(_wide, (args, call.kwargs))
+            if call.name in ("_softmax", "_log_softmax"):
+                args = (*args[:2], False)  # There is no half to turn into a float any more.
+            return tree_map(_wide, op(*args, **kwargs))

@@ -1,0 +1,151 @@
+"""Measure some elements of a derivative by differences, and make a `Target` of them.
+
+A few elements are measured one by one. Many are dealt into groups, and each group is measured along
+one direction with random signs. The errors of a group then add up as independent ones would, even
+if they are not, and a fault of any shape shows once its norm exceeds theirs.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradoracle._core.answers import ELEMENT_SIGMAS, Target
+from gradoracle._core.case import Part
+from gradoracle._core.formats import Format
+from gradoracle._witness.lines import Lines, wide
+from gradoracle._witness.slopes import slope
+
+GROUPS = 16
+"""A fault passes only if it cancels by chance in every group."""
+DISAGREEMENT = 1e-5
+"""Two slopes differ if they are this far apart, relative to the norm of their terms."""
+_ENOUGH = 1e-8
+"""The relative error at which no more steps are tried."""
+_USELESS = 5e-4
+"""An element whose differences have this relative σ is unchecked, so that 1% never passes."""
+_ROUNDINGS = 64
+"""The least σ of a kernel of 32 bits or more, in roundings of the largest element."""
+
+
+def reals(array: np.ndarray) -> np.ndarray:
+    """An array as a flat one of real numbers, two for each complex element."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.float64)
+
+
+def _like(flat: np.ndarray, array: np.ndarray) -> np.ndarray:
+    return flat.view(array.dtype).reshape(array.shape)
+
+
+def _for_reals(array: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Repeat a mask or a σ for both halves of complex elements."""
+    return np.repeat(np.broadcast_to(array, like.shape), like.itemsize // 8)
+
+
+def _for_elements(flat: np.ndarray, like: np.ndarray) -> np.ndarray:
+    return flat.reshape(*like.shape, like.itemsize // 8).max(-1)
+
+
+def typical(array: np.ndarray) -> float:
+    """The mean size of the elements that are finite and not 0."""
+    size = abs(array)[np.isfinite(array) & (array != 0)]
+    return float(size.mean()) if size.size else 0.0
+
+
+def draw_direction(lines: Lines, part: Part, like: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Draw steps for the chosen elements, which are about as large as what they move."""
+    random = np.random.default_rng([lines.case.seed, 3, part.wrt or 0, part.output or 0])
+    steps = random.uniform(-0.5, 0.5, reals(like).size)
+    steps = _like(steps + np.copysign(0.5, steps), like)
+    if (origin := lines.origin(part)) is not None:
+        steps = steps * (np.nan_to_num(abs(origin), posinf=0.0) + (typical(origin) or 1.0))
+    return np.where(chosen, steps, 0)
+
+
+def own_rounding(value: np.ndarray, format: Format, known: np.ndarray) -> np.ndarray:
+    """The σ of a kernel. The oracle's, which is `known`, may be that of other steps or none."""
+    size = np.where(np.isfinite(value), abs(value), 0.0)
+    least = _ROUNDINGS * size.max(initial=0.0) if format.unit < 2**-20 else size + typical(size)
+    return np.maximum(np.where(np.isfinite(known), known, 0.0), least * format.unit) + format.floor
+
+
+class Measured(NamedTuple):
+    """The slopes of a part along the direction of each group. Its arrays are as `reals` gives."""
+
+    index: np.ndarray
+    """The chosen numbers."""
+    group: np.ndarray
+    steps: np.ndarray
+    """For each of those, its group and its entry in that group's direction."""
+    slopes: np.ndarray
+    errors: np.ndarray
+
+
+def measure(lines: Lines, part: Part, got: np.ndarray, chosen: np.ndarray, most: int) -> Measured:
+    """Measure the chosen elements, one by one if there are at most `most`.
+
+    `got` is a result of the usual size, which says how small an error is good enough.
+    """
+    index, origin = np.flatnonzero(_for_reals(chosen, got)), lines.origin(part)
+    drawn = reals(draw_direction(lines, part, got, chosen))[index]
+    is_single, random = len(index) <= most, np.random.default_rng([lines.case.seed, 4])
+    count = len(index) if is_single else GROUPS
+    group = np.arange(count) if is_single else random.permutation(len(index)) % count
+    steps = np.ones(count) if is_single else drawn
+
+    def along(members: np.ndarray, entries: np.ndarray) -> tuple[float, float]:
+        flat = np.zeros(reals(got).size)
+        flat[index[members]] = entries
+        is_alone = is_single and len(entries) == 1 and origin is not None
+        x = float(reals(origin)[index[members]][0]) if is_alone else 1.0  # type: ignore[arg-type]
+        enough = _ENOUGH * typical(got) * np.linalg.norm(entries)
+        return slope(lines.line({part: _like(flat, got)}, x), float(enough))
+
+    found = np.array([along(group == k, steps[group == k]) for k in range(count)]).reshape(-1, 2)
+    slopes, errors = found.T
+    # Slopes that are not linear in the direction, as at a tie in a median, are no gradient.
+    if (usable := np.isfinite(slopes + errors)).sum() > 1:
+        factors = drawn if is_single else random.uniform(-1, 1, count)
+        members = usable[group]
+        total, error = along(members, (steps * factors[group])[members])
+        terms = (factors * slopes)[usable]
+        allowed = 2 * (error + abs(factors * errors)[usable].sum())
+        if abs(total - terms.sum()) > allowed + DISAGREEMENT * np.linalg.norm(terms):
+            errors = np.full(count, np.inf)
+    return Measured(index, group, steps, slopes, errors)
+
+
+def target(measured: Measured, got: np.ndarray, known: Target, format: Format) -> Target:
+    """What the measured elements of a result should be. The others come out unchecked."""
+    index, group, steps, slopes, errors = measured
+    value, error = np.zeros(reals(got).size), np.full(reals(got).size, np.inf)
+    if len(slopes) == len(index):
+        value[index], error[index] = slopes, errors / 2
+        sigma = _for_reals(own_rounding(_like(value, got), format, wide(known.sigma)), got)
+    else:
+        sigma = _for_reals(own_rounding(got, format, wide(known.sigma)), got)
+        own = np.nan_to_num(reals(got)[index], nan=0.0, posinf=0.0, neginf=0.0)
+        value[index], weights = _nearest(measured, own)
+        rounding = np.sqrt(np.bincount(group, (sigma[index] * steps) ** 2))
+        sigma[index], error[index] = rounding[group] * weights, errors[group] * weights / 2
+    is_unknown = _for_elements(~np.isfinite(value + error), got)
+    value = np.where(is_unknown, 0, _like(value, got))
+    error, sigma = _for_elements(error, got), _for_elements(sigma, got)
+    size = np.maximum(abs(value), typical(np.where(abs(value) > error, value, 0)) or 1.0)
+    is_wide = (error > _USELESS * size) | (ELEMENT_SIGMAS * sigma > size)
+    # A failed estimate does not show that there is no derivative, so it only goes unchecked.
+    sigma = np.where(is_unknown, np.inf, sigma + error)
+    return Target(value, sigma, np.asarray(is_unknown | is_wide), may_be_nonfinite=is_unknown)
+
+
+def _nearest(measured: Measured, got: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Scale a result to fit the slopes, and share out what each group then still lacks.
+
+    Also return each element's share, by which its group's σ becomes its own.
+    """
+    _, group, steps, slopes, errors = measured
+    own, usable = np.bincount(group, got * steps), np.isfinite(slopes + errors)
+    energy = own[usable] @ own[usable]
+    factor = own[usable] @ slopes[usable] / energy if energy else 1.0
+    rms = np.sqrt(np.mean(got**2)) or 1.0
+    weights = np.maximum(abs(got) / rms, 1) / np.sqrt(np.bincount(group, steps**2))[group]
+    return factor * got + (slopes - factor * own)[group] * weights * np.sign(steps), weights
