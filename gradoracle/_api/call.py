@@ -19,6 +19,7 @@ from gradoracle._api.arguments import (
     read_wrt,
 )
 from gradoracle._api.inputs import as_list, copy_of, device_of, size_of
+from gradoracle._candidate.frameworks import owner
 from gradoracle._catalogue import is_listed
 from gradoracle._core import arrays as kinds
 from gradoracle._core import memory
@@ -27,6 +28,7 @@ from gradoracle._core.formats import is_floating
 from gradoracle._core.op import Op, Point, Specialized, Untraceable
 from gradoracle._core.precision import parse_precision
 from gradoracle._core.report import first_line
+from gradoracle._torch import place_of
 from gradoracle.adapters.base import Adapter
 
 _COPIES = 10
@@ -168,10 +170,9 @@ def _specialize(
 ) -> tuple["_oracle.definition.Definition", Sequence[Any]]:
     """Trace an operator that must first see the inputs. Also return `Specialized.values`."""
     assert op._specialize
-    places = {i: _place(given[i]) for i in point.wrt if hasattr(given[i], "data_ptr")}
+    places = {i: place_of(given[i]) for i in point.wrt if owner(given[i]) == "torch"}
     found = op._specialize(op, point)
-    captured = set(map(_place, found.captured))
-    if read := [i for i, place in places.items() if place in captured]:
+    if read := [i for i, place in places.items() if place in found.captured]:
         raise ReadFromOutside(op.name, read)
     if found.random and not accept and not found.problem:
         raise ValueError(f"{op.name} draws random numbers; make them an input, as a mask can be")
@@ -190,11 +191,6 @@ def _specialize(
     if accept:
         accept(found._replace(values=()))
     return definition, found.values
-
-
-def _place(tensor: Any) -> tuple[Any, ...]:
-    """What tells a PyTorch tensor from others, even while its Python object is lent."""
-    return tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride()
 
 
 def _filled(x: Any, like: Any) -> Any:

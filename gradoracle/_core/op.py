@@ -54,7 +54,7 @@ class Specialized(NamedTuple):
     values: Sequence[Any] = ()
     """The floating outputs as the framework's arrays, if there are such lines."""
     captured: Sequence[Any] = ()
-    """The tensors that require a gradient, and that it reads without their being passed to it."""
+    """The `place_of` each tensor that requires grad, and that it reads without being passed it."""
     random: bool = False
     matching: Callable[[Any], Any] = lambda function: function
     """Makes a function of the same framework run as this one did, with the same random numbers."""

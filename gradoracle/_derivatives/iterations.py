@@ -14,7 +14,9 @@ from gradoracle._graph.types import Array
 _COMPARISONS = {"ceil", "eq", "floor", "ge", "gt", "le", "lt", "ne", "round", "sign"}
 _REMEMBERED = 24
 """A result is compared with this many earlier ones of the same primitive and shape."""
-_LEAST_STEPS, _LEAST_GAIN = 3, 100
+_SAFETY = 16
+"""A backward pass may iterate too, and leave an error of its own."""
+_LEAST_STEPS, _LEAST_GAIN = 2, 100
 """A sequence converges if its changes have shrunk this much, over at least this many steps."""
 
 
@@ -53,6 +55,8 @@ class _Term(NamedTuple):
     largest: float = 0.0
     steps: int = 0
     """The largest change so far, and how many steps have followed that."""
+    ratio: float = 1.0
+    """Its change over that of the term before. It is tiny in Newton's method."""
 
     @property
     def converges(self) -> bool:
@@ -60,9 +64,9 @@ class _Term(NamedTuple):
 
     @property
     def gradient_error(self) -> float:
-        """After n steps at the rate ρ, a derivative is off by about n / (1 − ρ) last changes."""
+        """After n steps at the rate ρ, a derivative is off by about n / (1 − ρ) next changes."""
         rate = (self.change / self.largest) ** (1 / self.steps)
-        return 4 * self.change * self.steps / (1 - rate)
+        return _SAFETY * self.change * self.ratio * self.steps / (1 - rate)
 
 
 class Convergence(NamedTuple):
@@ -90,12 +94,13 @@ def convergence(program: Program, inputs: Sequence[np.ndarray]) -> Convergence:
             if change >= before.largest:
                 term = _Term(y, change, change)
             elif change or before.steps:  # A value that is merely computed twice shows nothing.
-                term = _Term(y, change, before.largest, before.steps + 1)
+                ratio = change / before.change if change < before.change else 1.0
+                term = _Term(y, change, before.largest, before.steps + 1, ratio)
         terms[:] = [*terms[1 - _REMEMBERED :], term]
         if term.converges:
             last[key] = term
 
     interpret(program, inputs, observe)
-    repeated = sum(len(terms) > _LEAST_STEPS for terms in recent.values())
+    repeated = sum(len(terms) > _LEAST_STEPS + 1 for terms in recent.values())
     errors = [term.gradient_error for term in last.values()]
     return Convergence(max(errors, default=0.0), 2 * len(errors) > repeated)

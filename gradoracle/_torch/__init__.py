@@ -12,6 +12,11 @@ from typing import Any
 from gradoracle._core.op import Op
 
 
+def place_of(tensor: Any) -> tuple[Any, ...]:
+    """What tells a dense tensor from others, whichever Python object stands for it."""
+    return tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride()
+
+
 def from_torch(function: Callable[..., Any]) -> Op:
     """Use a PyTorch function as the definition of an operator.
 

@@ -56,6 +56,7 @@ class _Loan:
 def lending(tensors: dict[int, Any]) -> Iterator[Callable[[Function], Function]]:
     """Yield a wrapper, under which the caller's tensors are the inputs at their positions."""
     loans = {id(x): _Loan(x) for x in tensors.values()}
+    hooks = {k: x._backward_hooks for k, x in tensors.items()}
 
     def wrap(function: Function) -> Function:
         @wraps(function, updated=())
@@ -63,8 +64,7 @@ def lending(tensors: dict[int, Any]) -> Iterator[Callable[[Function], Function]]
             others, given = {}, list(inputs)
             for k, x in tensors.items():
                 if id(x) not in others:
-                    loans[id(x)].give_back()
-                    others[id(x)] = with_hooks(inputs[k], x).view_as(inputs[k])
+                    others[id(x)] = with_hooks(inputs[k], hooks[k]).view_as(inputs[k])
                     given[k] = x
             lend_all(others, None)
             result = function(*given, **params)

@@ -1,5 +1,6 @@
 """Make a definition of a PyTorch function at the inputs of one call."""
 
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -69,12 +70,17 @@ def _with_second_look(
     first: Recording, function: Function, point: Point, *, keeps_stops: bool
 ) -> Recording:
     """Record again at a second point. What is really a constant is the same there."""
-    if first.problem or first.hidden or not (first.escape or first.tape.numbers):
+    if first.problem or first.hidden:
         return first
-    if keeps_stops and first.number_stop and not first.escape:
+    if keeps_stops and first.number_stop and not first.escape and any(first.marked):
         return first  # Outside a custom Function, `item` is the user's way to stop a gradient.
     seen = first.number_stop and f"a value becomes a Python number{first.number_stop}"
     seen = first.escape or seen
+    # With no value seen to leave, only native code could have read one. That it does not is shown
+    # once for these very lines, steps and numbers.
+    cleared = _cleared(first.tape, tuple(node.origin for node in first.tape.nodes))
+    if not seen and (cleared.is_set() or not first.tape.numbers):
+        return first
     for distance in (2**-3, 2**-6):
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -87,10 +93,18 @@ def _with_second_look(
                 return first._replace(problem=second.problem, is_opaque=second.is_opaque)
         elif first.tape.has_steps_of(second.tape):
             if first.tape.numbers == second.tape.numbers:
+                cleared.set()
                 return first
             unseen = "it uses numbers that change from call to call, and that no operator made"
-            return first._replace(hidden=seen or unseen)
+            if seen:
+                return first._replace(hidden=seen)
+            return first._replace(problem=unseen, is_opaque=True)
     return first._replace(hidden=seen)
+
+
+@lru_cache(maxsize=32)
+def _cleared(tape: Tape, lines: tuple[str, ...]) -> threading.Event:
+    return threading.Event()
 
 
 @lru_cache(maxsize=32)
@@ -106,8 +120,10 @@ def specialize(op: Op, point: Point) -> Specialized:
     found = _with_second_look(found, op.function, point, keeps_stops=op._keeps_stops)
     is_wide = all(widen(x[:0] if x.ndim else x).dtype == x.dtype for x in point.inputs)
     can_run = (is_wide and not found.narrows) or not (found.is_opaque or found.has_pointers)
-    # Code that got an address may have computed anything, so the tape gives not even a bound.
-    problem = found.problem or (found.hidden if found.has_pointers else None) or None
+    # Code that got an address may have computed anything, and so may a reference that leaves
+    # PyTorch for good. The tape then gives not even a bound.
+    is_foreign = found.has_pointers or (op._keeps_stops and not any(found.marked))
+    problem = found.problem or (found.hidden if is_foreign else None) or None
     stops = found.stops + ([found.number_stop] if found.number_stop and found.hidden else [])
     is_declared = op._keeps_stops and (found.stops or found.number_stop) and any(found.marked)
     differentiated = [marked or not any(found.marked) for marked in found.marked]
@@ -123,7 +139,7 @@ def specialize(op: Op, point: Point) -> Specialized:
         loops=found.loops,
         stops=[] if op._keeps_stops else list(dict.fromkeys(stops)),
         values=found.values if stops else [],
-        captured=found.parameters,
+        captured=found.captured,
         random=found.random,
         matching=partial(_matching, found._replace(values=[]), point.seed),
         framework="torch",

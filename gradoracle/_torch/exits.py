@@ -22,9 +22,9 @@ _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 class Exits(Inlining):
     """Notes what leaves PyTorch while a function is recorded, and from which line."""
 
-    def __init__(self, memory: Memory, flow: Flow, *, keeps_stops: bool) -> None:
+    def __init__(self, memory: Memory, flow: Flow) -> None:
         super().__init__()
-        self.memory, self.flow, self.keeps_stops = memory, flow, keeps_stops
+        self.memory, self.flow = memory, flow
         self.stop = ""
         """Where a value became a Python number outside a custom forward, and lost its gradient."""
         self.escape = ""
@@ -39,7 +39,7 @@ class Exits(Inlining):
         name = getattr(func, "__name__", "")
         if name == "detach_":
             self.flow.note(args[0], Origin.FORWARD, where())
-        elif name in _ARRAYS or name in _POINTERS or name == "tolist":
+        elif name in _ARRAYS or name in _POINTERS or name in ("tolist", "__repr__"):
             self._leave(args[0], name)
         elif name in _CONSTRUCTORS:
             for x in leaves([given for given in args if isinstance(given, list | tuple)]):
@@ -99,11 +99,9 @@ class Exits(Inlining):
             self.escape, self.has_pointers = self.escape or escape, True
         elif not (value.derived and floating):
             return
-        elif method in _ARRAYS and (self.keeps_stops or in_custom_forward()):
+        elif method in _ARRAYS and in_custom_forward():
             self.escape, self.has_pointers = self.escape or escape, True
             if value.active:
                 self.leak(escape)
-        elif method == "tolist" and self.keeps_stops and value.active:
-            self.leak(escape)
         else:
             self._note_number(value, method)

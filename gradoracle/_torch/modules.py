@@ -30,11 +30,11 @@ def places(module: Any) -> Iterator[tuple[str, Any, Any, str]]:
                     yield plain_name(f"{path}.{key}".lstrip(".")), owner, table, key
 
 
-def with_hooks(x: Any, parameter: Any) -> Any:
+def with_hooks(x: Any, hooks: Any) -> Any:
     """A stand-in for a parameter, whose gradient passes through the parameter's own hooks."""
-    if x.requires_grad and parameter._backward_hooks:
+    if x.requires_grad and hooks:
         x = x.view_as(x)
-        for hook in parameter._backward_hooks.values():
+        for hook in hooks.values():
             x.register_hook(hook)
     return x
 
@@ -79,7 +79,7 @@ class ModuleState:
             if name in parameters:
                 # A module may rely on the layout of its own parameters.
                 given = in_order(parameters[name], axis_order(x)).to(x.dtype)
-                made.setdefault(id(x), with_hooks(given, x))
+                made.setdefault(id(x), with_hooks(given, x._backward_hooks))
             elif not x.requires_grad and id(x) not in made:
                 made[id(x)] = buffers.get(name, x).to(x.device, x.dtype, copy=True)
         for _, table, key, x in self._places:

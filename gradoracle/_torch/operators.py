@@ -10,6 +10,7 @@ import torch
 from gradoracle._torch.tape import leaves, map_leaves
 
 _Key = torch._C.DispatchKey
+_META = torch.device("meta")
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _ALLOCATORS = {"empty", "empty_like", "empty_permuted", "empty_strided"}
 _ALLOCATORS |= {"new_empty", "new_empty_strided"}
@@ -87,7 +88,7 @@ class Call:
             op.is_view or torch.Tag.inplace_view in op.tags or self.name in _UNDECLARED_VIEWS
         )
         first = args[0] if args else None
-        self.is_meta = getattr(first, "is_meta", False) or str(kwargs.get("device")) == "meta"
+        self.is_meta = getattr(first, "is_meta", False) or kwargs.get("device") == _META
         """Whether it only works out a shape, as forward mode does for a tangent that is zero."""
         self.allocates = self.name in _ALLOCATORS
         self.draws = torch.Tag.nondeterministic_seeded in op.tags
@@ -164,12 +165,16 @@ class Call:
         count = len(self.op._schema.returns)
         return tuple(written) if count > 1 else written[0] if count else None
 
+    def saved_statistics(self) -> list[Any]:
+        """For the backward of a norm, what it reads of the statistics that its forward saved."""
+        is_backward = "norm" in self.name and "backward" in self.name
+        names = ("mean", "rstd", "save_mean", "save_invstd", "saved_norms", "save_var")
+        return self._tensors(names) if is_backward and self.named.get("train", True) else []
+
     def decomposition(self) -> Callable[[], Any] | None:
         """PyTorch's own expression of the operator in other operators."""
         from torch._decomp import decomposition_table
 
-        if "norm" in self.name and "backward" in self.name:
-            return None  # The decomposition would treat the saved statistics as constants.
         if self.op in decomposition_table:
             return partial(decomposition_table[self.op], *self.args, **self.kwargs)
         generic = _has_kernel(self.op, _Key.CompositeExplicitAutograd)

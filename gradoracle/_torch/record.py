@@ -10,9 +10,10 @@ import torch
 from jax import lax
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradoracle._core.report import first_line
 from gradoracle._torch import half_products, operators, table, ties
 from gradoracle._torch.exits import Exits
-from gradoracle._torch.flow import Flow, in_custom_forward
+from gradoracle._torch.flow import Flow, Origin, in_custom_forward
 from gradoracle._torch.lines import where
 from gradoracle._torch.memory import Memory
 from gradoracle._torch.storages import is_plain
@@ -33,6 +34,11 @@ def _tensors(nested: Any) -> list[Any]:
     return [x for x in leaves(nested) if isinstance(x, torch.Tensor)]
 
 
+def cannot_record(what: str, error: Exception) -> str:
+    """Say that the recorder has failed at something which PyTorch can run."""
+    return f"gradoracle cannot record {what} ({type(error).__name__}: {first_line(error)[:200]})"
+
+
 def _ignored_stop(x: Any) -> Any:
     """The step that marks where a gradient is stopped, if stops are not part of the definition."""
     return x
@@ -48,7 +54,7 @@ class Recorder(TorchDispatchMode):
         self.opened: list[Any] = []
         """The operators whose insides are being recorded, outermost first."""
         self.flow = Flow(self.opened)
-        self.exits = Exits(self.memory, self.flow, keeps_stops=keeps_stops)
+        self.exits = Exits(self.memory, self.flow)
         self.may_widen, self.has_widened = may_widen, False
         """Whether slow 16-bit products may be computed in float32, and whether one was."""
         self.stops: dict[Value, str] = {}
@@ -59,6 +65,8 @@ class Recorder(TorchDispatchMode):
         """The operators that have run."""
         self.generators: list[tuple[Any, Any]] = []
         """The user's own generators, each with its state before a draw."""
+        self.failure = ""
+        """What could not be recorded. From there on, operators are only run."""
         self.random = False
         self.inputs = [(x, self.memory.value()) for x in inputs]
         for x, value in self.inputs:
@@ -94,9 +102,11 @@ class Recorder(TorchDispatchMode):
     def read(self, tensor: Any) -> Value:
         """A tensor's value, with a stop wherever the user has stopped its gradient."""
         value = self.memory.read(tensor)
-        if not value.active or self.flow.passes(tensor) or (value.problem and value.problem.opaque):
+        if not value.active or self.flow.passes(tensor):
             return value
-        if value.problem:
+        if value.problem and value.problem.opaque:
+            stopped = value
+        elif value.problem:
             stopped = self.memory.freeze(tensor, True)
             if not self.keeps_stops:
                 self.frozen[stopped] = value.problem.text
@@ -122,10 +132,14 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
             call = operators.Call(op, args, kwargs or {})
-            if call.is_meta:
+            if call.is_meta or self.failure:
                 return call.run()
-            result = self._dispatch(call)
-            self.flow.note_results(call, _tensors(result))
+            try:
+                result = self._dispatch(call)
+                self.flow.note_results(call, _tensors(result))
+            except Exception as error:
+                # Only the operator's own errors may pass: some callers in C++ abort on any other.
+                result, self.failure = call.run(), cannot_record(f"{op}{where()}", error)
             return result
 
     def _dispatch(self, call: operators.Call) -> Any:
@@ -240,6 +254,11 @@ class Recorder(TorchDispatchMode):
         """Record PyTorch's own expression of an operator in simpler ones, if it has one."""
         if call.op in self.opened or not (inside := call.decomposition()):
             return []
+        statistics = call.saved_statistics()
+        if not all(self.memory.read(x).active for x in statistics):
+            return []
+        for x in statistics:  # Autograd takes them for the functions of the input that they are.
+            self.flow.note(x, Origin.COMPUTED)
         try:
             with self.recording(call.op):
                 twins = _tensors(inside())
@@ -267,7 +286,8 @@ class Recorder(TorchDispatchMode):
         if "out" in lowering.keywords:
             kwargs["out"] = types[0]
         floats = [x.dtype for x in operands if is_floating(x)]
-        if lowering.exact and self.is_narrow(dtype):
+        # PyTorch computes with 16-bit tensors in float32, and does not round a number any further.
+        if (lowering.exact or dtype.itemsize >= 4) and self.is_narrow(dtype):
             args, kwargs = (map_leaves(partial(_as_stored, dtype), x) for x in (args, kwargs))
         # Constants that are computed in float32 beside float64 inputs narrow without any cast.
         unmarked = not lowering.exact and not values[0].narrowed

@@ -8,12 +8,12 @@ import torch
 
 from gradoracle._core.arrays import to_data
 from gradoracle._core.op import Point
-from gradoracle._core.report import first_line
+from gradoracle._torch import place_of
 from gradoracle._torch.higher_order import Inlining, uncompiled
 from gradoracle._torch.inputs import as_input
 from gradoracle._torch.lines import where_raised
 from gradoracle._torch.randomness import RandomState, seeded, set_random_state
-from gradoracle._torch.record import Recorder
+from gradoracle._torch.record import Recorder, cannot_record
 from gradoracle._torch.storages import axis_order
 from gradoracle._torch.tape import Problem, Tape, Type, Value, is_floating
 from gradoracle._torch.widening import CONVENTIONAL
@@ -55,8 +55,8 @@ class Recording(NamedTuple):
     """The order in memory of each input's axes."""
     generators: RandomState
     overwritten: list[int]
-    parameters: list[Any]
-    """The tensors that require a gradient, and are read without being inputs."""
+    captured: list[Any]
+    """As in `Specialized`."""
     has_widened: bool
     """Whether a 16-bit product was computed in float32, so that its last bits are not PyTorch's."""
 
@@ -107,12 +107,12 @@ def record(
         try:
             with recorder.recording():
                 result = function(*inputs, **point.params)
-            return _summed_up(recorder, _all_outputs(result), orders)
+            if not (text := recorder.failure):
+                return _summed_up(recorder, _all_outputs(result), orders)
         except Exception as error:
             if distance:
                 raise
-            reason = f"{type(error).__name__}: {first_line(error)[:200]}"
-            text = f"gradoracle cannot record what runs{where_raised(error)} ({reason})"
+            text = recorder.failure or cannot_record(f"what runs{where_raised(error)}", error)
     with running(point) as inputs, seeded(point.seed), Inlining():
         tensors = _all_outputs(function(*inputs, **point.params))
     recorder.random = True  # Nothing is known of the rest of the function.
@@ -143,8 +143,11 @@ def _summed_up(
     tape = Tape(memory.nodes, values + exact * traced)
     problem = memory.value(*values).problem
     made = [node.outputs[0] for node in tape.nodes]
-    stops = list(dict.fromkeys(filter(None, map(recorder.stops.get, made))))
-    captured = [each.tensor for each in memory.captured.values()]
+    # What comes before an unknown step is not on the tape, though the outputs may need it.
+    lines = recorder.stops.values() if problem else map(recorder.stops.get, made)
+    stops = list(dict.fromkeys(filter(None, lines)))
+    captured = [each.tensor for each in memory.captured.values() if each.tensor.requires_grad]
+    captured += [x._base for x in captured if x._base is not None]
     narrows = any(node.narrow for node in memory.nodes)
     narrows |= any(recorder.is_narrow(y.dtype) for y in outputs)
     is_wide = all(dtype.to_real() == torch.float64 for dtype in recorder.dtypes)
@@ -170,6 +173,6 @@ def _summed_up(
         orders=orders,
         generators=recorder.generators,
         overwritten=[] if failure else recorder.overwritten(),
-        parameters=[y for x in captured if x.requires_grad for y in (x, x._base) if y is not None],
+        captured=list(map(place_of, captured)),
         has_widened=recorder.has_widened,
     )

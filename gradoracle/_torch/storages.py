@@ -31,7 +31,7 @@ def covers_storage(tensor: Any) -> bool:
 def is_plain(tensor: Any) -> bool:
     """Whether a tensor is dense, and has a storage of its own."""
     ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    special = tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor()
+    special = tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor() or tensor.is_meta
     return ordinary and tensor.layout == torch.strided and not special
 
 

@@ -112,17 +112,21 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+_NO_LISTS = {Value, torch.Tensor, bool, int, float}
+"""The usual items, which are quickest to test for first."""
+
+
 def _is_list(item: Any) -> bool:
-    return isinstance(item, list | tuple) and not isinstance(item, layouts.Layout | Type)
+    return isinstance(item, (list, tuple)) and not isinstance(item, (layouts.Layout, Type))
 
 
 def leaves(nested: Any) -> Iterator[Any]:
     """The items of an ATen argument or result, however they are nested in lists."""
-    if _is_list(nested):
-        for item in nested:
+    for item in nested if _is_list(nested) else (nested,):
+        if type(item) in _NO_LISTS or not _is_list(item):
+            yield item
+        else:
             yield from leaves(item)
-    else:
-        yield nested
 
 
 def map_leaves(change: Callable[[Any], Any], nested: Any) -> Any:

@@ -21,6 +21,8 @@ _WINDOW = 4
 _SAFETY = 4.0
 _GOOD = 1e-9
 """If the first eleven steps reach this relative error, no others are tried."""
+_ENOUGH = 1e-8
+"""The same for the first five, relative to a size that the caller knows."""
 _CONVERGED = 1e-2
 """An estimate counts as converged below this relative error."""
 _TINY_STEP = 1e-12
@@ -39,8 +41,12 @@ class Line(NamedTuple):
     """The size of the largest output."""
 
 
-def slope(line: Line, enough: float = 0.0) -> tuple[float, float]:
-    """Return the slope and its error. If five steps give an error below `enough`, stop there."""
+def slope(line: Line, size: float | None = None) -> tuple[float, float]:
+    """Return the slope and its error.
+
+    Given the `size` of a usual slope, it takes fewer steps. It then also prefers a slope that holds
+    over all ordinary steps to that of one tiny stair, such as a bisection leaves.
+    """
     x = line.x
     if not (math.isfinite(x) and math.isfinite(line.scale)):
         return math.nan, math.inf
@@ -61,14 +67,21 @@ def slope(line: Line, enough: float = 0.0) -> tuple[float, float]:
         table = np.array([samples[k] for k in range(first, last + 1)])
         return _choose(_estimates(line, *table.T), x)
 
-    if not 0 < abs(x) < 1e5 * _TINY_STEP:
-        first = step_number((abs(x) or 1.0) / 16)
-        if enough and (found := estimate(first + 5, first + 9))[1] < enough:
-            return found
-        found = estimate(first, first + 10)
-        if found[1] < max(_GOOD * abs(found[0]), enough):
-            return found
-    return estimate(0, step_number(4 * math.ulp(x) if x else 1e-30))
+    last = step_number(4 * math.ulp(x) if x else 1e-30)
+    if 0 < abs(x) < 1e5 * _TINY_STEP:
+        return estimate(0, last)
+    first, enough = step_number((abs(x) or 1.0) / 16), _ENOUGH * (size or 0.0)
+    if enough and (found := estimate(first + 5, first + 9))[1] < enough:
+        return found
+    found = estimate(first, first + 10)
+    if found[1] < max(_GOOD * abs(found[0]), enough):
+        return found
+    fine = estimate(0, last)
+    if size is None:
+        return fine
+    coarse = min(found, estimate(0, first + 10), key=lambda each: each[1])
+    is_finer = fine[1] < coarse[1] and abs(fine[0] - coarse[0]) <= 2 * coarse[1]
+    return fine if is_finer or not coarse[1] < _CONVERGED * max(size, abs(coarse[0])) else coarse
 
 
 class _Estimates(NamedTuple):

@@ -19,8 +19,6 @@ GROUPS = 16
 """A fault passes only if it cancels by chance in every group."""
 DISAGREEMENT = 1e-5
 """Two slopes differ if they are this far apart, relative to the norm of their terms."""
-_ENOUGH = 1e-8
-"""The relative error at which no more steps are tried."""
 _USELESS = 5e-4
 """An element whose differences have this relative σ is unchecked, so that 1% never passes."""
 _ROUNDINGS = 64
@@ -97,8 +95,8 @@ def measure(lines: Lines, part: Part, got: np.ndarray, chosen: np.ndarray, most:
         flat[index[members]] = entries
         is_alone = is_single and len(entries) == 1 and origin is not None
         x = float(reals(origin)[index[members]][0]) if is_alone else 1.0  # type: ignore[arg-type]
-        enough = _ENOUGH * typical(got) * np.linalg.norm(entries)
-        return slope(lines.line({part: _like(flat, got)}, x), float(enough))
+        size = typical(got) * np.linalg.norm(entries)
+        return slope(lines.line({part: _like(flat, got)}, x), float(size))
 
     found = np.array([along(group == k, steps[group == k]) for k in range(count)]).reshape(-1, 2)
     slopes, errors = found.T

@@ -57,6 +57,12 @@ def _is_open(target: Target) -> np.ndarray:
     return found if target.low is None else found | (target.low < target.high)
 
 
+def _width(target: Target) -> np.ndarray:
+    """That of each element's range of answers. It is infinite where there is no answer."""
+    width = 0.0 if target.low is None else target.high - target.low
+    return np.where(_is_open(replace(target, low=None)), np.inf, width)
+
+
 class Known:
     """What the oracle has answered. Called with a result, it gives the whole target on the host."""
 
@@ -108,7 +114,13 @@ class Witness:
         """Measure every part that the oracle has wrong, or else the elements that it left open."""
         if (order := self._first_wrong_order(doubts)) is not None:
             reason = self.box.problem or "the chain rule does not give the slope of this function"
-            self.notes.append(f"the reference comes from finite differences, because {reason}")
+            if self._values and self.box.differentiated:
+                self.notes.append(f"the reference comes from finite differences, because {reason}")
+            else:
+                self.notes.append(
+                    f"there is no reference, because {reason} and finite differences cannot stand "
+                    "in; write the definition with the framework's ordinary operators"
+                )
             self.revised = {r: self._replaced(r) for r in self.results if r.part.order >= order}
         elif self.known.is_small and self.box.differentiated and not self.case.claimed.compute:
             narrowed = ((r, self._narrowed(r)) for r in self.results)
@@ -145,7 +157,8 @@ class Witness:
         for part in (part for part in self.plain if not part.order):
             target = self.known.windows[part, False].map_arrays(np.asarray)
             real = (self._values or [])[part.output or 0][target.place]
-            allowed = ELEMENT_SIGMAS * target.sigma + _OTHER_VALUE * typical(real)
+            sigma = targets.own_rounding(real, self._format(part), target.sigma)
+            allowed = ELEMENT_SIGMAS * sigma + _OTHER_VALUE * typical(real)
             if np.any((abs(real - target.value) > allowed) & ~_is_open(target)):
                 return False
         return True
@@ -170,7 +183,9 @@ class Witness:
             self._values = None
             return 1 if box.problem else None
         highest = self.case.order if self.is_wide and (box.problem or is_suspect) else 1
-        return next((k for k in range(1, highest + 1) if self._contradicts(k)), None)
+        order = next((k for k in range(1, highest + 1) if self._contradicts(k)), None)
+        # A number that passed through Python has a rounding error which the oracle has not seen.
+        return 0 if order == 1 and box.problem else order
 
     def _contradicts(self, order: int) -> bool:
         """Compare the oracle's derivatives of one order with differences, along one direction."""
@@ -179,17 +194,22 @@ class Witness:
         forward = [[part for part in parts if part.wrt == i] for i in self.case.wrt]
         for group in filter(None, [reverse] if reverse else forward):
             lines, known = self._lines_for(self.plain[group[0]]), self._known_of(group)
-            direction = {
-                part: targets.draw_direction(lines, part, target.value, ~_is_open(target))
-                for part, target in known.items()
-            }
+            direction, open_by = {}, 0.0
+            for part, target in known.items():
+                # The last steps of a bisection are near ties, which leave every element a little open.
+                width = _width(target)
+                chosen = width <= typical(target.value) / 10
+                direction[part] = targets.draw_direction(lines, part, target.value, chosen)
+                open_by += np.sum(width[chosen] * abs(direction[part][chosen]))
             expected, margin = self._expected(lines, known, direction)
             central, _, noise = _first_look(lines, direction)
-            if abs(central - expected) <= margin + noise:
+            if abs(central - expected) <= margin + noise + open_by:
                 continue
-            found, error = slope(lines.line(direction), margin)
-            is_vague = not error <= 100 * margin + noise
-            if abs(found - expected) > 4 * error + margin or (is_vague and self.box.problem):
+            found, error = slope(lines.line(direction), margin / DISAGREEMENT)
+            is_vague = not error <= 100 * margin + noise + open_by
+            if abs(found - expected) > 4 * error + margin + open_by or (
+                is_vague and self.box.problem
+            ):
                 return True
         return False
 

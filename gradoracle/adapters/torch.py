@@ -39,6 +39,7 @@ class Torch(Adapter):
         r"|is not differentiable with respect to argument|tensor must be either float or double"
         r"|Expected both inputs to be Half, Float or Double|of float, double, cfloat or cdouble"
         r"|cuFFT (only supports|doesn't support)|not currently (implemented|supported) .* MPS"
+        r"|FlexAttention does not support backward"
     )
     lacks_derivative = (
         rf"no autograd formula was registered|Can't call numpy\(\) on Tensor that|{REENTRANT}"

@@ -1,6 +1,7 @@
 """Operators that make tensors, or move elements in a fixed way. Views need no lowering."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,6 +13,12 @@ from gradoracle._torch.table import along_dim, lower_all, lowers
 from gradoracle._torch.tape import is_floating, map_leaves
 
 
+def _has_whole_steps(named: Mapping[str, Any]) -> bool:
+    return all(named.get(name, 0) % 1 == 0 for name in ("start", "step"))
+
+
+@lowers("arange")
+@lowers("arange", exact=True, when=_has_whole_steps)
 def _arange(*, start: Any = 0, end: Any, step: Any = 1, out: Any) -> Array:
     counts = lax.iota(np.int64, out.shape[0])
     counts = counts if step == 1 else counts * step
@@ -34,7 +41,6 @@ lower_all(
         "ones ones_like new_ones": lambda *_, out: np.ones((), out.dtype),
         "full full_like new_full scalar_tensor fill": lambda *args: args[-1],
         "eye": lambda n, m=None, *, out: jnp.eye(out.shape[0], out.shape[1], dtype=bool),
-        "arange": _arange,
         "clone _to_copy lift_fresh_copy alias_copy": lambda x: x,
         "copy": lambda x, source: jnp.broadcast_to(source, x.shape),
         "where": lambda mask, a, b: jnp.where(mask, a, b),
