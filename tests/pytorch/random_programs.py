@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -135,7 +135,8 @@ FAULTY: dict[str, Step] = {
 }
 
 
-class Program(NamedTuple):
+@dataclass
+class Program:
     """Each step names its operands by their places among the two inputs and the earlier results."""
 
     steps: tuple[tuple[str, int, int], ...]
