@@ -53,7 +53,6 @@ class Decision:
         self.is_small &= not (judgement.provisional or judgement.partial)
         # The oracle answers whole if one piece can excuse another, and must then go on doing so.
         self._needs_whole = not judgement.partial
-        self._note(hypothesis, "so it was judged with")
         for result, summary in judgement.summaries.items():
             if summary.seen < summary.size:  # It stopped at a failure, so keep the whole counts.
                 summary.counts, summary.seen = (
@@ -94,13 +93,3 @@ class Decision:
         summary = new_summary(self.results, result)
         summary.add(result.got, target_for(self.results.case, result, target))
         return summary
-
-    def pass_over(self, hypothesis: Hypothesis, *, stored: bool) -> None:
-        """Note a hypothesis that the oracle has no answers for."""
-        if stored:
-            self._note(hypothesis, "but these bounds were made without")
-
-    def _note(self, hypothesis: Hypothesis, consequence: str) -> None:
-        if hypothesis.reason:
-            precision = hypothesis.precision.argument
-            self.notes = [f"{hypothesis.reason}, {consequence} precision={precision!r}"]

@@ -139,7 +139,7 @@ class Witness:
         def widened(target: Target) -> Target:
             size = np.nan_to_num(np.maximum(abs(target.value), typical(target.value)), posinf=0.0)
             # All elements may be off in the same way, and a shared error must stay below 2σ.
-            return replace(target, sigma=target.sigma + size * share / 2, drifts=())
+            return replace(target, sigma=target.sigma + size * share / 2, drifts=None)
 
         return {r: widened(self.revised.get(r) or self.known(r)) for r in failing if share}
 
@@ -273,7 +273,7 @@ class Witness:
         new = {"value": found.value, "sigma": found.sigma}
         new |= dict.fromkeys(("low", "high"), found.value.real)
         merged = {k: np.where(chosen, new.get(k, False), old) for k, old in known.arrays().items()}
-        return replace(known, **merged, drifts=()) if chosen.any() else None
+        return replace(known, **merged, drifts=None) if chosen.any() else None
 
     def _is_smooth(self, result: Result, known: Target, chosen: np.ndarray) -> bool:
         """Whether the function has one slope at these elements, which may be news."""
