@@ -163,6 +163,8 @@ def _assemble(
                     smooth=recipe.smooth,
                     with_runs=recipe.with_runs and part.order > 0,
                 )
+            else:  # The other formulas are dropped only now, so that both kinds number steps alike.
+                found = found[:1]
             results[-1][part] = tuple(found)
             outputs += found
     return Assembly(builder.program(inputs, outputs), list(arrays.values()), results)

@@ -212,7 +212,7 @@ def read(
     """
     recipe = Recipe(
         interpreter.arithmetic,
-        formulas=(None, None if interpreter.track_error else 1),
+        formulas=(None, None),
         measured=interpreter.track_error,
         zero_vectors=True,
         every_part=True,
