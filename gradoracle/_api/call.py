@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,8 +41,8 @@ class ReadFromOutside(ValueError):
 
     def __init__(self, name: str, positions: list[int]) -> None:
         super().__init__(
-            f"{name} reads input {positions[0]} through a view that was made before the call, so "
-            "that input cannot be varied; make the view inside the function"
+            f"{name} reads input {positions[0]} from outside its arguments in a way that cannot be "
+            "varied; use the argument, and make any view of it inside the function"
         )
         self.positions = positions
 
@@ -75,13 +75,15 @@ def prepare(
     device: Any = None,
     on_device: bool = False,
     accept: Callable[[Specialized], None] | None = None,
+    lendable: Collection[int] = (),
 ) -> Call:
     """Build a call's `Case`. Missing cotangents are drawn from the seed, or are 1 with `ones`.
 
     `accept` is told what a definition that must see the inputs has turned out to be. Without it,
     one that is random or cannot be traced is an error. With it, the latter is traced as a stand-in
     that has only the right shapes. With `on_device`, a large case keeps its arrays in JAX, on
-    the device that the oracle will use.
+    the device that the oracle will use. `ReadFromOutside` is raised for any input that is
+    `lendable`, and that the definition reads other than as its argument.
     """
     order = read_whole("order", order, 0 if ones else 1, max_order)
     if mode not in MODES:
@@ -113,7 +115,7 @@ def prepare(
     point = Point(arrays, params, positions, tuple(copy.device for copy in read), seed, strides)
     values: Sequence[Any] = ()
     if op._specialize:
-        definition, values = _specialize(op, point, given, accept)
+        definition, values = _specialize(op, point, given, accept, lendable)
     else:
         in_torch = bool(adapter and adapter.name == "torch") and not is_listed(op)
         definition = _trace(op, arrays, params, in_torch)
@@ -166,13 +168,20 @@ def _aliases(given: list[Any]) -> tuple[tuple[int, ...], ...]:
 
 
 def _specialize(
-    op: Op, point: Point, given: list[Any], accept: Callable[[Specialized], None] | None
+    op: Op,
+    point: Point,
+    given: list[Any],
+    accept: Callable[[Specialized], None] | None,
+    lendable: Collection[int],
 ) -> tuple["_oracle.definition.Definition", Sequence[Any]]:
     """Trace an operator that must first see the inputs. Also return `Specialized.values`."""
     assert op._specialize
-    places = {i: place_of(given[i]) for i in point.wrt if owner(given[i]) == "torch"}
+    tensors = {i: given[i] for i in point.wrt if owner(given[i]) == "torch"}
+    places = {i: place_of(x) for i, x in tensors.items() if x.requires_grad}
     found = op._specialize(op, point)
-    if read := [i for i, place in places.items() if place in found.captured]:
+    # What is read without its gradient, as through `.data`, may also be a constant made earlier.
+    read = [i for i, place in places.items() if place in found.captured]
+    if read := [i for i in read if found.captured[places[i]] or i in lendable]:
         raise ReadFromOutside(op.name, read)
     if found.random and not accept and not found.problem:
         raise ValueError(f"{op.name} draws random numbers; make them an input, as a mask can be")

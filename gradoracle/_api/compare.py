@@ -91,7 +91,7 @@ def compare(
         True
     """
 
-    def run(bound: Binding) -> Report:
+    def run(bound: Binding, lendable: Sequence[int] = ()) -> Report:
         is_torch = (candidate is None and bound.op._specialize) or is_module(candidate)
         chosen = framework or ("torch" if is_torch else None)
         adapter = adapter_for(bound.candidate, chosen, bound.inputs, device)
@@ -110,6 +110,7 @@ def compare(
             in_place=in_place,
             adapter=adapter,
             accept=found.append,
+            lendable=lendable,
             device=device,
             on_device="dlpack" in adapter.usages,
         )
@@ -118,7 +119,7 @@ def compare(
 
     try:
         with bind(op, inputs, wrt, candidate) as bound:
-            report = run(bound)
+            report = run(bound, lendable=bound.tracked)
     except ReadFromOutside as error:
         with bind(op, inputs, wrt, candidate, lent=error.positions) as bound:
             report = run(bound)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple, overload
 
 from gradoracle._core.domains import Domain, Integers, Sample, as_domains
@@ -53,8 +54,8 @@ class Specialized(NamedTuple):
     """The lines that stop a gradient, if `op` ignores that."""
     values: Sequence[Any] = ()
     """The floating outputs as the framework's arrays, if there are such lines."""
-    captured: Sequence[Any] = ()
-    """The `place_of` each tensor that requires grad, and that it reads without being passed it."""
+    captured: Mapping[Any, bool] = MappingProxyType({})
+    """For the `place_of` each tensor that it reads from outside, whether that requires grad."""
     random: bool = False
     matching: Callable[[Any], Any] = lambda function: function
     """Makes a function of the same framework run as this one did, with the same random numbers."""

@@ -25,7 +25,7 @@ _CONCRETE = (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversio
 def _opaque_steps(jaxpr: Jaxpr, inside_rule: bool = False) -> Iterator[str]:
     for eqn in jaxpr.eqns:
         name = eqn.primitive.name
-        if name == "while" or (inside_rule and name in _FOREIGN):
+        if inside_rule and (name == "while" or name in _FOREIGN):
             yield name
         if not library_name(eqn.primitive, eqn.params):
             for inner in jaxprs_in_params(eqn.params):
@@ -54,7 +54,7 @@ def specialize(op: Op, point: Point) -> Specialized:
             problem = "it needs the values of its inputs, as NumPy code or a Python branch does"
         else:
             outputs, stops = jaxpr.out_avals, users_stops(jaxpr)
-            steps, function = list(_opaque_steps(jaxpr.jaxpr)), jax.jit(function)
+            steps = list(_opaque_steps(jaxpr.jaxpr))
             problem = f"JAX cannot differentiate the {steps[0]} inside it" if steps else ""
     found = Specialized(plain, stops=[] if op._keeps_stops else stops)
     if found.stops:
@@ -64,6 +64,7 @@ def specialize(op: Op, point: Point) -> Specialized:
         return found
     floats = _floating(outputs)
     is_wide = all(t.dtype == x.dtype for t, x in zip(types, point.inputs))
+    function = function if steps == ["Python"] else jax.jit(function)
     return found._replace(
         outputs=floats,
         problem=problem,

@@ -1,7 +1,8 @@
 """PyTorch functions as definitions.
 
-A function is run once on the inputs of a call, while `record` notes each ATen operator on a
-`Tape`. Replaying the tape gives a jax.numpy function like any other, because `table` holds a
+Start with `definition.specialize`. A function is run once on the inputs of a call, while `record`
+notes each ATen operator on a `Tape`, `flow` follows its stops and `exits` the values that leave
+PyTorch. Replaying the tape gives a jax.numpy function like any other, because `table` holds a
 *lowering* for each operator: the same computation in jax.numpy.
 This file imports no PyTorch, and the others are loaded only when they are needed.
 """

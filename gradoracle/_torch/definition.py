@@ -13,11 +13,10 @@ import numpy as np
 from gradoracle._core.formats import is_floating as is_floating_dtype
 from gradoracle._core.formats import widen
 from gradoracle._core.op import Op, Point, Specialized, Untraceable
-from gradoracle._torch.higher_order import Inlining
 from gradoracle._torch.randomness import seeded, set_random_state
 from gradoracle._torch.recording import Recording, floating_outputs, record, running
 from gradoracle._torch.tape import Tape
-from gradoracle._torch.widening import Widening
+from gradoracle._torch.widening import Impatient, Widening
 
 Function = Callable[..., Any]
 
@@ -49,8 +48,8 @@ def _run_wide(found: Recording, function: Function, point: Point, arrays: Any) -
     """Run the function itself on arrays of 64 bits."""
     point = point._replace(inputs=tuple(arrays), strides=())
     with running(point) as inputs, ExitStack() as stack:
-        if found.has_higher_order:
-            stack.enter_context(Inlining())
+        if found.has_higher_order or found.reads:
+            stack.enter_context(Impatient(found.reads))
         if found.needs_widening:
             stack.enter_context(Widening())
         result = _matching(found, point.seed, function)(*inputs, **point.params)

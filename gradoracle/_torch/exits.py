@@ -33,6 +33,10 @@ class Exits(Inlining):
         """Whether other code may have been given a tensor's address."""
         self.reads: dict[str, list[Any]] = defaultdict(list)
         """The numbers that each line has read, and that depend on the inputs."""
+        self.passed: dict[float, Value] = {}
+        """The arguments of the running call that are the very objects which `item` returned."""
+        self._items: dict[int, tuple[float, Value]] = {}
+        self._last: Value | None = None
         self._in_library = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -48,11 +52,18 @@ class Exits(Inlining):
         is_plain_call = isinstance(func, BuiltinFunctionType) or (
             getattr(func, "__module__", "") == "torch.nn.functional"
         )
-        before, self._in_library = self._in_library, is_plain_call
+        before = self._in_library, self.passed
+        self._in_library, self._last = is_plain_call, None
+        if self._items:
+            given = (*args, *(kwargs or {}).values())
+            self.passed = dict(self._items[id(x)] for x in given if id(x) in self._items)
         try:
-            return super().__torch_function__(func, types, args, kwargs)
+            result = super().__torch_function__(func, types, args, kwargs)
+            if self._last and type(result) is float:
+                self._items[id(result)] = result, self._last
+            return result
         finally:
-            self._in_library = before
+            self._in_library, self.passed = before
             if self.memory.literals:
                 self.memory.literals.clear()
 
@@ -61,8 +72,9 @@ class Exits(Inlining):
         if self._in_library and is_plain(tensor):
             self.memory.literals.add(tensor.untyped_storage())
 
-    def note_scalar(self, result: Any, known: Value) -> None:
-        """Note an operator that returns a Python number."""
+    def note_scalar(self, result: Any, known: Value, traced: Value | None) -> None:
+        """Note an operator that returns a Python number. `traced` is that number on the tape."""
+        self._last = traced
         if known.derived:
             self.memory.specific = True
             self.reads[where()].append(result)

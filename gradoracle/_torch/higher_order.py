@@ -58,10 +58,6 @@ class Inlining(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _as_it_is(function: Any = None, **_: Any) -> Any:
-    return _as_it_is if function is None else function
-
-
 @contextmanager
 def uncompiled() -> Iterator[None]:
     """Switch `torch.compile` off, and let `flex_attention` be differentiated on any device."""
@@ -71,11 +67,16 @@ def uncompiled() -> Iterator[None]:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, other)
 
-        # Setting the stance imports the compiler, which takes seconds. Until something has,
-        # nothing is compiled yet.
+        def compile_later(*args: Any, **kwargs: Any) -> Any:
+            if torch.compile is compile_later:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            return compile(*args, **kwargs)
+
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        swap(torch, "compile", _as_it_is)
+        else:  # Nothing is compiled yet, and setting the stance would take seconds to import that.
+            compile = torch.compile
+            swap(torch, "compile", compile_later)
         if flex := sys.modules.get("torch.nn.attention.flex_attention"):
             swap(flex, "_validate_device", lambda *_: None)
             stack.enter_context(warnings.catch_warnings())

@@ -98,7 +98,8 @@ class Call:
         self._unread = {p.name for p in self.parameters if p.out}
         if self.aten and "batch_norm" in self.name and "backward" not in self.name:
             # In training these are written and not read, whatever the schema says.
-            written = list(_STATISTICS) if self.named.get("training", True) else []
+            is_pure = self.name.endswith(("_no_training", "_no_update", "_functional"))
+            written = list(_STATISTICS) if self.named.get("training", True) and not is_pure else []
             self._unread.update(written)
         if self.aten and (self.name.endswith("_like") or self.name.startswith("new_")):
             self._unread.add("self")

@@ -30,6 +30,9 @@ from gradoracle._torch.tape import (
 )
 
 
+_ARITHMETIC = {"add", "div", "full", "full_like", "mul", "new_full", "rsub", "sub"}
+
+
 def _tensors(nested: Any) -> list[Any]:
     return [x for x in leaves(nested) if isinstance(x, torch.Tensor)]
 
@@ -104,6 +107,9 @@ class Recorder(TorchDispatchMode):
         value = self.memory.read(tensor)
         if not value.active or self.flow.passes(tensor):
             return value
+        return self._stopped(tensor, value)
+
+    def _stopped(self, tensor: Any, value: Value) -> Value:
         if value.problem and value.problem.opaque:
             stopped = value
         elif value.problem:
@@ -188,7 +194,8 @@ class Recorder(TorchDispatchMode):
 
         def load(name: str, x: Any) -> Any:
             if not isinstance(x, torch.Tensor):
-                return x
+                takes_arrays = call.name in _ARITHMETIC and name in ("other", "fill_value")
+                return self.exits.passed.get(x, x) if takes_arrays else x
             if lowering and lowering.concrete(name, x):
                 self.memory.specific |= values[id(x)].derived
                 return Constant(x)
@@ -205,7 +212,7 @@ class Recorder(TorchDispatchMode):
         self.random |= call.draws and not (lowering and "recorded" not in lowering.keywords)
         found: list[Value | None] = []
         if not outputs and not call.written:
-            self.exits.note_scalar(result, known)
+            self.exits.note_scalar(result, known, self._item(call, result, values))
         elif not all(map(is_plain, outputs)) and known.active:
             self.exits.leak(f"{self._origin(call.op)} makes a sparse or nested tensor")
         elif lowering:
@@ -229,6 +236,17 @@ class Recorder(TorchDispatchMode):
                 value = found[k] if k < len(found) else None
                 self.memory.create(y, self._settled(call, y, value, known))
         return result
+
+    def _item(self, call: operators.Call, result: Any, values: dict[int, Value]) -> Value | None:
+        """The value that `item` has read, for any arithmetic that later takes the number as is."""
+        if call.name != "_local_scalar_dense" or type(result) is not float:
+            return None
+        (value,) = values.values()
+        if value.problem or not value.derived:
+            return None
+        if in_custom_forward() or not value.active:
+            return value
+        return self._stopped(call.args[0], value)
 
     def _run(self, call: operators.Call) -> Any:
         if self.may_widen and not self.memory.specific and half_products.is_slow(call):

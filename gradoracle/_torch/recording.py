@@ -55,7 +55,7 @@ class Recording(NamedTuple):
     """The order in memory of each input's axes."""
     generators: RandomState
     overwritten: list[int]
-    captured: list[Any]
+    captured: dict[Any, bool]
     """As in `Specialized`."""
     has_widened: bool
     """Whether a 16-bit product was computed in float32, so that its last bits are not PyTorch's."""
@@ -121,14 +121,14 @@ def record(
 
 def _output_values(recorder: Recorder, outputs: list[Any]) -> list[Value]:
     """As in PyTorch's gradcheck, an output that does not require grad has none, if another does."""
-    values, any_marked = [], any(y.requires_grad for y in outputs)
-    for y in outputs:
-        value = recorder.read(y)
-        if not recorder.keeps_stops and any_marked and not y.requires_grad:
-            values.append(recorder.without_gradient(y, value))
-        else:
-            values.append(value)
-    return values
+    if recorder.keeps_stops or not any(y.requires_grad for y in outputs):
+        return list(map(recorder.read, outputs))
+    return [
+        recorder.read(y)
+        if y.requires_grad
+        else recorder.without_gradient(y, recorder.memory.read(y))
+        for y in outputs
+    ]
 
 
 def _summed_up(
@@ -146,7 +146,7 @@ def _summed_up(
     # What comes before an unknown step is not on the tape, though the outputs may need it.
     lines = recorder.stops.values() if problem else map(recorder.stops.get, made)
     stops = list(dict.fromkeys(filter(None, lines)))
-    captured = [each.tensor for each in memory.captured.values() if each.tensor.requires_grad]
+    captured = [each.tensor for each in memory.captured.values()]
     captured += [x._base for x in captured if x._base is not None]
     narrows = any(node.narrow for node in memory.nodes)
     narrows |= any(recorder.is_narrow(y.dtype) for y in outputs)
@@ -173,6 +173,6 @@ def _summed_up(
         orders=orders,
         generators=recorder.generators,
         overwritten=[] if failure else recorder.overwritten(),
-        captured=list(map(place_of, captured)),
+        captured={place_of(x): x.requires_grad for x in captured},
         has_widened=recorder.has_widened,
     )

@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from gradoracle._torch.higher_order import Inlining
 from gradoracle._torch.operators import Call
 from gradoracle._torch.tape import is_floating
 
@@ -27,6 +28,20 @@ def _wide(x: Any) -> Any:
     if isinstance(x, torch.dtype) and (x.is_floating_point or x.is_complex):
         return torch.complex128 if x.is_complex else torch.float64
     return x.to(_wide(x.dtype)) if isinstance(x, torch.Tensor) and is_floating(x) else x
+
+
+class Impatient(Inlining):
+    """Ends a loop that reads far more values than it did, since it may no longer converge."""
+
+    def __init__(self, usual_reads: int) -> None:
+        super().__init__()
+        self.left = 100 + 20 * usual_reads
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.left -= getattr(func, "__name__", "") in ("__bool__", "__float__", "item")
+        if self.left < 0:
+            raise ValueError("the function does not end here")
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 class Widening(TorchDispatchMode):

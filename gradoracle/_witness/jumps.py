@@ -21,13 +21,13 @@ def gradient_error(
     inputs: Sequence[np.ndarray],
     wrt: Sequence[int],
 ) -> float:
-    """Scale the inputs by up to a half, and zoom in on the roughest place. 0 if it is no jump."""
+    """Shrink the inputs by up to a half, and zoom in on the roughest place. 0 if it is no jump."""
 
     def outputs(factor: float) -> np.ndarray:
         moved = [np.asarray(x * factor) if i in wrt else x for i, x in enumerate(inputs)]
         return np.concatenate([y.ravel() for y in run(moved)])
 
-    low, high, sizes = 0.5, 1.5, []
+    low, high, sizes = 0.5, 1.0, []
     for _ in range(_ZOOMS):
         factors = np.linspace(low, high, _POINTS)
         try:

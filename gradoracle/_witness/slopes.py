@@ -44,7 +44,7 @@ class Line(NamedTuple):
 def slope(line: Line, size: float | None = None) -> tuple[float, float]:
     """Return the slope and its error.
 
-    Given the `size` of a usual slope, it takes fewer steps. It then also prefers a slope that holds
+    Given the `size` of a usual slope, it takes fewer steps, none of which changes the sign. It then also prefers a slope that holds
     over all ordinary steps to that of one tiny stair, such as a bisection leaves.
     """
     x = line.x
@@ -76,10 +76,10 @@ def slope(line: Line, size: float | None = None) -> tuple[float, float]:
     found = estimate(first, first + 10)
     if found[1] < max(_GOOD * abs(found[0]), enough):
         return found
-    fine = estimate(0, last)
     if size is None:
-        return fine
-    coarse = min(found, estimate(0, first + 10), key=lambda each: each[1])
+        return estimate(0, last)
+    fine = estimate(first, last)
+    coarse = min(found, estimate(first - 2, first + 10), key=lambda each: each[1])
     is_finer = fine[1] < coarse[1] and abs(fine[0] - coarse[0]) <= 2 * coarse[1]
     return fine if is_finer or not coarse[1] < _CONVERGED * max(size, abs(coarse[0])) else coarse
 

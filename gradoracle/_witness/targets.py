@@ -55,7 +55,9 @@ def draw_direction(lines: Lines, part: Part, like: np.ndarray, chosen: np.ndarra
     steps = random.uniform(-0.5, 0.5, reals(like).size)
     steps = _like(steps + np.copysign(0.5, steps), like)
     if (origin := lines.origin(part)) is not None:
-        steps = steps * (np.nan_to_num(abs(origin), posinf=0.0) + (typical(origin) or 1.0))
+        size, usual = np.nan_to_num(abs(origin), posinf=0.0), typical(origin) or 1.0
+        # A solver may never end outside its domain, so only what is all but 0 changes its sign.
+        steps = steps * np.where(size > 1e-6 * usual, size, usual)
     return np.where(chosen, steps, 0)
 
 

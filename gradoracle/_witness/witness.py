@@ -196,7 +196,7 @@ class Witness:
             lines, known = self._lines_for(self.plain[group[0]]), self._known_of(group)
             direction, open_by = {}, 0.0
             for part, target in known.items():
-                # The last steps of a bisection are near ties, which leave every element a little open.
+                # A bisection ends in near ties, which leave every element a little open.
                 width = _width(target)
                 chosen = width <= typical(target.value) / 10
                 direction[part] = targets.draw_direction(lines, part, target.value, chosen)

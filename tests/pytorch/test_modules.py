@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradoracle
-from tests.kernels import tampered
+from tests.kernels import kernel, tampered
 
 LAYERS = {
     "conv": (lambda: nn.Conv2d(2, 4, 3, padding=1, padding_mode="reflect", groups=2), (2, 2, 5, 5)),
@@ -104,17 +104,39 @@ def test_parameters_and_buffers_are_matched_by_name():
     assert not gradoracle.gradcheck(Model(2.0), TOKENS, raise_exception=False)
 
 
-def test_unchecked_parameters_are_named():
+def test_every_parameter_that_the_candidate_trains_is_checked():
+    def names(definition, candidate):
+        report = gradoracle.assert_gradients(definition, [x], candidate=candidate)
+        assert not report.notes
+        return {check.name for check in report.checks if check.order} - {"input 0"}
+
     layer, x = nn.Linear(3, 3), torch.randn(2, 3)
     frozen = copy.deepcopy(layer)
     frozen.bias.requires_grad_(False)
-    frozen.extra = nn.Parameter(torch.ones(1))
-    text = str(gradoracle.assert_gradients(layer, [x], candidate=frozen))
-    assert "of bias were not checked" in text and "of extra were not checked" in text
+    assert names(layer, frozen) == {"parameter weight"}
+    assert names(frozen, layer) == {"parameter weight", "parameter bias"}
     norm = nn.RMSNorm(3, eps=1e-5)
-    assert "of weight were not" in str(gradoracle.assert_gradients("rms_norm", [x], candidate=norm))
-    plain = gradoracle.assert_gradients(layer, [x], candidate=lambda x: layer.forward(x))
-    assert "of weight, bias were not checked" in str(plain)
+    assert names("rms_norm", norm) == {"parameter weight"}
+    norm.weight.register_hook(lambda grad: 1.01 * grad)
+    report = gradoracle.compare("rms_norm", [x], candidate=norm)
+    assert [finding.name for finding in report.findings] == ["parameter weight"]
+
+
+def test_a_parameter_that_nothing_defines_is_no_pass():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(3))
+
+        def forward(self, x):
+            return opaque(x.sin(), self.weight)
+
+    opaque = kernel(
+        lambda x, w: torch.from_numpy(x.numpy(force=True) * w.numpy(force=True)),
+        lambda g, _, x, w: (g * w, g * x),
+    )
+    report = gradoracle.compare("sin", [torch.randn(3)], candidate=Scaled())
+    assert report.verdict == "inconclusive" and "no parameter weight" in str(report)
 
 
 def test_modules_that_do_not_match():

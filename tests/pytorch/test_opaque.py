@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gradoracle
-from tests.kernels import kernel
+from tests.kernels import kernel, randn
 
 
 def unseen(x):
@@ -62,7 +62,16 @@ def point(dtype):
     return torch.tensor([0.5, -1.25, 2.0], dtype=dtype, requires_grad=True)
 
 
-@pytest.mark.parametrize("name", SQUARES)
+@pytest.mark.parametrize("name", ["item", "list"])
+def test_python_numbers_are_followed_in_a_narrow_dtype(name):
+    def check(factor):
+        function = kernel(SQUARES[name], lambda g, _, x: factor * g * x)
+        return gradoracle.gradcheck(function, point(torch.float32), raise_exception=False).verdict
+
+    assert [check(2), check(1), check(2.002)] == ["pass", "wrong", "wrong"]
+
+
+@pytest.mark.parametrize("name", [name for name in SQUARES if name not in ("item", "list")])
 def test_a_narrow_dtype_asks_for_a_reference(name):
     function = kernel(SQUARES[name], lambda g, _, x: 2 * g * x)
     for _ in range(2):  # The second call finds a cache, and memory that holds the right answer.
@@ -77,7 +86,7 @@ def test_float64_falls_back_on_differences(name):
         function = kernel(SQUARES[name], lambda g, _, x: factor * g * x)
         return gradoracle.gradcheck(function, point(torch.float64), raise_exception=False)
 
-    assert check(2).ok and "finite differences" in str(check(2))
+    assert check(2).ok and not check(2).notes and "finite differences" in str(check(1))
     assert [check(factor).verdict for factor in (0, 1, 2.00001)] == ["wrong"] * 3
 
 
@@ -127,8 +136,39 @@ def test_differences_respect_what_has_no_gradient():
             return 2 * g * ctx.saved_tensors[0]
 
     assert gradoracle.gradcheck(WithNorm.apply, point(torch.float64)).ok
-    with pytest.raises(ValueError, match="reference="):
-        gradoracle.gradcheck(lambda x: WithNorm.apply(x * x.detach()), point(torch.float64))
+
+    def stopped(x):
+        return WithNorm.apply(x * x.detach())
+
+    assert gradoracle.gradcheck(stopped, point(torch.float64), raise_exception=False).findings
+    with pytest.raises(ValueError, match="reference="):  # Differences would ignore the stop.
+        gradoracle.gradcheck(stopped, point(torch.float64), reference=stopped)
+
+
+def test_many_elements_are_checked_along_directions():
+    def check(change):
+        function = kernel(SQUARES["numpy"], lambda g, _, x: change(2 * g * x))
+        x = randn(100, 100).double().requires_grad_()
+        return gradoracle.gradcheck(function, x, raise_exception=False)
+
+    def one_element(gradient):
+        gradient[3, 5] *= 1.01
+        return gradient
+
+    sound = check(torch.clone)
+    assert sound.ok and sound.power < 1e-6
+    assert check(one_element).verdict == "wrong"
+    (scaled,) = check(lambda gradient: gradient * (1 + 2 * sound.power)).findings
+    assert scaled.order == 1
+
+
+def test_what_cannot_be_recorded_is_named_with_its_line():
+    def padded(x):
+        return torch.nested.as_nested_tensor([x[:1], x[1:]]).to_padded_tensor(0.0).sin()
+
+    with pytest.raises(ValueError, match=rf"test_opaque.py:{padded.__code__.co_firstlineno + 1}\b"):
+        gradoracle.gradcheck(padded, point(torch.float32))
+    assert gradoracle.gradcheck(padded, point(torch.float64)).ok
 
 
 def test_float32_inside_an_opaque_forward_is_not_blamed():

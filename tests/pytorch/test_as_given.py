@@ -1,0 +1,94 @@
+"""The caller's inputs reach the function as they were given, and are left as they were."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradoracle
+from tests.kernels import kernel
+from tests.pytorch.checking import assert_right, check, leaf
+
+X = leaf(3, 4).detach()
+
+
+@pytest.fixture
+def layer():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return nn.Linear(4, 2).double()
+
+
+def test_an_input_that_requires_grad_always_does():
+    def slopes(*inputs):
+        (varied,) = (x for x in inputs if x.requires_grad)
+        return torch.autograd.grad(varied.sin().sum(), varied, create_graph=True)[0]
+
+    assert check(slopes, leaf(4), X).ok
+    assert check(lambda x: x.sin() * x.requires_grad, leaf(4)).ok
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+def test_a_sparse_constant_stays_sparse(convert):
+    def product(x, matrix):
+        assert matrix is sparse
+        return torch.sparse.mm(matrix, x)
+
+    sparse = convert(torch.eye(3).double().flip(0))
+    assert_right(product, leaf(3, 2), sparse)
+    assert gradoracle.compare(gradoracle.from_torch(product), [leaf(3, 2), sparse]).ok
+
+
+def test_a_modules_parameters_as_inputs(layer):
+    weight, values, earlier = layer.weight, layer.weight.detach().clone(), layer(X.sin()).square()
+    weight.grad = gradient = torch.ones_like(weight)
+    report = gradoracle.gradcheck(
+        lambda *_: layer(X).sin(), layer.parameters(), order=2, mode="both"
+    )
+    assert {check.wrt for check in report.checks} >= {0, 1} and report.power < 1e-9
+    assert layer.weight is weight and weight.is_leaf and torch.equal(weight, values)
+    assert weight.grad is gradient and bool((gradient == 1).all()) and layer.bias.grad is None
+    earlier.sum().backward()  # A graph from before the check still reaches the parameter.
+    assert layer.bias.grad is not None
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_custom_function_of_a_parameter(layer, factor):
+    linear = kernel(F.linear, lambda g, _, x, w: (None, factor * g.T @ x))
+    assert check(lambda _: linear(X, layer.weight), layer.weight).ok == (factor == 1)
+    plain = {"reference": lambda w: F.linear(X, w)}
+    assert check(lambda _: linear(X, layer.weight), layer.weight, **plain).ok == (factor == 1)
+
+
+def test_parameters_that_a_backward_pass_reads_again(layer):
+    def block(x, *_):
+        return checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False)
+
+    assert check(block, leaf(3, 4), *layer.parameters()).ok
+
+
+def test_a_parameter_is_given_back_after_an_error(layer):
+    values = layer.weight.detach().clone()
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        check(lambda _: layer(X.T), layer.weight)
+    assert layer.weight.is_leaf and torch.equal(layer.weight, values)
+
+
+def test_an_input_that_is_also_read_from_a_closure():
+    x = leaf(4)
+    assert check(lambda given: given * x.sin(), x).ok
+    assert check(lambda given: given * x.data, x).verdict == "wrong"
+    target = x.detach()
+    assert check(lambda given: given * target, x).ok
+
+
+def test_an_earlier_view_of_an_input_is_refused(layer):
+    transposed = layer.weight.t()
+    with pytest.raises(ValueError, match="view of it inside"):
+        check(lambda _: X @ transposed, layer.weight)
+
+
+def test_a_tensor_that_is_no_input_is_a_constant(layer):
+    report = check(lambda x: layer(x) * layer.bias.data, leaf(3, 4))
+    assert report.ok and not report.notes and layer.weight.grad is None
