@@ -49,13 +49,13 @@ def opaque_oracle(case: Case, found: Specialized) -> Oracle:
         expected = Expected({part: unknown(x) for part, x in like.items()})
         return [Answers(expected, expected)]
 
-    def tolerance() -> float | None:
+    def tolerance() -> tuple[float, bool]:
         inputs = list(map(wide, case.inputs))
         if any(own.dtype != x.dtype for own, x in zip(case.inputs, inputs)):
-            return None
+            return 0.0, True
         if found.loops:
             return _of_iteration(_oracle.definition.Forward(found.op, case), found)
-        return jumps.gradient_error(run, inputs, case.wrt)
+        return jumps.gradient_error(run, inputs, case.wrt), False
 
     box = BlackBox(run, found.differentiated, found.problem or "", True, tolerance=tolerance)
     return Oracle(
@@ -93,10 +93,10 @@ def _refuse(reason: str, _: Sequence[np.ndarray]) -> list[np.ndarray]:
     raise Untraceable(reason)
 
 
-def _of_iteration(forward: "_oracle.definition.Forward", found: Specialized) -> float | None:
+def _of_iteration(forward: "_oracle.definition.Forward", found: Specialized) -> tuple[float, bool]:
     """The error that the last steps show. A loop that ends on a value may have an unknown one."""
     try:
         error, is_general = forward.convergence()
     except Exception:  # The steps may be of a kind that only a framework can run.
         error, is_general = 0.0, False
-    return None if found.loops and not is_general else error
+    return error, found.loops and not is_general

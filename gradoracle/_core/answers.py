@@ -167,9 +167,9 @@ class BlackBox(NamedTuple):
     """How often it compares numbers that depend on the inputs."""
     decisions: int = 0
     """How many of those numbers it uses for nothing else, so that the chain rule loses them."""
-    tolerance: Callable[[], float | None] = lambda: 0.0
-    """Estimates the relative error that an unfinished iteration leaves in a gradient. It gives 0 if
-    there is no iteration, and None if the error is unknown."""
+    tolerance: Callable[[], tuple[float, bool]] = lambda: (0.0, False)
+    """Estimates the relative error that an unfinished iteration leaves in a gradient, which is 0 if
+    none shows. It also says whether there may be more error than it can see."""
 
 
 class Oracle(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -84,7 +84,7 @@ def convergence(program: Program, inputs: Sequence[np.ndarray]) -> Convergence:
     last: dict[tuple[str, tuple[int, ...]], _Term] = {}
 
     def observe(step: Step, results: list[Array]) -> None:
-        y = results[0]
+        y: Any = results[0]
         if not (_is_float(y) and np.size(y) and 0 < (size := np.max(abs(y))) < np.inf):
             return
         terms, term = recent[key := (step.name, np.shape(y))], _Term(y)

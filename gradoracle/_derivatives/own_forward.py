@@ -64,12 +64,12 @@ def specialize(op: Op, point: Point) -> Specialized:
         return found
     floats = _floating(outputs)
     is_wide = all(t.dtype == x.dtype for t, x in zip(types, point.inputs))
-    function = function if steps == ["Python"] else jax.jit(function)
+    runnable = function if steps == ["Python"] else jax.jit(function)
     return found._replace(
         outputs=floats,
         problem=problem,
         differentiated=None if op._keeps_stops and stops else [True] * len(floats),
-        run=partial(_run_wide, function) if is_wide or set(steps) == {"while"} else None,
+        run=partial(_run_wide, runnable) if is_wide or set(steps) == {"while"} else None,
         narrows=any(jnp.finfo(y.dtype).bits < 64 for y in floats),
         loops="while" in steps,
     )

@@ -126,8 +126,8 @@ def callers(eqn: Equation) -> Sequence[CodeType]:
 
 def users_call(eqn: Equation) -> str:
     """The line that called `lax` for an equation, as " at file:line". "" if JAX itself did."""
-    traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback else ():
+    traceback: Any = eqn.source_info.traceback
+    for frame in traceback.frames if traceback else []:
         inside = frame.file_name.replace("\\", "/").partition("/jax/_src/")[2]
         if not inside:
             return f" at {frame.file_name}:{frame.line_num}"

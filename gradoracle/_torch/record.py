@@ -29,7 +29,6 @@ from gradoracle._torch.tape import (
     map_leaves,
 )
 
-
 _ARITHMETIC = {"add", "div", "full", "full_like", "mul", "new_full", "rsub", "sub"}
 
 

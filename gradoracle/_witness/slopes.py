@@ -44,8 +44,9 @@ class Line(NamedTuple):
 def slope(line: Line, size: float | None = None) -> tuple[float, float]:
     """Return the slope and its error.
 
-    Given the `size` of a usual slope, it takes fewer steps, none of which changes the sign. It then also prefers a slope that holds
-    over all ordinary steps to that of one tiny stair, such as a bisection leaves.
+    Given the `size` of a usual slope, it takes fewer steps, none of which changes the sign. It
+    then also prefers a slope that holds over all ordinary steps to that of one tiny stair, such as
+    a bisection leaves.
     """
     x = line.x
     if not (math.isfinite(x) and math.isfinite(line.scale)):

@@ -71,7 +71,7 @@ def own_rounding(value: np.ndarray, format: Format, known: np.ndarray) -> np.nda
 class Measured(NamedTuple):
     """The slopes of a part along the direction of each group. Its arrays are as `reals` gives."""
 
-    index: np.ndarray
+    places: np.ndarray
     """The chosen numbers."""
     group: np.ndarray
     steps: np.ndarray

@@ -4,12 +4,12 @@ The oracle's targets stand unless differences contradict them or know more. So a
 a loss of precision, is still judged by the rounding bound alone.
 """
 
-import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from gradoracle._core.answers import ELEMENT_SIGMAS, BlackBox, Oracle, Target
 from gradoracle._core.case import Part
 from gradoracle._core.formats import FLOAT64, Format, coarsest, format_of, is_floating
 from gradoracle._core.precision import Precision
+from gradoracle._core.report import Verdict
 from gradoracle._judge.summary import Summary
 from gradoracle._witness import targets
 from gradoracle._witness.lines import Direction, Lines, product, remembering, wide
@@ -97,7 +98,7 @@ class Witness:
         self.case, self.candidate, self.known = results.case, candidate, known
         self.box = box._replace(run=remembering(box.run))
         self.results = [
-            r for r in results.arrays if not r.targets and math.prod(results.shape(r.part))
+            r for r in results.arrays if not r.targets and 0 not in results.shape(r.part)
         ]
         self.shapes = list(results.shapes)
         self.plain = {r.part: r for r in self.results if not r.probe}
@@ -128,20 +129,23 @@ class Witness:
         return self.revised
 
     @_quietly()
-    def tolerance(self, doubts: Collection[Result], error: float) -> dict[Result, Target]:
+    def tolerance(self, doubts: Mapping[Result, Verdict], error: float) -> dict[Result, Target]:
         """Widen the failing results' targets by the error of an iteration that stops early."""
         failing = [r for r in self.results if r in doubts]
         if not failing or not error < 8 * MAX_TOLERANCE:
             return {}
-        estimate = self.box.tolerance()
-        share = MAX_TOLERANCE if estimate is None else min(estimate, MAX_TOLERANCE)
-
-        def widened(target: Target) -> Target:
-            size = np.nan_to_num(np.maximum(abs(target.value), typical(target.value)), posinf=0.0)
-            # All elements may be off in the same way, and a shared error must stay below 2σ.
-            return replace(target, sigma=target.sigma + size * share / 2, drifts=None)
-
-        return {r: widened(self.revised.get(r) or self.known(r)) for r in failing if share}
+        estimate, may_be_more = self.box.tolerance()
+        widened = {}
+        for result in failing:
+            # What a narrower dtype explains is excused only by an error that was seen.
+            is_assumed = may_be_more and doubts[result] is Verdict.WRONG
+            if share := MAX_TOLERANCE if is_assumed else min(estimate, MAX_TOLERANCE):
+                target = self.revised.get(result) or self.known(result)
+                size = np.maximum(abs(target.value), typical(target.value))
+                # All elements may be off in the same way, and a shared error must stay below 2σ.
+                sigma = target.sigma + np.nan_to_num(size, posinf=0.0) * share / 2
+                widened[result] = replace(target, sigma=sigma, drifts=None)
+        return widened
 
     @cached_property
     def _values(self) -> list[np.ndarray] | None:
@@ -272,7 +276,9 @@ class Witness:
             chosen &= ~(abs(found.value - known.value) <= ELEMENT_SIGMAS * found.sigma)
         new = {"value": found.value, "sigma": found.sigma}
         new |= dict.fromkeys(("low", "high"), found.value.real)
-        merged = {k: np.where(chosen, new.get(k, False), old) for k, old in known.arrays().items()}
+        merged: dict[str, Any] = {
+            k: np.where(chosen, new.get(k, False), old) for k, old in known.arrays().items()
+        }
         return replace(known, **merged, drifts=None) if chosen.any() else None
 
     def _is_smooth(self, result: Result, known: Target, chosen: np.ndarray) -> bool:

@@ -194,6 +194,16 @@ def test_branches_in_a_loop_are_no_iteration():
     assert check(function, leaf(12)).verdict == "imprecise"
 
 
+def test_a_loop_that_ends_on_a_value_hides_no_cast():
+    def halved(x):
+        while x.abs().max() > 0.2:
+            x = x / 2
+        return x
+
+    narrow = kernel(torch.sin, lambda g, _, x: (g * x.cos()).float().double())
+    assert check(lambda x: narrow(halved(x)), leaf(12)).verdict == "imprecise"
+
+
 def test_adaptive_steps_whose_sizes_are_python_numbers():
     def integrate(rates):
         t, y, h = 0.0, torch.ones_like(rates), 0.01
