@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from gradoracle import _oracle
 from gradoracle._api.arguments import read_params
 from gradoracle._api.binding import is_module
 from gradoracle._api.compare import compare, compare_with
-from gradoracle._api.inputs import as_list
+from gradoracle._api.inputs import as_list, is_special_constant
 from gradoracle._api.pytrees import Arguments, is_array
 from gradoracle._candidate.frameworks import owner
 from gradoracle._catalogue import resolve
@@ -29,10 +29,6 @@ _PROBES = {
     "gen_non_contig_grad_outputs": "cotangents",
 }
 """PyTorch's options that ask for a probe, each with its name in `Case.asked`."""
-_TRUSTED = (
-    "the forward was taken on trust, as the definition that the backward must match; pass "
-    "reference= to check the forward too"
-)
 
 
 def gradcheck(
@@ -51,7 +47,9 @@ def gradcheck(
         inputs: The positional arguments. PyTorch tensors are differentiated if they require
             grad, and JAX arrays if they are floating. Everything else is passed on as it is.
         reference: What `func` should compute, in the same framework. Default: the forward of
-            `func` itself, with any custom derivative rules in it ignored.
+            `func` itself, in which custom derivative rules are ignored, and `detach`, `no_grad`,
+            `item` and `stop_gradient` stop nothing. In a reference they do stop the gradient, so
+            pass `reference=func` if they are meant.
         kwargs: The keyword arguments, which may hold tensors too.
         raise_exception: Whether to raise `GradientError` unless the verdict is `pass`.
         **options: Those of `compare`, such as `order` and `precision`. Also those of
@@ -75,9 +73,9 @@ def gradcheck(
     if not isinstance(reference, str | None):
         _require_function("reference", reference)
     options = _translate(options)
-    notes = [_TRUSTED] if reference is None else []
+    inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
     keywords = read_params(options.pop("params", None)) | read_params(kwargs)
-    arguments = Arguments(as_list(inputs), keywords, lambda x: is_array(x) and owner(x) == "torch")
+    arguments = Arguments(as_list(inputs), keywords, _is_tensor)
     if arguments.arrays or is_module(func):
         arguments.varied = [k for k, x in enumerate(arguments.arrays) if x.requires_grad]
         if not (arguments.varied or is_module(func) or options.get("wrt") is not None):
@@ -85,13 +83,13 @@ def gradcheck(
     else:
         arguments = Arguments(as_list(inputs), keywords)
     op = _definition(func if reference is None else reference, arguments.varied is not None)
-    if reference is None:
-        op = replace(op, _forward_only=True)
+    if reference is None or reference == func:
+        op = replace(op, _forward_only=True, _keeps_stops=reference is not None)
         if not op._specialize:
             op = replace(op, _specialize=_oracle.own_forward.specialize)
     report = compare_with(op, arguments, candidate=func, **options)
     # The caller's own line reproduces a failure, with the seed that the report names.
-    report = replace(report, reproducer="")._with_notes(*notes)
+    report = replace(report, reproducer="")
     if raise_exception and not report.ok:
         raise GradientError(report)
     return report
@@ -135,6 +133,10 @@ def _require_function(name: str, given: Any) -> None:
     else:
         return
     raise TypeError(f"{name} must be a function, not {problem}")
+
+
+def _is_tensor(item: Any) -> bool:
+    return is_array(item) and owner(item) == "torch" and not is_special_constant(item)
 
 
 def _definition(given: Any, in_torch: bool) -> Op:

@@ -39,6 +39,7 @@ class Torch(Adapter):
         r"|Expected both inputs to be Half, Float or Double|of float, double, cfloat or cdouble"
         r"|cuFFT (only supports|doesn't support)|not currently (implemented|supported) .* MPS"
         r"|compiled with non-empty donated buffers|only allowed to backward once on any region"
+        r"|FlexAttention does not support backward"
     )
     lacks_derivative = (
         rf"no autograd formula was registered|Can't call numpy\(\) on Tensor that|{REENTRANT}"
