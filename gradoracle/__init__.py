@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from gradoracle._core.report import Cause, Finding, GradientError, Report, Verdict
     from gradoracle._search.search import search
     from gradoracle._torch import from_torch
-    from gradoracle._watching import watch
+    from gradoracle._watching import check_step, watch
     from gradoracle.adapters.base import Adapter, Unsupported
 
 del TYPE_CHECKING
@@ -45,6 +45,7 @@ __all__ = [
     "Verdict",
     "adapter",
     "assert_gradients",
+    "check_step",
     "compare",
     "define",
     "fixtures",
@@ -67,7 +68,7 @@ _HOMES = {
     "_core.op": ("Op", "define"),
     "_core.report": ("Cause", "Finding", "GradientError", "Report", "Verdict"),
     "_torch": ("from_torch",),
-    "_watching": ("watch",),
+    "_watching": ("check_step", "watch"),
     "_search.search": ("search",),
     "adapters.base": ("Adapter", "Unsupported"),
 }

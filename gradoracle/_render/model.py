@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from html import escape
 from importlib import resources
 from string import Template
 
 from gradoracle import __version__
 from gradoracle._core.report import printable
-from gradoracle._watch.results import Result
+from gradoracle._watch.results import OUTSIDE, Result
 
 _ROOT = "(model)"
 
@@ -35,10 +35,14 @@ def _rows(results: list[Result]) -> Iterator[tuple[int, str, Result]]:
     below: dict[str | None, list[Result]] = {}
     for result in results:
         parent = result.path.rpartition(".")[0]
-        below.setdefault(parent if result.path and parent in paths else None, []).append(result)
+        is_inside = result.path not in ("", OUTSIDE) and parent in paths
+        below.setdefault(parent if is_inside else None, []).append(result)
 
     def held(result: Result) -> list[Result]:
-        return [r for r in shown if f"{r.path}.".startswith(f"{result.path}.".lstrip("."))]
+        prefix = f"{result.path}.".lstrip(".")
+        return [
+            r for r in shown if f"{r.path}.".startswith(prefix) and (prefix or r.path != OUTSIDE)
+        ]
 
     def branch(parent: str | None, depth: int) -> Iterator[tuple[int, str, Result]]:
         members = filter(held, below.get(parent, []))
@@ -116,7 +120,7 @@ def _failure(result: Result) -> str:
     return f'<section class="failure"><h2>{title}</h2><pre>{report}</pre>{figure}</section>'
 
 
-def as_html(results: list[Result], unchecked: dict[str, str]) -> str:
+def as_html(results: list[Result], unchecked: dict[str, str], notes: Sequence[str] = ()) -> str:
     """The page. Every name and message is escaped."""
     rows = [
         f'<tr><td style="padding-left:{depth}em">{_text(name)}</td><td>{_text(r.kind)}</td>'
@@ -129,6 +133,7 @@ def as_html(results: list[Result], unchecked: dict[str, str]) -> str:
         style=folder.joinpath("page.css").read_text(encoding="utf-8"),
         headline=_text(_headline(results, unchecked)),
         version=__version__,
+        notes="".join(f'<p class="note">{_text(note)}</p>' for note in notes),
         failures="".join(map(_failure, _failures(results))),
         chart=_chart(results),
         rows="".join(rows),

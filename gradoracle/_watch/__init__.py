@@ -1,7 +1,9 @@
-"""Check every module of a PyTorch model during one training step.
+"""Check a training step of a PyTorch model: module by module for `watch`, or whole for `step`.
 
-Each step of the autograd graph belongs to the innermost module call that made it. `hooks` records
-the calls, and `graph` reads the gradients on the edges of each call's steps. `replay` turns a call
-into a function with its children cut out, `check` chooses its inputs and outputs, and `judge`
-holds the gradients to it. Only `results` may be imported without PyTorch.
+In `watch`, `forward` gives each node of the autograd graph to the innermost module call that made
+it. `backward` follows each pass through that graph, and has `check` judge each call on the
+gradients at its edges. `grads` accounts for what then reaches each `.grad`.
+
+`step` is `check_step`, and `story` puts its findings into words. Both checks end in `judge`.
+Only `results` and `story` may be imported without PyTorch.
 """

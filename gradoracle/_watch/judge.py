@@ -1,109 +1,152 @@
 """Judge results that were recorded, with no probes and no second set of cotangents."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from gradoracle import _oracle
-from gradoracle._api.call import prepare
+from gradoracle._api import call
 from gradoracle._api.inputs import copy_of
 from gradoracle._candidate import results
-from gradoracle._core.answers import ELEMENT_SIGMAS
+from gradoracle._core.answers import ELEMENT_SIGMAS, Answers, Question
 from gradoracle._core.arrays import Array
 from gradoracle._core.blocks import BLOCK, blocks
-from gradoracle._core.case import Case
+from gradoracle._core.case import Case, Part
 from gradoracle._core.op import Specialized, Untraceable
 from gradoracle._core.report import FAILURES, Report, Verdict
 from gradoracle._diagnosis.window import Window
 from gradoracle._driver.check import report_on
-from gradoracle._judge.summary import Summary
 from gradoracle._torch import from_torch
+from gradoracle._torch.tape import dtype_name
 from gradoracle._watch.results import Result
-from gradoracle.adapters._torch_settings import narrowings
+from gradoracle.adapters._torch_settings import Settings
 
 _PICTURE = 48
 """The most rows and columns in the picture of a tensor's errors."""
 
 
-class Recorded(NamedTuple):
-    """A definition, and the tensors of a call that should match it. None stands for zeros."""
+class Defined(NamedTuple):
+    """A PyTorch function, recorded as a definition."""
 
-    function: Callable[..., Any]
-    inputs: list[Any]
-    names: list[str]
-    outputs: list[Any]
-    cotangents: list[Any]
-    gradients: dict[int, Any]
-    """By the position of each input that is differentiated."""
+    call: call.Call
+    is_random: bool
+    narrowings: list[tuple[str, str]]
+    """The narrower arithmetic that it has run with, as in `Adapter.narrowings`."""
+
+
+class _Halves(Settings):
+    """Also notes the 16-bit dtypes that results have."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[Any] = set()
+
+    def read(self, operator: str, device: str, dtype: Any) -> None:
+        super().read(operator, device, dtype)
+        self.dtypes.add(dtype)
+
+
+def define(
+    function: Callable[..., Any],
+    name: str,
+    inputs: Sequence[Any],
+    dtypes: Sequence[Any] = (),
+    **options: Any,
+) -> Defined:
+    """Record a function, or raise `Untraceable`. The real computation has also had these `dtypes`."""
+    settings, found = _Halves(), list[Specialized]()
+
+    def watched(*given: Any) -> Any:
+        with settings:
+            return function(*given)
+
+    op = replace(from_torch(watched), name=name)
+    prepared = call.prepare(op, list(inputs), accept=found.append, on_device=True, **options)
+    if problem := found[0].problem or found[0].hidden:
+        raise Untraceable(problem)
+    narrowings = settings.narrowings()
+    met = {*settings.dtypes, *dtypes, *(x.dtype for x in inputs)}
+    halves = [dtype_name(dtype) for dtype in (torch.bfloat16, torch.float16) if dtype in met]
+    if halves and any(inputs[k].element_size() > 2 for k in prepared.case.wrt):
+        # A float32 weight then gets its gradient from 16-bit activations.
+        narrowings.append((halves[0], f"it computes with {halves[0]} tensors"))
+    return Defined(prepared, found[0].random, narrowings)
 
 
 class Judged(NamedTuple):
-    """A call's report, with the arrays behind it."""
+    """A report, with what the page and a fixture need."""
 
     report: Report
-    summaries: dict[results.Result, Summary]
-    stored: tuple[Case, Any]
-    random: bool
+    errors: dict[Part, float]
+    """The relative error of each gradient that is more than noise."""
+    pictures: dict[Part, list[list[float]]]
+    stored: tuple[Case, Any] | None = None
 
-    @np.errstate(all="ignore")
-    def add_to(self, result: Result, notes: list[str]) -> None:
-        """Keep what the page and a fixture need. Only a failure gets the `notes`."""
+    def add_to(self, result: Result) -> None:
         report = self.report
-        for own, summary in self.summaries.items():
-            if own.part.order and (piece := summary.window):
-                first = piece.block(blocks(piece.value.shape, BLOCK)[0])
-                window = Window.of(own.got, replace(summary, window=first))
-                resolved = np.linalg.norm(window.nearest) > np.linalg.norm(window.sigma)
-                if resolved and window.relative_error < np.inf:
-                    result.error = max(result.error or 0.0, window.relative_error)
-        if report.verdict in FAILURES:
-            report, part = report._with_notes(*notes), report.findings[0]._part
-            if not result.failed:
-                result.stored = self.stored
-                windows = [Window.of(r.got, s) for r, s in self.summaries.items() if r.part == part]
-                result.picture = _picture(windows[0]) if windows else []
-        elif not report.ok:
+        parts = [check._part for check in report.checks]
+        errors = [self.errors[part] for part in parts if part in self.errors]
+        result.error = max([result.error or 0.0, *errors]) or None
+        if report.verdict in FAILURES and not result.failed:
+            result.stored = self.stored
+            result.picture = self.pictures.get(report.findings[0]._part, [])
+        elif report.verdict not in FAILURES and not report.ok:
             result.reason = f"the check was {report.verdict}: {'; '.join(report.notes)}"
         result.add(report)
 
 
-def judge(recorded: Recorded, name: str, precision: Any) -> Judged:
-    """Judge a call. Raise `Untraceable` if its definition cannot be seen through."""
-    function, inputs, names, outputs, given, gradients = recorded
-    found: list[Specialized] = []
-    case, definition, devices = prepare(
-        replace(from_torch(function), name=name),
-        inputs,
-        wrt=list(gradients),
-        precision=precision,
-        accept=found.append,
-        on_device=True,
-    )
-    if found[0].problem:
-        raise Untraceable(found[0].problem)
+@np.errstate(all="ignore")
+def judge(
+    defined: Defined,
+    names: Sequence[str],
+    cotangents: Sequence[Sequence[Any]],
+    got: Mapping[Part, Any],
+    advance: Callable[[Answers | None], None] = lambda _: None,
+) -> Judged:
+    """Judge some of a definition's parts, given the cotangents for each order. None is zeros.
+
+    `advance` is called with None before each run of the oracle, and then with each of its pieces.
+    """
+    case, definition, devices = defined.call
 
     def array(tensor: Any) -> Array:
         return copy_of(tensor.detach().contiguous(), "a tensor", None, case.device).array
 
-    cotangents = tuple(
-        array(torch.zeros_like(y) if v is None else v) for y, v in zip(outputs, given)
-    )
-    case = replace(case, cotangents=(cotangents,), conjugate=True)
+    vectors = tuple(tuple(map(array, entry)) for entry in cotangents)
+    case = replace(case, cotangents=vectors, conjugate=True)
     device = _oracle.devices.choose_device(None, devices)
     oracle = _oracle.answer.oracle(definition, case, device, second_set=False)
-    settings = partial(narrowings, lambda: function(*(x.clone() for x in inputs)))
-    observed = results.Results(case, oracle.shapes, "torch", settings)
-    tensors = [*outputs, *(g if g is None else g.to(inputs[k]) for k, g in gradients.items())]
-    got = {part: None if y is None else array(y) for part, y in zip(case.parts(), tensors)}
-    for part, y in got.items():
-        observed.add(results.Result(part, y, run=got))
-    report, summaries, passing = report_on(observed, oracle)
-    report = _imprecise(report) if passing else report
-    return Judged(report._with_names(names), summaries, (case, definition), found[0].random)
+
+    def counted(pieces: Any) -> Iterator[Answers]:
+        advance(None)
+        for piece in pieces:
+            advance(piece)
+            yield piece
+
+    def ask(question: Question) -> Iterator[Answers] | None:
+        return None if (pieces := oracle.ask(question)) is None else counted(pieces)
+
+    observed = results.Results(case, oracle.shapes, "torch", lambda: defined.narrowings)
+    arrays = {part: None if y is None else array(y) for part, y in got.items()}
+    for part, y in arrays.items():
+        observed.add(results.Result(part, y, run=arrays))
+    report, summaries, passing = report_on(observed, oracle._replace(ask=ask))
+    errors, pictures, failed = {}, {}, {found._part for found in report.findings}
+    for own, summary in summaries.items():
+        if own.part.order and (piece := summary.window):
+            first = piece.block(blocks(piece.value.shape, BLOCK)[0])
+            window = Window.of(own.got, replace(summary, window=first))
+            resolved = np.linalg.norm(window.nearest) > np.linalg.norm(window.sigma)
+            if resolved and window.relative_error < np.inf:
+                errors[own.part] = window.relative_error
+        if own.part in failed and summary.window:
+            pictures[own.part] = _picture(Window.of(own.got, summary))
+    report = _named(_imprecise(report) if passing else report, names)
+    return Judged(report, errors, pictures, (case, definition))
 
 
 def _imprecise(report: Report) -> Report:
@@ -113,6 +156,17 @@ def _imprecise(report: Report) -> Report:
         return replace(part, verdict=Verdict.IMPRECISE) if part.verdict in FAILURES else part
 
     return milder(report._with_parts(milder))
+
+
+def _named(report: Report, names: Sequence[str]) -> Report:
+    """A report in which inputs go by their names, in its notes and findings too."""
+
+    def named(text: str) -> str:
+        return re.sub(r"\binput (\d+)", lambda found: names[int(found[1])], text)
+
+    findings = [replace(x, detail=named(x.detail), where=named(x.where)) for x in report.findings]
+    report = replace(report, findings=tuple(findings), notes=tuple(map(named, report.notes)))
+    return report._with_names(names)
 
 
 def _picture(window: Window) -> list[list[float]]:

@@ -1,56 +1,88 @@
-"""Run a recorded call again as a function of tensors, with its children's results filled in."""
+"""Run a recorded call again, as a function of tensors.
 
-import sys
+A call is its own definition if its operations are repeated, which runs none of the model's code but
+that of its custom functions. A reference, or a call that is not complete, runs a module's forward.
+"""
+
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from gradoracle._torch.modules import ModuleState, places
-from gradoracle._torch.randomness import LOCK, random_state, set_random_state
-from gradoracle._watch.calls import Call, Place, Saved, attributes, mapped, tensors
+from gradoracle._torch.randomness import LOCK, set_random_state
+from gradoracle._watch import models, ranks
+from gradoracle._watch.calls import Call, Operation, Place, Saved, mapped, tensors, touched
 from gradoracle._watch.results import Unchecked
 
 
 class Reads(TorchFunctionMode):
-    """Notes which tensors are computed with, and the 16-bit dtype that results have, if any."""
+    """Notes which tensors are computed with, and after how many others each is first."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.seen: dict[int, Any] = {}
-        self.half: str | None = None
+        self.seen: dict[int, tuple[int, Any]] = {}
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") not in ("__get__", "size", "dim"):
-            self.seen.update((id(x), x) for x in tree_leaves((args, kwargs)))
-        if isinstance(result, torch.Tensor) and result.dtype in (torch.float16, torch.bfloat16):
-            self.half = str(result.dtype).removeprefix("torch.")
+        result, count = func(*args, **(kwargs or {})), len(self.seen)
+        is_question = getattr(func, "__name__", "") in ("__get__", "size", "dim", "numel")
+        for x in () if is_question and not torch.is_tensor(result) else tree_leaves((args, kwargs)):
+            if isinstance(x, torch.Tensor):
+                self.seen.setdefault(id(x), (count, x))
         return result
 
 
-def replay(call: Call, modules: Mapping[str, Any], values: Mapping[Saved, Any]) -> dict[Place, Any]:
-    """Run the module at a call's path, leave it as it was, and return its `Call.outputs`."""
+def needed(call: Call, wanted: Collection[Saved]) -> list[Operation]:
+    """The operations that some of a call's own tensors may depend on."""
+    left, kept = set(wanted), list[Operation]()
+    for operation in reversed(call.operations):
+        if not left.isdisjoint(operation.results.values()) or (kept and operation.writes):
+            left.update(tensors(operation.given).values())
+            kept.append(operation)
+    return kept[::-1]
+
+
+def repeat(call: Call, wanted: list[Saved], values: Mapping[Saved, Any]) -> list[Any]:
+    """Compute some of a call's own tensors from the values of those that it has read."""
+    known, found, operations = dict(values), {}, needed(call, wanted)
+    with LOCK, ranks.before_collectives(ranks.refuse), warnings.catch_warnings(action="ignore"):
+        for k, (function, given, settings, results, _) in enumerate(operations):
+            args, kwargs = mapped(lambda _, saved: known[saved], given)
+            function = function.apply if isinstance(function, type) else function
+            with settings.restored():
+                made = touched(function(*args, **kwargs), args, kwargs)
+            for place, saved in results.items():
+                known[saved] = found[saved] = made[place]
+                if saved in wanted and any(later.writes for later in operations[k + 1 :]):
+                    found[saved] = made[place].clone()
+    return [found[saved] for saved in wanted]
+
+
+def forward(
+    call: Call, modules: Mapping[str, Any], values: Mapping[Saved, Any]
+) -> dict[Place, Any]:
+    """Run the module at a call's path with its children's results filled in. See `Call.outputs`."""
+    assert call.own
     outputs: dict[Place, Any] = {}
     waiting = dict(enumerate(call.children, 1))
-    module = modules[call.own.path]
+    module = models.layers(modules[call.path])[-1]
 
-    def load(nest: Any) -> Any:
-        return mapped(lambda _, saved: values[saved], nest)
-
-    def stand_in(path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def stand_in(path: str, /, *args: Any, **kwargs: Any) -> Any:
         number = next((k for k, found in waiting.items() if found.path == path), None)
         if number is None:  # A fused module may skip a child that its reference calls.
-            return forward(*args, **kwargs)
-        found, given = waiting.pop(number), tensors((args, kwargs, attributes(modules[path])))
+            return modules[path]._call_impl(*args, **kwargs)
+        found, given = waiting.pop(number), tensors((args, kwargs))
         outputs.update({(number, *place): x for place, x in given.items()})
-        set_random_state(found.random)
+        set_random_state(found.settings.random)
+        below = dict(models.modules(modules[path]))
+        for name, saved in found.stored.items():
+            owner, _, key = name.rpartition(".")
+            if owner in below:
+                vars(models.layers(below[owner])[-1])[key] = values[saved]
 
         def result(place: Place, saved: Saved) -> Any:
             if (source := found.returned.get(place)) not in given:
@@ -62,31 +94,29 @@ def replay(call: Call, modules: Mapping[str, Any], values: Mapping[Saved, Any]) 
 
         return mapped(result, found.result)
 
-    with LOCK, ExitStack() as stack:
-        stack.callback(set_random_state, random_state())
-        stack.callback(ModuleState(module).restore)
+    with ExitStack() as stack:
+        for each in module, *(modules[x.path] for x in call.children if x.path in modules):
+            stack.enter_context(models.alone(each))
         stack.enter_context(warnings.catch_warnings(action="ignore"))  # The real call gave them.
-        for name, _, table, key in list(places(module)):
+        for name, table, key in list(models.places(module)):
             if name in call.state:
                 table[key] = values[call.state[name]]
             elif isinstance(table[key], torch.nn.Parameter):
                 raise Unchecked(f"its reference has the parameter {name}, which it lacks")
         if module.training != call.training:
             module.train(call.training)
-        forward = getattr(module, "_orig_mod", module).forward
         for path in {found.path for found in call.children} & modules.keys():
-            child = modules[path]
-            stack.enter_context(
-                patch.dict(vars(child), forward=partial(stand_in, path, child.forward))
+            vars(modules[path])["_compiled_call_impl"] = partial(stand_in, path)
+        args, kwargs = mapped(lambda _, saved: values[saved], call.own.given)
+        # The call of a compiled module has included the hooks of the plain one.
+        run = module.forward
+        if models.is_compiled(call.module):
+            run = (
+                modules[call.path].forward if "_orig_mod" in modules[call.path]._modules else module
             )
-        for kind in {"cpu", *call.autocast}:
-            dtype = call.autocast.get(kind)
-            stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache_enabled=False))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        set_random_state(call.random)
-        args, kwargs, _ = load(call.own.given)
-        result = forward(*args, **kwargs)
+        with call.own.settings.restored():
+            result = run(*args, **kwargs)
+        stored = {name: table[key] for name, table, key in models.places(module)}
     if waiting:
         raise Unchecked(f"it calls {waiting.popitem()[1].path}, and its definition does not")
-    return {(0, *place): y for place, y in tensors(result).items()} | outputs
+    return {(0, *place): y for place, y in tensors((result, stored)).items()} | outputs

@@ -5,6 +5,9 @@ from typing import Any
 
 from gradoracle._core.report import FAILURES, Report, worst
 
+OUTSIDE = "(outside)"
+"""The path under which `watch` reports the loss and other code that belongs to no module."""
+
 
 class Unchecked(Exception):
     """A call cannot be judged. The message gives the reason."""

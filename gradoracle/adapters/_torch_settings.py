@@ -37,7 +37,7 @@ def float32_products(device: str, kind: str) -> str | None:
         return "bfloat16" if medium else None
 
 
-class _Watcher(torch.overrides.TorchFunctionMode):
+class Settings(torch.overrides.TorchFunctionMode):
     """Reads the settings at each operator, since a function may change them for a few lines."""
 
     def __init__(self) -> None:
@@ -52,6 +52,10 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         if isinstance(first, torch.Tensor):
             self.read(getattr(func, "__name__", ""), first.device.type, first.dtype)
         return result
+
+    def narrowings(self) -> list[tuple[str, str]]:
+        """Each precision that was met, with its reason."""
+        return [*self.flags.items(), *self.autocast.items(), *self.reductions.items()]
 
     def read(self, operator: str, device: str, dtype: torch.dtype) -> None:
         name = str(dtype).removeprefix("torch.")
@@ -76,8 +80,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
 
 def narrowings(forward: Callable[[], Any]) -> list[tuple[str, str]]:
     """Run a forward pass, and return what `Adapter.narrowings` does."""
-    watcher = _Watcher()
+    watcher = Settings()
     # The check has already run this function. One that cannot be watched shows no more settings.
     with suppress(Exception), watcher:
         forward()
-    return [*watcher.flags.items(), *watcher.autocast.items(), *watcher.reductions.items()]
+    return watcher.narrowings()

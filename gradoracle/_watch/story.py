@@ -1,0 +1,87 @@
+"""Say what the findings of `check_step` mean for the step as a whole."""
+
+import statistics
+from collections.abc import Collection, Sequence
+
+from gradoracle._core.report import Cause, Check, Finding, Verdict
+
+_SAME_FACTOR = 0.03
+"""Factors within this share of their median count as one. bfloat16 gives them two digits."""
+
+
+def listed(names: Sequence[str | None]) -> str:
+    """The first few of some names."""
+    shown = ", ".join(map(str, names[:5]))
+    return f"{shown} and {len(names) - 5} more" if len(names) > 5 else shown
+
+
+def _is_near(factor: float, other: float) -> bool:
+    return abs(factor / other - 1) <= _SAME_FACTOR
+
+
+def _times(factor: float, ranks: int, scale: float) -> str:
+    """How a common factor is off, and what is known to have that value."""
+    if factor < 0:
+        return f"{factor:.3g} times what it should be"
+    size, way = (factor, "large") if factor > 1 else (1 / factor, "small")
+    if size < 1.1:
+        return f"{abs(factor - 1):.2%} too {way}"
+    whole = round(size) if _is_near(size, round(size)) and round(size) > 1 else None
+    text = f"{f'{whole:,}' if whole else f'{size:.3g}'} times too {way}"
+    if whole == ranks:
+        return f"{text}, which is the number of ranks"
+    if scale != 1 and _is_near(1 / factor, scale):
+        return f"{text}, which is the scale; after unscale_, leave scale= out"
+    if whole and factor > 1:
+        return f"{text}, as after a sum in place of a mean, a loss scale, or a missing zero_grad"
+    return text if factor > 1 else f"{text}, as after clipping or one division too many"
+
+
+def _extent(checks: Sequence[Check], wrong: Sequence[Finding]) -> str:
+    """Where on the way back from the loss the gradients start to be wrong."""
+    names = [check.name for check in checks if check.power or check.verdict is not Verdict.PASS]
+    failing = [found.name for found in wrong]
+    first, verdict = names.index(failing[0]), wrong[0].verdict
+    if len(failing) == len(names):
+        return f"every gradient is {verdict}, so the fault is at the loss or in the whole step"
+    if not first or names[-1] not in failing or 2 * len(failing) <= len(names) - first:
+        return f"{verdict} are only the gradients of {listed(failing)}"
+    module = str(failing[0]).rpartition(".")[0] or failing[0]
+    return (
+        f"the gradients are {verdict} from {module} back, {len(failing)} of {len(names) - first}; "
+        f"they are right from the loss to {names[first - 1]}"
+    )
+
+
+def tell(
+    checks: Sequence[Check],
+    findings: Sequence[Finding],
+    *,
+    ranks: int,
+    scale: float,
+    unequal_gradients: Collection[str],
+    unequal_values: Sequence[str],
+) -> list[str]:
+    """Describe a failing step. Its checks and findings start from the parameter nearest the loss."""
+    lines = []
+    if unequal_values:
+        lines.append(f"the values of this replica differ between ranks: {listed(unequal_values)}")
+    if unequal := [found.name for found in findings if found.name in unequal_gradients]:
+        lines.append(f"the gradient of this replica differs between ranks: {listed(unequal)}")
+    if missing := [found.name for found in findings if found.cause is Cause.MISSING]:
+        lines.append(f"these parameters have no gradient, and should: {listed(missing)}")
+    if lost := [found.name for found in findings if found.cause is Cause.NON_FINITE]:
+        lines.append(f"these gradients are not finite, as after an overflow: {listed(lost)}")
+    wrong = [found for found in findings if found.cause not in (Cause.MISSING, Cause.NON_FINITE)]
+    if not wrong:
+        return lines
+    # A gradient that is 0 in theory shows no factor, though its noise may fail.
+    telling = {check.name for check in checks if check.power}
+    scaled = [found for found in wrong if found.name in telling]
+    factors = [found.factor for found in scaled if found.factor]
+    factor = statistics.median(factors) if factors else 0.0
+    if not factor or len(factors) < len(scaled) or not all(_is_near(x, factor) for x in factors):
+        return [*lines, _extent(checks, wrong)]
+    if len(scaled) == len(telling):
+        return [*lines, f"every gradient is {_times(factor, ranks, scale)}"]
+    return [*lines, f"{_extent(checks, wrong)}; each of those is {_times(factor, ranks, scale)}"]
