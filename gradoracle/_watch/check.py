@@ -190,7 +190,8 @@ class _Check:
         segment, plan = self.segment, self.plan
         edges = {y.edge for y in plan.outputs}
         stray = [is_second for edge, is_second in segment.exits.items() if edge not in edges]
-        if not all(stray) or segment.entries.keys() - {x.edge for x in self.inputs}:
+        unread = segment.entries.keys() - {x.edge for x in self.inputs}
+        if not all(stray) or (unread and not stray):
             raise Unchecked(
                 "it reads or hands on a tensor in a way that its definition does not show: through "
                 "a global, by changing a view in place, or in a reentrant checkpoint of several steps"
