@@ -66,17 +66,18 @@ def _summed(
     spread = root_sum_square(xp, add, *(abs(x.value) for x in terms))
     # Kernels may store partial sums in the working format, before they add those up.
     partial_sums = xp.where((count > 2) & (spread != abs(y)), ctx.format.unit * spread, 0.0)
-    reach = _reach(ctx, terms[0].value, y, spread)
+    reach = _reach(ctx, terms[0].value, y, spread, count)
     unit = xp.where(spread == abs(y), 0.0, ctx.format.unit).astype(dtype)  # One term is exact.
     errors = partial_sums, _accumulation(ctx, reach, spread, count), floor
     return ctx.rounded(y, *errors, unit=unit, zero=zero)
 
 
-def _reach(ctx: StepContext, x: Array, y: Array, spread: Array) -> Array:
+def _reach(ctx: StepContext, x: Array, y: Array, spread: Array, count: Array) -> Array:
     """How large the partial sums get. That is the total, unless long runs of one sign cancel.
 
     The backward of an average pool makes such runs. Giving each term its neighbour's sign adds them
-    up, while random signs stay within three times their spread.
+    up, while random signs stay within three times their spread. After a ReLU many terms have a zero
+    for a neighbour, and the others stand for those too.
     """
     negligible = ctx.interpreter.dtype is np.float32  # Beside the roundings of a 16-bit kernel.
     if ctx.step.name != "reduce_sum" or x.dtype.kind != "f" or negligible:
@@ -84,8 +85,9 @@ def _reach(ctx: StepContext, x: Array, y: Array, spread: Array) -> Array:
     xp, axes = ctx.xp, [axis for axis in ctx.step.params["axes"] if x.shape[axis] > 1]
     if not axes:
         return y
-    runs = ctx.apply(x * xp.sign(xp.roll(x, 1, max(axes))))
-    return xp.fmax(abs(y), magnitude(runs) - 3 * spread)
+    signed = x * xp.sign(xp.roll(x, 1, max(axes)))
+    share = xp.maximum(ctx.apply((signed != 0).astype(x.dtype)), 1) / xp.maximum(count, 1)
+    return xp.fmax(abs(y), (magnitude(ctx.apply(signed)) - 3 * spread * xp.sqrt(share)) / share)
 
 
 @rule("reduce_sum", "reduce_window_sum")
