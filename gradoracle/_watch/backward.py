@@ -91,7 +91,7 @@ class Pass:
         self.lent: dict[Edge, str] = {}
         """The path of the last custom node that has received one of those tensors too."""
         self.nested: list[Pass] = []
-        self.started: dict[Any, Any] = {}
+        self.versions: dict[Any, Any] = {}
         self.cotangents = list(map(Sum.of, cotangents))
         for (_, edge), given, term in zip(heads, cotangents, self.cotangents):
             self._send(edge, given, term)
@@ -186,7 +186,7 @@ class Pass:
                 plain = [x for x in received if type(x) is torch.Tensor and not x.is_sparse]
                 addresses = {x.untyped_storage().data_ptr() for x in plain}
                 self.lent |= {e: owner.path for e, own in self.memory.items() if own & addresses}
-                self.started[node] = ranks.collectives_so_far(), _grad_versions(node)
+                self.versions[node] = _grad_versions(node)
             if segment:
                 segment.problem = problem
         if isinstance(owner, Link) and owner.kind == calls.CHECKPOINT:
@@ -200,9 +200,11 @@ class Pass:
             self.claim_second_order(owner, sent)
             if segment := self.segments.get(owner):
                 segment.left -= 1
-                problem = segment.problem or self._side_effect(node)
-                segment.problem = "its gradient could not be read"
-                segment.custom |= {node.name()} if calls.is_custom(node) else set()
+                problem, segment.problem = segment.problem, "its gradient could not be read"
+                if calls.is_custom(node):
+                    segment.custom.add(node.name())
+                    if self.versions.pop(node) != _grad_versions(node):
+                        problem = f"{node.name()} writes to a .grad, which check_step can judge"
             for (following, edge), gradient in zip(self.following[node], sent):
                 if edge in self.crossing and self._is_wanted(following, edge):
                     assert edge
@@ -220,16 +222,6 @@ class Pass:
                 self._check_link(owner, node, sent, received)
         if segment and not segment.left:
             watcher.judge(self.segments.pop(owner))
-
-    def _side_effect(self, node: Any) -> str:
-        if node not in self.started:
-            return ""
-        collectives, versions = self.started.pop(node)
-        if collectives != ranks.collectives_so_far():
-            return f"{node.name()} communicates with other ranks"
-        if versions != _grad_versions(node):
-            return f"{node.name()} adds to a .grad by itself, which check_step can judge"
-        return ""
 
     def claim_second_order(self, owner: Call | Link, gradients: Sequence[Any]) -> None:
         """The nodes that a pass makes are judged when the call is run again to the second order."""

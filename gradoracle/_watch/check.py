@@ -212,6 +212,8 @@ class _Check:
             or (is_zero and given and not any(map(torch.numel, given)))
         ):
             return  # As for an expert that was sent no token.
+        if segment.custom and ranks.count() > 1:
+            self._run_alone(order=1)  # This raises if its backward needs the other ranks.
         judged = None if is_zero or stray else self._first_order(cotangents, gradients)
         if judged and any(not found.order for found in judged.report.findings):
             self._require_same_values(is_own=is_own)
@@ -274,34 +276,31 @@ class _Check:
         if self.defined.is_random:
             raise Unchecked("it may draw other random numbers than its reference; turn dropout off")
 
-    def _rerun(self, order: int) -> Judged:
-        """Run the call's own code alone, with drawn cotangents."""
-        leaves = _leaves(self.values)
+    def _run_alone(self, order: int) -> tuple[list[list[Any]], dict[Part, Any]]:
+        """Run the call's own code with drawn cotangents. Return those, and the last gradients."""
+        leaves, wrt = _leaves(self.values), self.differentiable
         outputs, inputs = self.plan.real(_copies(leaves)), list(leaves.values())
-        used = [y.edge in self.segment.exits for y in self.plan.outputs]
-        first = [
-            (_drawn(y, k) * is_used).requires_grad_(order > 1)
-            for k, (y, is_used) in enumerate(zip(outputs, used))
-        ]
-        gradients = dict(
-            zip(self.wanted, _pull(outputs, first, [inputs[k] for k in self.wanted], order > 1))
-        )
+        first = [_drawn(y, k) for k, y in enumerate(outputs)]
+        for v, y in zip(first, self.plan.outputs):
+            v.mul_(y.edge in self.segment.exits).requires_grad_(order > 1)
+        found = _pull(outputs, first, [inputs[k] for k in self.wanted], create_graph=order > 1)
+        gradients = dict(zip(self.wanted, found))
         if order == 1:
-            got = {Part(1, "reverse", "input", k): g for k, g in gradients.items()}
-            return judge(self._define(self.wanted), self.names, [first], got)
-        wrt = self.differentiable
+            return [first], {Part(1, "reverse", "input", k): g for k, g in gradients.items()}
         second = [_drawn(inputs[k], -k - 1) * (k in gradients) for k in wrt]
-        found = _pull(
-            [gradients.get(k) for k in wrt], second, [*(inputs[k] for k in wrt), *first], False
-        )
+        found = _pull(list(map(gradients.get, wrt)), second, [*(inputs[k] for k in wrt), *first])
         parts = [Part(2, "reverse", "input", k) for k in wrt]
         parts += [Part(2, "reverse", "cotangent", output=k) for k in range(len(first))]
-        return judge(self._define(wrt, 2), self.names, [first, second], dict(zip(parts, found)))
+        return [first, second], dict(zip(parts, found))
+
+    def _rerun(self, order: int) -> Judged:
+        defined = self._define(self.wanted if order == 1 else self.differentiable, order)
+        return judge(defined, self.names, *self._run_alone(order))
 
     def _looked_up(self, cotangents: list[Any], gradients: dict[int, Any]) -> Judged | None:
         """Judge a large embedding without the rows that were not read, if their gradient is 0."""
         module = self.segment.call.module
-        plain = getattr(module and module.forward, "__func__", None) is torch.nn.Embedding.forward
+        plain = getattr(getattr(module, "forward", None), "__func__", None) is torch.nn.Embedding.forward
         if not plain or module.max_norm is not None or self.names != ["input", "weight"]:
             return None
         (tokens, table), gradient = self.values.values(), gradients.get(1)
@@ -325,10 +324,11 @@ class _Check:
         )
 
 
-def _pull(outputs: list[Any], cotangents: list[Any], inputs: list[Any], create_graph: bool) -> Any:
+def _pull(outputs: list[Any], cotangents: list[Any], inputs: list[Any], **options: Any) -> Any:
     pairs = [(y, v) for y, v in zip(outputs, cotangents) if y is not None and y.requires_grad]
     if not pairs:
         return [None] * len(inputs)
     ys, vs = zip(*pairs)
-    found = torch.autograd.grad(ys, inputs, vs, create_graph=create_graph, allow_unused=True)
+    with ranks.before_collectives(ranks.refuse):
+        found = torch.autograd.grad(ys, inputs, vs, allow_unused=True, **options)
     return [g if g is None else g.to_dense() for g in found]

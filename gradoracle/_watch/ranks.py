@@ -61,12 +61,6 @@ def refuse(op: Any) -> None:
     raise Communicates(f"it communicates with other ranks, in {op.name()}")
 
 
-def collectives_so_far() -> int:
-    """A number that grows with each collective that this rank starts."""
-    groups = list(dist.distributed_c10d._world.pg_map) if count() > 1 else []
-    return sum(group._get_sequence_number_for_group() for group in groups)
-
-
 class _PeerFailed(RuntimeError):
     """Another rank has raised an exception."""
 
@@ -156,7 +150,7 @@ def local(tensor: Any) -> Any:
         tensor = tensor.trigger_wait()
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_nested:
         raise Unchecked(f"gradoracle cannot read a {type(tensor).__name__} that is not plain")
-    return tensor.detach().as_subclass(torch.Tensor).to_dense()
+    return tensor.detach().to_dense().as_subclass(torch.Tensor)
 
 
 def _is_freed(tensor: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
+from gradoracle._api.call import ReadFromOutside
 from gradoracle._core.answers import Answers
 from gradoracle._core.case import Part
 from gradoracle._core.op import Untraceable
@@ -25,6 +26,7 @@ from gradoracle._watch.judge import Defined, Judged, define, judge
 from gradoracle._watch.replay import Reads
 from gradoracle._watch.results import Result
 
+_NOT_GIVEN = "loss must compute its result from the model that it is given, with grad enabled"
 _REPEAT = (
     "check_step cannot repeat the step: {}. Switch that off in both models, as eval() does, or let "
     "the step and the loss each begin with the same torch.manual_seed and run the same batch."
@@ -49,14 +51,15 @@ class _Loss:
 
     def _install(self, given: tuple[Any, ...]) -> dict[str, Any]:
         inputs, made = {id(x): y for x, y in zip(self.inputs, given)}, dict[int, Any]()
+        first = {}
         for name, x in self.slots.items():
             value, device = self.values[name], None if x.is_meta else x.device
             y = inputs[id(value)] if id(value) in inputs else value.clone()
             y = y.to(device=device, dtype=x.dtype)
             y = in_order(y, axis_order(x))  # A module may rely on the layout of its parameters.
             if id(x) not in made:
-                made[id(x)] = y
-            elif name in self.names:
+                made[id(x)], first[id(x)] = y, value
+            elif name in self.names and value is not first[id(x)]:
                 # The model holds two copies of a tied parameter. Each needs the whole gradient.
                 made[id(x)] = made[id(x)] + (y - y.detach())
         for name, table, key in self.places:
@@ -73,10 +76,9 @@ class _Loss:
                 f"one of shape {list(result.shape)}" if torch.is_tensor(result) else repr(result)
             )
             raise TypeError(f"loss must return a real tensor with one element, not {shown:.80}")
-        ours = {id(x) for x in installed.values()}
-        self.foreign = {key for key in reads.seen if key not in ours}
         self.depths = {name: reads.seen.get(id(x), [-1])[0] for name, x in installed.items()}
-        self.is_constant = not result.requires_grad
+        if not result.requires_grad:
+            raise ValueError(_NOT_GIVEN)
         return result.reshape(())
 
     def changes_itself(self) -> bool:
@@ -125,8 +127,8 @@ def _define(model: Any, loss: _Loss, wrt: list[int], precision: Any) -> Defined:
         raise ValueError(f"the loss cannot be traced: {error.problem or error}; {hint}") from None
     except ranks.Communicates as error:
         raise ValueError(f"the loss must run on one rank alone, but {error}; {hint}") from None
-    if loss.is_constant or not loss.foreign.isdisjoint(map(id, model.parameters())):
-        raise ValueError("loss must compute its result from the model that it is given, with grad")
+    except ReadFromOutside:
+        raise ValueError(_NOT_GIVEN) from None
     if defined.is_random:
         again = define(loss, "step", loss.inputs, wrt=wrt, seed=1)
         if again.call.definition.op is not defined.call.definition.op:

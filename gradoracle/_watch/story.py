@@ -44,7 +44,7 @@ def _extent(checks: Sequence[Check], wrong: Sequence[Finding]) -> str:
     first, verdict = names.index(failing[0]), wrong[0].verdict
     if len(failing) == len(names):
         return f"every gradient is {verdict}, so the fault is at the loss or in the whole step"
-    if not first or names[-1] not in failing or 2 * len(failing) <= len(names) - first:
+    if not first or names[-1] not in failing or 2 * len(failing) <= max(len(names) - first, 2):
         return f"{verdict} are only the gradients of {listed(failing)}"
     module = str(failing[0]).rpartition(".")[0] or failing[0]
     return (

@@ -25,6 +25,19 @@ def plant(module, factor=1.05):
     module.forward = lambda x, *rest: forward(Scaled.apply(x, factor), *rest)
 
 
+class Apply(nn.Module):
+    """A module that calls a function with itself and its arguments."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
 class Norm(nn.LayerNorm):
     """PyTorch's own 16-bit kernel for the CPU sums in 16 bits, so it is no sound model's."""
 

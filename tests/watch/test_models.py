@@ -1,9 +1,6 @@
-"""Whole models: a deep one, a pretrained one, one with Triton kernels, and two processes."""
+"""Whole models: a deep one, a pretrained one, one with Triton kernels, and small published ones."""
 
 import copy
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -108,38 +105,75 @@ def test_llama_with_ligers_kernels(dtype, monkeypatch):
     run = step(reference=plain)
     assert run.ok, str(run)
     assert {"", "model.norm", "model.layers.0.mlp", "model.layers.0.self_attn"} <= set(run.reports)
-    assert list(step(only="model.norm").unchecked) == ["model.norm"]
+    assert list(step(only="model.norm").unchecked) == ["model.norm", "(outside)"]
     plant(model.model.layers[1].mlp)
     assert step(reference=plain, only="*.mlp").failures == ["model.layers.1.mlp"]
 
 
-RANK = """
-import json, sys, torch, gradoracle
-from tests.watch.models import plant, transformer
-rank = int(sys.argv[1])
-torch.distributed.init_process_group("gloo", "file://" + sys.argv[2], rank=rank, world_size=2)
-model, batch = transformer(rank)
-if rank:
-    plant(model.blocks[0].norm1)
-parallel = torch.nn.parallel.DistributedDataParallel(model)
-parallel(batch).backward()
-plain = [p.grad.clone() for p in model.parameters()]
-model.zero_grad()
-with gradoracle.watch(parallel) as run:
-    parallel(batch).backward()
-same = all(torch.equal(p.grad, g) for p, g in zip(model.parameters(), plain))
-print(json.dumps([run.failures, run.unchecked, len(run.reports), same]))
-torch.distributed.destroy_process_group()
-"""
+def llama(transformers, kind="Llama", **options):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+    config = getattr(transformers, f"{kind}Config")(**sizes, **heads, **options)
+    return getattr(transformers, f"{kind}ForCausalLM")(config)
 
 
-def test_each_rank_judges_its_own_gradients(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    commands = ([sys.executable, "-c", RANK, rank, str(tmp_path / "store")] for rank in "01")
-    ranks = [subprocess.Popen(line, stdout=subprocess.PIPE, cwd=ROOT) for line in commands]
-    try:
-        found = [json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert found == [[[], {}, 12, True], [["blocks.0.norm1"], {}, 12, True]]
+def qwen3_moe(transformers):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    return llama(transformers, "Qwen3Moe", output_router_logits=True, **experts)
+
+
+def mamba(transformers):
+    sizes = {"hidden_size": 16, "state_size": 4, "vocab_size": 64, "num_hidden_layers": 2}
+    return transformers.MambaForCausalLM(transformers.MambaConfig(**sizes))
+
+
+def t5(transformers):
+    sizes = {
+        "d_model": 32,
+        "d_kv": 8,
+        "d_ff": 48,
+        "num_layers": 1,
+        "num_heads": 4,
+        "vocab_size": 64,
+    }
+    config = transformers.T5Config(dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def vit(transformers):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_labels": 5}
+    config = transformers.ViTConfig(image_size=12, patch_size=4, num_attention_heads=4, **sizes)
+    return transformers.ViTForImageClassification(config)
+
+
+def lora(transformers, dtype):
+    """Its first step, in which one factor is 0. The factors stay in float32 in any model."""
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"])
+    return peft.get_peft_model(llama(transformers).to(dtype), config)
+
+
+@pytest.mark.parametrize("seed", first(1, range(5)))
+@pytest.mark.parametrize("arithmetic", ["float32", "bfloat16", "autocast"])
+@pytest.mark.parametrize("build", [llama, qwen3_moe, mamba, t5, vit, lora])
+def test_published_architectures_pass_both_checks(build, arithmetic, seed):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(seed)
+    dtype = torch.bfloat16 if arithmetic == "bfloat16" else torch.float32
+    model = lora(transformers, dtype) if build is lora else build(transformers).to(dtype)
+    tokens = torch.randint(64, (2, 8))
+    batch = {"input_ids": tokens, "labels": tokens}
+    if build is vit:
+        batch = {"pixel_values": torch.randn(2, 3, 12, 12).to(dtype), "labels": torch.arange(2)}
+
+    def loss(model):
+        with torch.autocast("cpu", enabled=arithmetic == "autocast"):
+            return model(**batch).loss
+
+    with gradoracle.watch(model.train()) as run:
+        loss(model).backward()
+    report = gradoracle.check_step(model, loss, raise_exception=False)
+    assert run.ok and report.ok, f"{run}\n{report}"
+    last = model.get_parameter(next(check.name for check in report.checks if check.power))
+    last.grad *= 1.5
+    assert len(gradoracle.check_step(model, loss, raise_exception=False).findings) == 1

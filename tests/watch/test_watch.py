@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradoracle
-from tests.watch.models import Scaled, plant, transformer
+from tests.watch.models import Apply, Scaled, plant, transformer
 
 
 def watched(model, *batch, **options):
@@ -21,19 +21,6 @@ def watched(model, *batch, **options):
 
 def assert_blames(run, *paths):
     assert (run.failures, run.unchecked) == (list(paths), {}), str(run)
-
-
-class Apply(nn.Module):
-    """A module that calls a function with itself and its arguments."""
-
-    def __init__(self, function, **members):
-        super().__init__()
-        self.function = function
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, *args):
-        return self.function(self, *args)
 
 
 @pytest.fixture
@@ -57,7 +44,7 @@ def test_a_fault_names_its_module_alone(path):
     run = watched(model, batch)
     assert_blames(run, path)
     (found,) = run.reports[path].findings
-    assert (found.name, found.factor) == ("input 0", pytest.approx(1.05, abs=0.01))
+    assert (found.name, found.factor) == ("x", pytest.approx(1.05, abs=0.01))
     assert "ScaledBackward" in run.reports[path].notes[-1]
     assert str(run).splitlines()[2].startswith(f"{path} is wrong")
 
@@ -83,13 +70,15 @@ def test_the_step_keeps_its_bits_its_statistics_and_its_random_state(x):
     assert [check.name for check in run.reports["b"].checks].count("weight") == 2
 
 
-def test_hooks_are_removed_after_an_exception(x):
+def test_nothing_stays_behind_after_an_exception(x):
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(5, 5))
     with pytest.raises(RuntimeError, match="shapes"), gradoracle.watch(model) as run:
         y = model[0](x)
         model(x)
     y.sum().backward()
-    assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    assert nn.Module.__call__ is nn.Module._wrapped_call_impl
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert not torch.overrides.has_torch_function((x,))
     assert not run.ok and "no backward" in str(run)
 
 
@@ -185,14 +174,6 @@ def test_glue_that_departs_from_its_reference_does_not_pass(x, function, outcome
     assert "" in (run.failures if outcome == "wrong" else run.unchecked), str(run)
 
 
-def test_a_tensor_that_leaves_by_a_side_door_is_not_blamed(x):
-    kept = []
-    model = Apply(lambda _, x: kept.append(x.sin()) or kept[-1].exp())
-    with gradoracle.watch(model) as run:
-        (model(x).sum() + kept[0].sum()).backward()
-    assert not run.failures and "from elsewhere" in run.unchecked[""]
-
-
 def test_a_module_that_two_parents_share(x):
     shared = nn.Tanh()
     model = nn.Sequential(*(Apply(lambda self, x: x * self.f(x), f=shared) for _ in range(2)))
@@ -244,13 +225,14 @@ def test_a_backward_pass_for_some_inputs_alone(x):
     model = nn.Linear(32, 32)
     with gradoracle.watch(model) as run:
         torch.autograd.grad(model(x).square().sum(), x)
-    assert run.ok and [check.name for check in run.reports[""].checks] == [None, "input 0"]
+    assert run.ok and [check.name for check in run.reports[""].checks] == [None, "input"]
 
 
 def test_choosing_modules_and_showing_progress(capsys):
     model, batch = transformer(dtype=torch.bfloat16)
     run = watched(model, batch, only=["*.mlp", nn.Embedding], progress=True)
     assert list(run.reports) == ["embed", *(f"blocks.0.mlp.{k}" for k in range(3))]
+    assert list(run.unchecked) == ["(outside)"] and not run.ok
     assert "blocks.0.mlp.1" in capsys.readouterr().err
     with pytest.raises(ValueError, match="matches no module"):
         watched(model, batch, only="mlp")
@@ -270,11 +252,3 @@ def test_an_expert_without_tokens_has_nothing_to_check(x):
     experts = {"a": nn.Linear(32, 32), "b": nn.Linear(32, 32)}
     run = watched(Apply(lambda self, x: torch.cat([self.a(x), self.b(x[:0])]), **experts), x)
     assert run.ok and set(run.reports) == {"", "a"}, str(run)
-
-
-def test_a_hook_that_changes_a_parameters_gradient_is_never_passed(x):
-    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
-    model[0].weight.register_hook(lambda grad: None)
-    model[1].weight.register_hook(doubled := lambda grad: 2 * grad)
-    assert watched(model, x).unchecked == {"1": "a hook on weight changes its gradient"}
-    assert list(model[1].weight._backward_hooks.values()) == [doubled]
