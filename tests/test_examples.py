@@ -1,6 +1,7 @@
 """The examples run as their first lines say, and each notices a fault planted in its kernel."""
 
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -76,3 +77,31 @@ def test_cpp_kernel_against_fixtures(examples):
     done = run(examples.parent, "sh", "-ec", "\n".join(lines[1:]))
     assert done.returncode == 1
     assert " 0 failures" not in done.stdout
+
+
+PARALLEL_FAULTS = {
+    "none": "^pass",
+    "sum-over-ranks": "every gradient is 2 times too large",
+    "no-data-reduce": "gradient of this replica differs between ranks: head.weight",
+    "no-tensor-reduce": "between ranks: layers.1.norm2.weight,.*\n.*wrong from layers.1.norm2 back",
+    "reduce-twice": "wrong from layers.1.attention.out back, 10 of 10",
+    "mean-of-means": "every gradient is wrong.*how the batches are weighted",
+    "hook": "only these gradients are wrong: layers.0.mlp.up.weight; .* 2 times too small",
+    "cut-graph": "have no gradient, and should: embed.weight\n",
+    "no-zero-grad": "every gradient is wrong",
+    "loss-scale": "every gradient is 1,024 times too large.*scale=",
+    "drifted-replica": "value of this replica differs between ranks: layers.1.norm2.weight\n",
+}
+
+
+@pytest.mark.slow
+def test_parallel_training_under_torchrun(examples, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    launch = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "4"]
+    done = run(examples, *launch, "parallel_training.py", *PARALLEL_FAULTS)
+    assert done.returncode == 0, done.stderr
+    reports = dict(text.split("\n", 1) for text in done.stdout.split("== ")[1:])
+    assert list(reports) == list(PARALLEL_FAULTS)
+    for fault, words in PARALLEL_FAULTS.items():
+        assert reports[fault].startswith("pass" if fault == "none" else "wrong"), reports[fault]
+        assert re.search(words, reports[fault]), reports[fault]

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradoracle._torch.randomness import RandomState, random_state, set_random_state
 
 Edge = tuple[int, int] | int
-"""Where autograd sends a tensor's gradient: a node's number and one of its outputs, or a leaf's id."""
+"""Where a tensor's gradient goes: a node's number and one of its outputs, or a leaf's id."""
 Place = tuple[Any, ...]
 """The indices, keys and attribute names that lead to a tensor in a nest of containers."""
 

@@ -63,8 +63,8 @@ def _require_shapes(values: dict[str, Any], wanted: dict[str, Any]) -> list[str]
     for name, x in list(values.items()):
         if x.shape != wanted[name].shape and isinstance(wanted[name], torch.nn.Parameter):
             raise ValueError(
-                f"{name} has the shape {list(x.shape)} in the model, but {list(wanted[name].shape)} "
-                "in the reference; gather= must join shards that were made by hand"
+                f"{name} has the shape {list(x.shape)} in the model, but "
+                f"{list(wanted[name].shape)} in the reference; gather= joins shards made by hand"
             )
         if x.shape != wanted[name].shape:
             del values[name]
@@ -105,6 +105,8 @@ def gathered(model: Any, plain: Any, gather: Callable[[str, Any], Any] | None) -
             values[name] = value
         elif isinstance(x, torch.nn.Parameter):
             missing.append(name)
+        else:
+            values[name] = x
     if missing:
         raise ValueError(f"parameters are matched by name, and the model has no {listed(missing)}")
     return Whole(values, gradients)

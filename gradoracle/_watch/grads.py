@@ -52,7 +52,7 @@ class Grads:
         return {x for x in reached if x.require_forward_param_sync and not x._join_config.enable}
 
     def is_settled(self, account: Account, synchronized: set[Any]) -> bool:
-        """Whether a `.grad` is right after a pass. The ranks decide alike whether to communicate."""
+        """Whether a `.grad` is right after a pass. All ranks communicate here, or none."""
         holder, before, version = account
         sent, got = self.sent.pop(id(holder), Sum()), Sum.of(holder.grad).value
         expected = before.plus(sent)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._dynamo  # It keeps `Module.__call__` as it is when this import first runs.
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 

@@ -57,7 +57,7 @@ def define(
     dtypes: Sequence[Any] = (),
     **options: Any,
 ) -> Defined:
-    """Record a function, or raise `Untraceable`. The real computation has also had these `dtypes`."""
+    """Record a function, or raise `Untraceable`. The real run has also had these `dtypes`."""
     settings, found = _Halves(), list[Specialized]()
 
     def watched(*given: Any) -> Any:

@@ -18,10 +18,6 @@ _PATIENCE = timedelta(seconds=20)
 """How long `watch` waits for the other ranks to enter their own block."""
 
 
-class Communicates(ValueError):
-    """Code that must run on one rank alone has called a collective."""
-
-
 def count() -> int:
     """The number of ranks."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
@@ -58,7 +54,7 @@ def before_collectives(before: Callable[[Any], None]) -> AbstractContextManager[
 
 
 def refuse(op: Any) -> None:
-    raise Communicates(f"it communicates with other ranks, in {op.name()}")
+    raise Unchecked(f"it communicates with other ranks, in {op.name()}")
 
 
 class _PeerFailed(RuntimeError):
@@ -148,8 +144,9 @@ def local(tensor: Any) -> Any:
     tensor = tensor._local_tensor if is_distributed(tensor) else tensor
     if hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_nested:
-        raise Unchecked(f"gradoracle cannot read a {type(tensor).__name__} that is not plain")
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or tensor.is_nested or _is_freed(tensor):
+        raise Unchecked(f"gradoracle cannot read the elements of a {type(tensor).__name__}")
     return tensor.detach().to_dense().as_subclass(torch.Tensor)
 
 
@@ -170,5 +167,5 @@ def copy(tensor: Any) -> Any:
 def is_copy(copied: Any, tensor: Any) -> bool:
     """Whether a tensor still has the values of its copy, as far as that can be told."""
     with suppress(Unchecked, RuntimeError):
-        return _is_freed(tensor) or torch.equal(local(copied), local(tensor))
+        return torch.equal(local(copied), local(tensor))
     return True

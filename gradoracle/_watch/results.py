@@ -9,7 +9,7 @@ OUTSIDE = "(outside)"
 """The path under which `watch` reports the loss and other code that belongs to no module."""
 
 
-class Unchecked(Exception):
+class Unchecked(ValueError):
     """A call cannot be judged. The message gives the reason."""
 
 

@@ -1,12 +1,14 @@
 """Say what the findings of `check_step` mean for the step as a whole."""
 
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from gradoracle._core.report import Cause, Check, Finding, Verdict
 
 _SAME_FACTOR = 0.03
 """Factors within this share of their median count as one. bfloat16 gives them two digits."""
+_LOSS_SCALE = 100
+"""A larger factor is more likely a loss scale than a count of ranks or micro-batches."""
 
 
 def listed(names: Sequence[str | None]) -> str:
@@ -26,14 +28,16 @@ def _times(factor: float, ranks: int, scale: float) -> str:
     size, way = (factor, "large") if factor > 1 else (1 / factor, "small")
     if size < 1.1:
         return f"{abs(factor - 1):.2%} too {way}"
-    whole = round(size) if _is_near(size, round(size)) and round(size) > 1 else None
-    text = f"{f'{whole:,}' if whole else f'{size:.3g}'} times too {way}"
+    whole = round(size) if _is_near(size, round(size)) else None
+    text = f"{whole:,} times too {way}" if whole else f"{size:.3g} times too {way}"
     if whole == ranks:
         return f"{text}, which is the number of ranks"
     if scale != 1 and _is_near(1 / factor, scale):
         return f"{text}, which is the scale; after unscale_, leave scale= out"
+    if factor >= _LOSS_SCALE:
+        return f"{text}; if the step scales its loss, pass scale="
     if whole and factor > 1:
-        return f"{text}, as after a sum in place of a mean, a loss scale, or a missing zero_grad"
+        return f"{text}, as after a sum in place of a mean, or a missing zero_grad"
     return text if factor > 1 else f"{text}, as after clipping or one division too many"
 
 
@@ -43,9 +47,11 @@ def _extent(checks: Sequence[Check], wrong: Sequence[Finding]) -> str:
     failing = [found.name for found in wrong]
     first, verdict = names.index(failing[0]), wrong[0].verdict
     if len(failing) == len(names):
-        return f"every gradient is {verdict}, so the fault is at the loss or in the whole step"
+        if all(found.verdict is Verdict.IMPRECISE for found in wrong):
+            return "every gradient is imprecise; if the step ran under autocast, so must the loss"
+        return "every gradient is wrong, so look at the loss, and at how the batches are weighted"
     if not first or names[-1] not in failing or 2 * len(failing) <= max(len(names) - first, 2):
-        return f"{verdict} are only the gradients of {listed(failing)}"
+        return f"only these gradients are {verdict}: {listed(failing)}"
     module = str(failing[0]).rpartition(".")[0] or failing[0]
     return (
         f"the gradients are {verdict} from {module} back, {len(failing)} of {len(names) - first}; "
@@ -56,17 +62,21 @@ def _extent(checks: Sequence[Check], wrong: Sequence[Finding]) -> str:
 def tell(
     checks: Sequence[Check],
     findings: Sequence[Finding],
+    digests: Mapping[str | None, Sequence[tuple[str, str]]],
     *,
     ranks: int,
     scale: float,
-    unequal_gradients: Collection[str],
-    unequal_values: Sequence[str],
 ) -> list[str]:
-    """Describe a failing step. Its checks and findings start from the parameter nearest the loss."""
+    """Describe a failing step. Its checks and findings start from the parameter nearest the loss.
+
+    For each parameter, `digests` stand for its value and its gradient on each rank that has it.
+    """
     lines = []
-    if unequal_values:
-        lines.append(f"the values of this replica differ between ranks: {listed(unequal_values)}")
-    if unequal := [found.name for found in findings if found.name in unequal_gradients]:
+    drifted = [name for name, own in digests.items() if len({value for value, _ in own}) > 1]
+    if drifted and findings:
+        # Then no one model is being trained, and any gradient may be off.
+        return [f"the value of this replica differs between ranks: {listed(drifted)}"]
+    if unequal := [x.name for x in findings if len({grad for _, grad in digests[x.name]}) > 1]:
         lines.append(f"the gradient of this replica differs between ranks: {listed(unequal)}")
     if missing := [found.name for found in findings if found.cause is Cause.MISSING]:
         lines.append(f"these parameters have no gradient, and should: {listed(missing)}")

@@ -1,4 +1,4 @@
-"""`Sum`: what autograd or a reduction should make of some gradients, and by how much it may miss."""
+"""`Sum`: what autograd or a reduction should make of some gradients, within rounding."""
 
 import math
 from typing import Any, NamedTuple

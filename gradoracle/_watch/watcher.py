@@ -66,9 +66,10 @@ class Watcher(Forward):
         self.waiting: list[Call] = []
         """Calls that a pass may not reach, though their definitions would have it do so."""
         self.positions = itertools.count()
+        shards = models.shards_of(model)
         for name, table, key in models.places(model):
-            if isinstance(table[key], torch.nn.Parameter):
-                self.parameters.setdefault(table[key], name)
+            if isinstance(x := table[key], torch.nn.Parameter):
+                self.parameters.setdefault(shards.get(id(x), x), name)
         for module in model.modules():
             self.met(module)
 

@@ -1,4 +1,4 @@
-"""`watch` accounts for all of every backward pass: the loss, hooks, side doors and second orders."""
+"""`watch` accounts for every backward pass: the loss, hooks, side doors and second orders."""
 
 import copy
 import gc
@@ -95,7 +95,9 @@ def test_a_loss_may_change_the_result_in_place(x):
         total += y.T[1].sum()
         return total
 
-    assert_blames(watched(between(), x.view(2, 4, 16), lambda y: loss(y.flatten(0, 1) + 1)))
+    assert_blames(
+        watched(between(), x.detach().view(2, 4, 16), lambda y: loss(y.flatten(0, 1) + 1))
+    )
     assert_blames(watched(between(), x, loss))
 
 
@@ -361,7 +363,7 @@ def test_tensor_subclasses_never_break_the_step(x):
     assert_blames(watched(model, x.detach().as_subclass(Tagged)))
     pair = TwoTensor(x.detach(), 2 * x.detach()).requires_grad_()
     run = watched(nn.Tanh(), pair)
-    assert not run.failures and "TwoTensor" in run.unchecked[""] and pair.grad is not None
+    assert not run.failures and "TwoTensor" in str(run.unchecked) and pair.grad is not None
     nested = torch.nested.nested_tensor(list(x.detach().split([3, 5])), layout=torch.jagged)
     run = watched(model, nested, lambda y: y.values().sum())
     assert not run.failures and not run.ok

@@ -176,7 +176,7 @@ def test_replicas_that_have_drifted_apart():
     loss(model, own_batch()).backward()
     for parameter in model.parameters():
         parameter.grad = summed(parameter.grad) / dist.get_world_size()
-    assert checked(model).notes[0].endswith("differ between ranks: 1.bias")
+    assert checked(model).notes[0].endswith("differs between ranks: 1.bias")
 
 
 def sharded(model, on, **options):
@@ -340,9 +340,10 @@ def test_shards_made_by_hand():
     assert checked(model, gather=gather).ok
     with pytest.raises(ValueError, match="gather="):
         checked(model)
-    with pytest.raises(ValueError, match="one rank alone.*reference="):
+    with pytest.raises(ValueError, match=r"communicates.*reference="):
         checked(model, reference=None)
-    assert not watched(model := by_hand(reduces=False)).ok
+    model = by_hand(reduces=False)
+    assert not watched(model).ok
     report = checked(model, gather=gather)
     assert "replica differs between ranks: 0.weight, 0.bias" in report.notes[0]
     assert "wrong from 0 back" in report.notes[1]

@@ -219,7 +219,7 @@ def test_a_gradient_penalty(x, factor):
 
 def test_dropout_must_be_repeatable(x):
     model = mlp(nn.Dropout())
-    with pytest.raises(ValueError, match="cannot repeat the step.*dropout"):
+    with pytest.raises(ValueError, match=r"cannot repeat the step.*dropout"):
         stepped(model, on(x))
     with pytest.raises(ValueError, match="dropout was on in 1"):
         checked(model, on(x), reference=copy.deepcopy(model).eval())
