@@ -16,8 +16,8 @@ from torch.nn import functional as F
 
 import gradoracle
 
-FAULTS = """none sum-over-ranks no-data-reduce no-tensor-reduce reduce-twice mean-of-means hook
-cut-graph no-zero-grad loss-scale drifted-replica""".split()
+FAULTS = ["none", "sum-over-ranks", "no-data-reduce", "no-tensor-reduce", "reduce-twice", "hook"]
+FAULTS += ["mean-of-means", "cut-graph", "no-zero-grad", "loss-scale", "drifted-replica"]
 WIDTH, HEAD, WORDS, MICRO_BATCHES = 32, 8, 50, 2
 SPLIT_AXES = {"qkv.weight": 0, "out.weight": 1, "up.weight": 0, "down.weight": 1}
 

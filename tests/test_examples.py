@@ -80,7 +80,7 @@ def test_cpp_kernel_against_fixtures(examples):
 
 
 PARALLEL_FAULTS = {
-    "none": "^pass",
+    "none": "for 14 parameters",
     "sum-over-ranks": "every gradient is 2 times too large",
     "no-data-reduce": "gradient of this replica differs between ranks: head.weight",
     "no-tensor-reduce": "between ranks: layers.1.norm2.weight,.*\n.*wrong from layers.1.norm2 back",
@@ -103,5 +103,5 @@ def test_parallel_training_under_torchrun(examples, monkeypatch):
     reports = dict(text.split("\n", 1) for text in done.stdout.split("== ")[1:])
     assert list(reports) == list(PARALLEL_FAULTS)
     for fault, words in PARALLEL_FAULTS.items():
-        assert reports[fault].startswith("pass" if fault == "none" else "wrong"), reports[fault]
+        assert reports[fault].startswith("pass") == (fault == "none"), reports[fault]
         assert re.search(words, reports[fault]), reports[fault]

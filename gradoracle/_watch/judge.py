@@ -1,8 +1,9 @@
 """Judge results that were recorded, with no probes and no second set of cotangents."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from gradoracle import _oracle
 from gradoracle._api import call
 from gradoracle._api.inputs import copy_of
 from gradoracle._candidate import results
-from gradoracle._core.answers import ELEMENT_SIGMAS, Answers, Question
+from gradoracle._core.answers import ELEMENT_SIGMAS, Oracle, Question
 from gradoracle._core.arrays import Array
 from gradoracle._core.blocks import BLOCK, blocks
 from gradoracle._core.case import Case, Part
@@ -105,11 +106,11 @@ def judge(
     names: Sequence[str],
     cotangents: Sequence[Sequence[Any]],
     got: Mapping[Part, Any],
-    advance: Callable[[Answers | None], None] = lambda _: None,
+    asking: Callable[[Oracle, Question], Any] = lambda oracle, question: oracle.ask(question),
 ) -> Judged:
     """Judge some of a definition's parts, given the cotangents for each order. None is zeros.
 
-    `advance` is called with None before each run of the oracle, and then with each of its pieces.
+    Each question goes to the oracle through `asking`.
     """
     case, definition, devices = defined.call
 
@@ -120,16 +121,7 @@ def judge(
     case = replace(case, cotangents=vectors, conjugate=True)
     device = _oracle.devices.choose_device(None, devices)
     oracle = _oracle.answer.oracle(definition, case, device, second_set=False)
-
-    def counted(pieces: Any) -> Iterator[Answers]:
-        advance(None)
-        for piece in pieces:
-            advance(piece)
-            yield piece
-
-    def ask(question: Question) -> Iterator[Answers] | None:
-        return None if (pieces := oracle.ask(question)) is None else counted(pieces)
-
+    ask = partial(asking, oracle)
     observed = results.Results(case, oracle.shapes, "torch", lambda: defined.narrowings)
     arrays = {part: None if y is None else array(y) for part, y in got.items()}
     for part, y in arrays.items():

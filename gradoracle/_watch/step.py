@@ -1,6 +1,7 @@
 """Judge each rank's `.grad`s against the gradient of one plain loss, and join the reports."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from gradoracle._core.answers import Answers
+from gradoracle._core.answers import Answers, Oracle, Question
 from gradoracle._core.case import Part
 from gradoracle._core.precision import parse_precision
 from gradoracle._core.report import Cause, Check, Report, worst
@@ -39,18 +40,28 @@ def _digest(x: Any) -> str:
 def _judged(loss: Loss, got: dict[int, Any], scale: float, precision: Any) -> Judged:
     cotangent = torch.tensor(scale, dtype=torch.float64, device="cpu")
     cotangent = cotangent.bfloat16() if cotangent.bfloat16() == cotangent else cotangent
+    has_halves = any(x.element_size() == 2 for x in loss.inputs)
     total, hidden = sum(g.numel() for g in got.values()) + 1, True if ranks.own() else None
     with tqdm(desc="gradoracle", total=total, unit_scale=True, leave=False, disable=hidden) as bar:
 
-        def advance(piece: Answers | None) -> None:
-            if piece is None:
-                bar.reset()
-            else:
+        def counted(pieces: Iterable[Answers]) -> Iterator[Answers]:
+            bar.reset()
+            for piece in pieces:
                 bar.update(sum(target.value.size for target in piece.main.targets.values()))
+                yield piece
+
+        def asking(oracle: Oracle, question: Question) -> Iterator[Answers] | None:
+            # Over a whole model, 16-bit sums would explain nearly any fault. Only one that has
+            # 16-bit tensors may have them unknown to its author.
+            is_wide = not any(format and format.is_half for format in question.precision[:2])
+            sums = question.precision.accumulate
+            if sums and sums.is_half and is_wide and not (precision or has_halves):
+                return None
+            return None if (pieces := oracle.ask(question)) is None else counted(pieces)
 
         defined = loss.define(list(got), precision)
         parts = {Part(1, "reverse", "input", k): g for k, g in got.items()}
-        judged = judge(defined, loss.names, [[cotangent]], parts, advance)._replace(stored=None)
+        judged = judge(defined, loss.names, [[cotangent]], parts, asking)._replace(stored=None)
     if defined.is_random and judged.report.findings:
         note = "the loss draws random numbers, and the step must have drawn the very same"
         return judged._replace(report=judged.report._with_notes(note))
