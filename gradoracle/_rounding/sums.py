@@ -22,11 +22,14 @@ _PART, _PARTS = 128, 32
 """A split product is taken to have up to 32 parts, of at least 128 terms each."""
 
 
-def _accumulation(ctx: StepContext, y: Array, spread: Array, count: Array | float) -> Array:
+def _accumulation(
+    ctx: StepContext, y: Array, spread: Array, count: Array | float, repeats: Array | float = 0.0
+) -> Array:
     """Return the error of adding `count` terms in turn, whose root sum of squares is `spread`.
 
     With mixed signs the partial sums are a random walk, and with one sign they grow to the total.
     The more alike the terms are, the more each addition repeats the rounding of the one before.
+    `repeats` is the least share of the additions that do.
     """
     xp, size, tiles = ctx.xp, magnitude(y), ctx.step.tiles
     count = xp.asarray(count, size.dtype)
@@ -35,7 +38,9 @@ def _accumulation(ctx: StepContext, y: Array, spread: Array, count: Array | floa
     growth = 0.5 * xp.sqrt(additions)
     # The tiles' errors add in quadrature, while partial sums of one sign add in full.
     size = size * (1 + likeness * (math.sqrt(tiles) - 1))
-    error = quadrature(xp, growth * spread, size * (growth + additions * likeness**2 / 12))
+    error = quadrature(
+        xp, growth * spread, size * (growth + additions * xp.maximum(likeness**2, repeats) / 12)
+    )
     error = ctx.sum_format.unit * error
     if is_possible(underflows := ctx.sum_format.floor > ctx.format.floor):  # As in float16.
         floor = either(underflows, ctx.sum_format.floor, 0.0)
@@ -66,28 +71,36 @@ def _summed(
     spread = root_sum_square(xp, add, *(abs(x.value) for x in terms))
     # Kernels may store partial sums in the working format, before they add those up.
     partial_sums = xp.where((count > 2) & (spread != abs(y)), ctx.format.unit * spread, 0.0)
-    reach = _reach(ctx, terms[0].value, y, spread, count)
+    reach, repeats = _runs(ctx, terms[0].value, y, spread, count)
     unit = xp.where(spread == abs(y), 0.0, ctx.format.unit).astype(dtype)  # One term is exact.
-    errors = partial_sums, _accumulation(ctx, reach, spread, count), floor
+    errors = partial_sums, _accumulation(ctx, reach, spread, count, repeats), floor
     return ctx.rounded(y, *errors, unit=unit, zero=zero)
 
 
-def _reach(ctx: StepContext, x: Array, y: Array, spread: Array, count: Array) -> Array:
-    """How large the partial sums get. That is the total, unless long runs of one sign cancel.
+def _runs(ctx: StepContext, x: Array, y: Array, spread: Array, count: Array) -> tuple[Array, Any]:
+    """How large the partial sums get, and the share of additions that round as the one before.
 
-    The backward of an average pool makes such runs. Giving each term its neighbour's sign adds them
-    up, while random signs stay within three times their spread. After a ReLU many terms have a zero
-    for a neighbour, and the others stand for those too.
+    The first is the total, unless long runs of one sign cancel. The backward of an average pool
+    makes runs of equal terms, with zeros between them after a ReLU. Giving each term its
+    neighbour's sign adds them up, while random signs stay within three times their spread.
     """
     negligible = ctx.interpreter.dtype is np.float32  # Beside the roundings of a 16-bit kernel.
     if ctx.step.name != "reduce_sum" or x.dtype.kind != "f" or negligible:
-        return y
+        return y, 0.0
     xp, axes = ctx.xp, [axis for axis in ctx.step.params["axes"] if x.shape[axis] > 1]
     if not axes:
-        return y
-    signed = x * xp.sign(xp.roll(x, 1, max(axes)))
-    share = xp.maximum(ctx.apply((signed != 0).astype(x.dtype)), 1) / xp.maximum(count, 1)
-    return xp.fmax(abs(y), (magnitude(ctx.apply(signed)) - 3 * spread * xp.sqrt(share)) / share)
+        return y, 0.0
+    neighbours, count = xp.roll(x, 1, max(axes)), xp.maximum(count, 1)
+    signed = x * xp.sign(neighbours)
+    # The terms whose neighbour is not 0 stand for all.
+    pairs = ctx.apply((signed != 0).astype(x.dtype))
+    share = xp.maximum(pairs, 1) / count
+    reach = (magnitude(ctx.apply(signed)) - 3 * spread * xp.sqrt(share)) / share
+    # The errors of different runs add in quadrature.
+    changes = ctx.apply(((signed != 0) & (x != neighbours)).astype(x.dtype))
+    runs = (changes + 1) / share
+    repeats = xp.minimum(2 / xp.sqrt(runs), 1) - 2 / xp.sqrt(count)
+    return xp.fmax(abs(y), reach), repeats
 
 
 @rule("reduce_sum", "reduce_window_sum")
