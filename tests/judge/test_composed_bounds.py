@@ -175,3 +175,25 @@ def test_a_gradient_that_cancels_under_a_constant_cotangent_may_use_other_algebr
         return (x + u + v).exp()
 
     assert_tells_apart(from_torch(sinkhorn), [randn(512, 4, 4)], in_logs, 0, 1.001)
+
+
+def test_a_softmax_over_a_large_vocabulary_loses_its_smallest_terms():
+    """Every row's sum is too small, so the mean over the rows does not average that out."""
+    torch.manual_seed(0)
+    logits, labels = torch.randn(8, 2**16) - 18, torch.ones(8, dtype=torch.long)
+    logits[:, 0] = 0
+    lost = logits.log_softmax(1)[:, 0] - logits.double().log_softmax(1)[:, 0]
+    assert lost.min() > 200 * 2**-24
+    loss = lambda x: F.cross_entropy(x, labels)  # noqa: E731
+    report = compare(from_torch(loss), [logits])
+    assert report.ok and report.power < 1e-3, str(report)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sum_of_equal_terms_with_zeros_between(seed):
+    """The bias gradient of a convolution before a ReLU and an average pool is such a sum."""
+    torch.manual_seed(seed)
+    x, weight, bias = torch.randn(4, 3, 32, 32), torch.randn(8, 3, 3, 3), torch.zeros(8)
+    cotangent = torch.randn(4, 8, 1, 1) * (torch.rand(4, 8, 30, 30) < 0.5)
+    report = compare("conv2d", [x, weight, bias], wrt=2, cotangents=[cotangent])
+    assert report.ok and report.power < 1e-3, str(report)
