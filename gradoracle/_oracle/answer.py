@@ -45,9 +45,10 @@ def oracle(
     """Return an `Oracle` that answers on demand.
 
     Raise now if the definition has no derivative, or needs more memory than the budget. Without
-    `second_set`, it gives no `Answers.broadcast`.
+    `second_set`, as for the recorded calls of a model, it gives no `Answers.broadcast`.
     """
     problem = Problem.of(definition.derivatives(case), case, *device)
+    problem = replace(problem, is_one_of_many=not second_set)
     probe = case.broadcast_probe() if case.cotangents and second_set else None
     if effort.is_large(problem):
         with _oracle_settings():

@@ -40,6 +40,8 @@ def choose(problem: Problem, arithmetic: Arithmetic, *, track_zeros: bool = Fals
         return Effort(interpreter, _device(problem, arithmetic, pays=False))
     large, thorough = is_large(problem), problem.care is Care.THOROUGH
     least, budget = constants.THOROUGH_RUNS if thorough else constants.QUICK_RUNS
+    if problem.is_one_of_many and not thorough and not any(map(problem.is_coarse, problem.parts())):
+        budget = 0  # In float32, even the widest σ of a few runs hides no fault that matters.
     count = int(np.clip(budget // program.size.elements, least, MAX_RUNS)) if large else MAX_RUNS
     plain = FLOAT64 not in (
         arithmetic.declared.compute,

@@ -36,6 +36,8 @@ class Problem:
     pinned: bool = False
     """Whether it is compiled however small it is, because the caller has named the device."""
     care: Care = Care.THOROUGH
+    is_one_of_many: bool = False
+    """Whether it is one module of a model, which cannot spend a whole budget of runs on each."""
 
     @classmethod
     def of(
