@@ -15,13 +15,19 @@ from gradoracle._bench.memory import peak
 NAME, TOKENS = "distilbert/distilgpt2", 128
 
 
-def measure(dtype: str) -> list[float]:
-    """The seconds and the peak memory of a plain step, and then of the first watched one."""
+def distilgpt2(dtype: str) -> tuple[torch.nn.Module, torch.Tensor]:
+    """The model, and the tokens of some real text."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=getattr(torch, dtype))
     text = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split()[:TOKENS])
-    tokens = AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt").input_ids[:, :TOKENS]
+    tokens = AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt").input_ids
+    return model, tokens[:, :TOKENS]
+
+
+def measure(dtype: str) -> list[float]:
+    """The seconds and the peak memory of a plain step, and then of the first watched one."""
+    model, tokens = distilgpt2(dtype)
 
     def step() -> None:
         model.zero_grad()
@@ -43,7 +49,7 @@ def main() -> None:
     for dtype in ("float32", "bfloat16"):
         seconds, memory, watched_seconds, watched_memory = fresh(measure, dtype)
         work, plain = f"distilgpt2, {TOKENS} tokens, {dtype}", "a plain step"
-        print(Line(f"First watch, {work}", watched_seconds, plain, seconds, 30))
+        print(Line(f"First watch, {work}", watched_seconds, plain, seconds, 20))
         print(Line(f"Peak memory, {work}", watched_memory, plain, memory, 3, unit=mebibytes))
 
 

@@ -13,7 +13,7 @@ from gradoracle.cli import main
 
 NAMES = {
     gradoracle: "Adapter Cause Finding GradientError Op Reference Report Unsupported Verdict "
-    "adapter assert_gradients compare define fixtures from_torch gradcheck gradgradcheck "
+    "adapter assert_gradients check_step compare define fixtures from_torch gradcheck gradgradcheck "
     "numerical_gradient reference search watch",
     gradoracle.fixtures: "Fixture find load verify write",
     gradoracle.testing: "SweepCase interpret_triton sweep sweep_fixtures sweep_search",
@@ -25,6 +25,8 @@ CHECK = (
 SIGNATURES = {
     gradoracle.adapter: "name, python=None, device=None",
     gradoracle.compare: f"op, inputs, candidate=None, framework=None, {CHECK}, in_place=True",
+    gradoracle.check_step: "model, loss, reference=None, gather=None, scale=1, precision=None, "
+    "raise_exception=True",
     gradoracle.define: "function=None, name=None, domain=None, samples=(), aliases=(), "
     "formulas=(), elementwise=False, complex=False",
     gradoracle.from_torch: "function",
