@@ -40,6 +40,7 @@ nav:
       - migrating.md
       - triton.md
       - watch.md
+      - distributed.md
       - search.md
       - pytest.md
       - fixtures.md

@@ -44,7 +44,7 @@ _ADDITIONS = ("add", "add_any", "sub")
 _REORDERINGS = ("copy", "neg", "reshape", "rev", "squeeze", "stop_gradient", "transpose")
 """Steps that neither copy nor combine elements, so that an error need not be drawn for them."""
 _LONG_SUM, _LOST_PER_TERM = 2**12, 1 / 400
-"""The runs lose this many roundings for each term, which makes σ about the loss that was measured."""
+"""The runs lose this many roundings for each term, which makes σ about the measured loss."""
 _SEEDS = np.random.default_rng(0).integers(2**32, size=constants.MAX_RUNS, dtype=np.uint32) | 1
 
 

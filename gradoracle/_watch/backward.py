@@ -136,7 +136,7 @@ class Pass:
                     saved = *owner.reads, *owner.names, *owner.outputs().values()
                     values.update({x.edge: x.value for x in saved if x.edge})
                 self.segments[owner].left += 1
-        crossings = [(None, *head) for head in heads]
+        crossings: list[Any] = [(None, *head) for head in heads]
         crossings += [(o, *pair) for n, o in self.owners.items() for pair in self.following[n]]
         for owner, following, edge in crossings:
             other, is_wanted = self.owners.get(following), self._is_wanted(following, edge)

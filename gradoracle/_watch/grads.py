@@ -66,10 +66,11 @@ class Grads:
             for each in groups:
                 sent = sent.mean_over(each)
             expected = before.plus(sent)
-        elif (parallel := self.replicated.get(id(holder))) in synchronized:
-            ranks.require_all_watch([parallel.process_group], have_met=True)
+        elif self.replicated.get(id(holder)) in synchronized:
+            group = self.replicated[id(holder)].process_group
+            ranks.require_all_watch([group], have_met=True)
             expected = expected if expected.terms else Sum.of(torch.zeros_like(holder))
-            expected = expected.mean_over(parallel.process_group)
+            expected = expected.mean_over(group)
         if expected.matches(got):
             return True
         if holder._version != version:

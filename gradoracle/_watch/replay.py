@@ -52,7 +52,7 @@ def repeat(call: Call, wanted: list[Saved], values: Mapping[Saved, Any]) -> list
     with LOCK, ranks.before_collectives(ranks.refuse), warnings.catch_warnings(action="ignore"):
         for k, (function, given, settings, results, _) in enumerate(operations):
             args, kwargs = mapped(lambda _, saved: known[saved], given)
-            function = function.apply if isinstance(function, type) else function
+            function = getattr(function, "apply", function)
             with settings.restored():
                 made = touched(function(*args, **kwargs), args, kwargs)
             for place, saved in results.items():

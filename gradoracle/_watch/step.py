@@ -111,12 +111,12 @@ def _merged(found: list[_Share | None], scale: float) -> tuple[Report, dict[Any,
 def _by_module(plain: Any, report: Report, sources: dict[Any, Judged]) -> list[Result]:
     """The result of each module's own parameters, for the page."""
     results = {p: Result(p, type(models.layers(x)[-1]).__name__) for p, x in models.modules(plain)}
-    for position, check in enumerate(reversed(report.checks)):
+    for k, check in enumerate(report.checks):
         result = results[str(check.name).rpartition(".")[0]]
         findings = tuple(found for found in report.findings if found.name == check.name)
         own = Report(verdict=check.verdict, op=result.kind, framework="torch", checks=(check,))
         sources[check.name]._replace(report=replace(own, findings=findings)).add_to(result)
-        result.position = position
+        result.position = len(report.checks) - k
     return list(results.values())
 
 

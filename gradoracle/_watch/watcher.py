@@ -88,6 +88,7 @@ class Watcher(Forward):
             for call in self.calls:  # A graph that lives on must not keep our copies.
                 vars(call).update(vars(Call(call.path)))
             self.saved.clear()
+            self.results[OUTSIDE].position = next(self.positions)
 
     def met(self, module: Any) -> None:
         self.grads.meet(module)

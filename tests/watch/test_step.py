@@ -1,6 +1,9 @@
 """`check_step` on one process. A sound step passes, and a faulty one is described truly."""
 
 import copy
+import os
+import sys
+import termios
 
 import numpy as np
 import pytest
@@ -213,7 +216,8 @@ def test_a_gradient_penalty(x, factor):
         (slope,) = torch.autograd.grad(model(given).sum(), given, create_graph=True)
         return on(x)(model) + weight * (slope.norm(dim=1) - 1).square().mean()
 
-    loss(model := mlp(nn.SiLU(), nn.LayerNorm(8)), factor).backward()
+    convolution = nn.Unflatten(1, (2, 4)), nn.Conv1d(2, 2, 3, padding=1), nn.Flatten()
+    loss(model := mlp(nn.SiLU(), nn.LayerNorm(8), *convolution, nn.ReLU()), factor).backward()
     assert checked(model, loss).verdict == ("pass" if factor == 1 else "wrong")
 
 
@@ -241,6 +245,15 @@ def test_a_buffer_that_each_call_changes_gets_an_error(x):
     nn.init.normal_(model[1].parametrizations.weight.original)
     with pytest.raises(ValueError, match="changes a buffer"):
         stepped(model, on(x))
+
+
+def test_progress_shows_in_a_terminal(x, monkeypatch):
+    reader, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    with open(terminal, "w") as stream, open(reader, "rb", buffering=0) as shown:
+        monkeypatch.setattr(sys, "stderr", stream)
+        assert stepped(mlp(), on(x)).ok
+        assert b"gradoracle" in shown.read(4096)
 
 
 def test_bad_arguments(x):
