@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gradoracle._core.report import Cause
 from gradoracle._watch import calls, ranks
 from gradoracle._watch.calls import Call, Edge, Link
 from gradoracle._watch.results import OUTSIDE, Unchecked
@@ -21,6 +22,7 @@ from gradoracle._watch.sums import Sum, converted
 if TYPE_CHECKING:
     from gradoracle._watch.watcher import Watcher
 
+_OVERWRITES = "its backward overwrites its cotangent, which another path still needs"
 _RERUN_TERMS = 64
 """A checkpoint's second run may differ from its first as much as a sum this long, reordered."""
 
@@ -80,6 +82,7 @@ class Pass:
         self.targets = [calls.edge_to(*_root(x)) for x in self.asked]
         self.running = self._running()
         unseen = Link(OUTSIDE, calls.UNSEEN)
+        watcher.claim(unseen, cotangents, 0, self.following)
         self.owners = {n: self._owner(n, unseen) for n in self.following if not calls.is_leaf(n)}
 
         self.outer: dict[Edge, Sum] = defaultdict(Sum)
@@ -163,11 +166,9 @@ class Pass:
         if expected.matches(got):
             return outer.value
         if edge in self.lent:
-            detail = "its backward overwrites its cotangent, which another path still needs"
-            self.watcher.blame(self.lent[edge], "its cotangent", detail, expected, got)
+            self.watcher.blame(self.lent[edge], "its cotangent", Cause.IN_PLACE, _OVERWRITES)
         else:
-            detail = "a hook changes the gradient"
-            self.watcher.blame(path, "a tensor that it computes", detail, expected, got)
+            self.watcher.blame_hook(path, "a tensor that it computes", expected, got)
         return got if got is None else got.clone() if inner.value is None else got - inner.value
 
     def _before(self, node: Any, received: tuple[Any, ...]) -> None:
@@ -226,7 +227,7 @@ class Pass:
     def claim_second_order(self, owner: Call | Link, gradients: Sequence[Any]) -> None:
         """The nodes that a pass makes are judged when the call is run again to the second order."""
         if self.is_differentiable:
-            self.watcher.claim(Link(owner.path, calls.SECOND_ORDER), gradients, 0)
+            self.watcher.claim(Link(owner.path, calls.SECOND_ORDER), gradients, 0, self.following)
 
     def _check_link(self, link: Link, node: Any, sent: Sequence[Any], received: Any) -> None:
         if link.kind == calls.UNSEEN:
@@ -239,8 +240,7 @@ class Pass:
             if link.kind == calls.CONVERSION and self._is_wanted(following, edge):
                 expected, got = converted(y, x, link.placements)
                 if not expected.matches(got):
-                    detail = "a hook changes the gradient"
-                    self.watcher.blame(link.path, "an argument or a result", detail, expected, got)
+                    self.watcher.blame_hook(link.path, "an argument or a result", expected, got)
 
     def _check_checkpoint(self, link: Link, sent: Sequence[Any], received: Any) -> None:
         """The pass inside it must start from its results and its cotangents, and give it back."""

@@ -22,6 +22,9 @@ Edge = tuple[int, int] | int
 Place = tuple[Any, ...]
 """The indices, keys and attribute names that lead to a tensor in a nest of containers."""
 
+EXPORTS = {"__array__", "__dlpack__", "data_ptr", "numpy", "tolist", "untyped_storage"}
+"""The methods by which a tensor's values can leave PyTorch."""
+
 _ATOMS = (type, FunctionType, MethodType, ModuleType, torch.nn.Module, str, int)
 _MAX_NESTING = 8
 _numbers = itertools.count()

@@ -18,6 +18,10 @@ from gradoracle._watch.results import Result, Unchecked
 
 _LARGE_TABLE = 2**20
 """An embedding with this many elements is cut down to the rows that were looked up."""
+_ALONE = (
+    "it passes when it is run alone, so look for a hook inside it, a checkpoint that does not "
+    "repeat, or a custom backward that overwrites what it has saved"
+)
 _UNSHOWN = (
     "it reads or hands on a tensor in a way that its definition does not show: through a global, "
     "by changing a view in place, or in a reentrant checkpoint of several steps"
@@ -99,6 +103,9 @@ class _Check:
         if not judged or judged.report.verdict is Verdict.INCONCLUSIVE:
             # The cotangent is 0, or makes a gradient cancel, and would hide a fault.
             judged = judge(self._define(self.wanted), self.names, *self._run_alone(order=1))
+        elif judged.report.verdict is Verdict.WRONG and is_own and not segment.custom:
+            if judge(self._define(self.wanted), self.names, *self._run_alone(order=1)).report.ok:
+                judged = judged._replace(report=judged.report._with_notes(_ALONE))
         self._add(judged)
         if judged.report.ok and not all(g.isfinite().all() for g in sent):
             raise Unchecked("its gradient overflows, or is not finite at a singular point")

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,7 +22,6 @@ from gradoracle._watch.results import OUTSIDE, Result, Unchecked
 _CONVERSIONS = {"BackwardHookFunction", "Redistribute", "RegisterPostBackwardFunction"}
 _CONVERSIONS |= {"_DDPSink", "_FromTorchTensor", "_ToTorchTensor"}
 """PyTorch's own functions that hand a gradient on as it is, or lay it out anew across the ranks."""
-_EXPORTS = {"__array__", "__dlpack__", "data_ptr", "numpy", "tolist", "untyped_storage"}
 _QUESTIONS = {"__len__", "__set__", "dim", "numel", "register_hook", "size", "stride"}
 _VIEWS = [getattr(torch.Tensor, name) for name in ("H", "T", "data", "imag", "mH", "mT", "real")]
 """The properties that are operations."""
@@ -41,6 +41,15 @@ def _by_name(function: Any, nest: Any) -> dict[Saved, str]:
         named = {key: x for key, x in bound.items() if key != "kwargs"} | kwargs
     found = reversed(tensors(named).items())
     return dict(reversed([(x, key + _indexed(place)) for (key, *place), x in found]))
+
+
+def _require_no_import(name: str, args: Any) -> None:
+    """Raise `Unchecked` if an operation takes floats from NumPy, where values have gone before."""
+    for x in () if name in calls.EXPORTS else args:
+        is_plain = type(x) is torch.Tensor and x.layout == torch.strided and not x.requires_grad
+        is_foreign = is_plain and x.is_floating_point() and not x.untyped_storage().resizable()
+        if is_foreign or (isinstance(x, np.ndarray) and x.dtype.kind == "f"):
+            raise Unchecked(f"values leave PyTorch, and come back without a gradient{where()}")
 
 
 def _version(tensor: Any) -> int:
@@ -102,13 +111,13 @@ class Forward(Interceptor):
     def owner(self, node: Any) -> Call | Link | None:
         return None if node is None or calls.is_leaf(node) else node.metadata.get(self.key)
 
-    def claim(self, owner: Call | Link, made: Iterable[Any], start: int) -> bool:
-        """Give an owner the free nodes behind some tensors, back to the one counted as `start`."""
+    def claim(self, owner: Call | Link, made: Iterable[Any], start: int, old: Any = ()) -> bool:
+        """Give an owner the free nodes behind some tensors, from `start` on and not `old`."""
         waiting, found = [x.grad_fn for x in made if x is not None], False
         while waiting:
             node = waiting.pop()
             is_free = node is not None and not calls.is_leaf(node) and not self.owner(node)
-            if is_free and node._sequence_nr() >= start:
+            if is_free and node._sequence_nr() >= start and node not in old:
                 node.metadata[self.key], found = owner, True
                 following = (each for each, _ in node.next_functions if each is not None)
                 waiting += [each for each in following if calls.cast_leaf(each) is None]
@@ -147,14 +156,12 @@ class Forward(Interceptor):
         with ExitStack() as stack, ExitStack() as until_forward:
             if path is not None or not parent.own:
                 stack.enter_context(self.inside(hooks))
-            is_wrapper = len(models.layers(module)) > 1 and "_orig_mod" not in module._modules
+            is_wrapper = len(models.layers(module)) > 1
             if not torch.is_grad_enabled() or (path is None and models.is_compiled(module)):
                 stack.enter_context(unobserved())
-            elif (
-                path is not None and models.is_compiled(module) and models.layers(module)[1:] == []
-            ):
-                run = partial(self._forward, path, module, run, args, kwargs)
-            elif path is not None and not is_wrapper:
+            elif models.is_compiled(module) and not is_wrapper:
+                run = partial(self._forward, hooks.path, module, run, args, kwargs)
+            elif path is not None and (not is_wrapper or "_orig_mod" in module._modules):
                 original = module.forward
 
                 def forward(*args: Any, **kwargs: Any) -> Any:
@@ -220,11 +227,14 @@ class Forward(Interceptor):
             return run()
         if name in _QUESTIONS or (name == "__get__" and function.__self__ not in _VIEWS):
             return run()
-        call.may_be_cut |= name in _EXPORTS
+        if call.may_be_cut and not call.own:  # A module's forward is recorded to find this out.
+            with self.aside(call.path):
+                _require_no_import(name, args)
+        call.may_be_cut |= name in (calls.EXPORTS if call.own else ("__array__", "numpy"))
         if not isinstance(function, type):
             return self._record(call, function, run, args, kwargs)
         start = torch.autograd._get_sequence_nr()
-        if "Checkpoint" in name:  # It reruns its code during the pass, which is judged then.
+        if name.endswith("CheckpointFunction"):  # Its code is judged when the pass reruns it.
             result, link = run(), Link(call.path, calls.CHECKPOINT)
         else:
             with self.inside(None):

@@ -56,6 +56,8 @@ def define(
     name: str,
     inputs: Sequence[Any],
     dtypes: Sequence[Any] = (),
+    *,
+    keeps_stops: bool = True,
     **options: Any,
 ) -> Defined:
     """Record a function, or raise `Untraceable`. The real run has also had these `dtypes`."""
@@ -65,7 +67,7 @@ def define(
         with settings:
             return function(*given)
 
-    op = replace(from_torch(watched), name=name)
+    op = replace(from_torch(watched), name=name, _keeps_stops=keeps_stops)
     prepared = call.prepare(op, list(inputs), accept=found.append, on_device=True, **options)
     if problem := found[0].problem or found[0].hidden:
         raise Untraceable(problem)

@@ -63,6 +63,7 @@ class Loss:
         self.names = [name for name in names if firsts[id(self.values[name])] == name]
         self.inputs = [self.values[name] for name in self.names]
         self.routing: _FixedRouting | None = _FixedRouting()
+        self.has_exports = False
         self.depths: dict[str, int] = {}
         """For each parameter, how much the loss has computed before it first reads it."""
 
@@ -92,6 +93,7 @@ class Loss:
             raise TypeError(f"loss must return a real tensor with one element, not {shown}")
         if not result.requires_grad:
             raise ValueError(_NOT_GIVEN)
+        self.has_exports = reads.has_exports
         self.depths = {name: reads.seen.get(id(x), [-1])[0] for name, x in installed.items()}
         return result.reshape(())
 
@@ -102,6 +104,8 @@ class Loss:
         dtypes = [dtype for each in policies for dtype in (each.param_dtype, each.reduce_dtype)]
         try:
             found = define(self, "step", self.inputs, dtypes, wrt=wrt, precision=precision, seed=0)
+            if self.has_exports:  # A step in NumPy would otherwise count as a stop that is meant.
+                define(self, "step", self.inputs, keeps_stops=False, wrt=wrt)
         except (Untraceable, Unchecked) as error:
             raise ValueError(
                 f"the loss cannot be traced: {getattr(error, 'problem', None) or error}; pass a "

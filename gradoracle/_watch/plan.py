@@ -100,7 +100,8 @@ def _require_no_cut(segment: Segment, values: Values) -> None:
         return [given[wrt[0]], *(found[place] for place in call.outputs() if place in found)]
 
     if wrt := [k for k, x in enumerate(call.names) if x.edge]:
-        define(function, "a module", [values[x] for x in call.names], wrt=wrt)
+        # Where stops are kept, values that leave for NumPy count as one.
+        define(function, "a module", [values[x] for x in call.names], keeps_stops=False, wrt=wrt)
 
 
 def _is_whole(tensor: Any) -> bool:

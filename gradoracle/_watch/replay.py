@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from gradoracle._torch.randomness import LOCK, set_random_state
 from gradoracle._watch import models, ranks
-from gradoracle._watch.calls import Call, Operation, Place, Saved, mapped, tensors, touched
+from gradoracle._watch.calls import EXPORTS, Call, Operation, Place, Saved, mapped, tensors, touched
 from gradoracle._watch.results import Unchecked
 
 
@@ -26,10 +26,13 @@ class Reads(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.seen: dict[int, tuple[int, Any]] = {}
+        self.has_exports = False
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, count = func(*args, **(kwargs or {})), len(self.seen)
-        is_question = getattr(func, "__name__", "") in ("__get__", "size", "dim", "numel")
+        name = getattr(func, "__name__", "")
+        self.has_exports |= name in EXPORTS and args[0].is_floating_point()
+        is_question = name in ("__get__", "size", "dim", "numel")
         for x in () if is_question and not torch.is_tensor(result) else tree_leaves((args, kwargs)):
             if isinstance(x, torch.Tensor):
                 self.seen.setdefault(id(x), (count, x))

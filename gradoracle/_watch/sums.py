@@ -66,6 +66,14 @@ class Sum(NamedTuple):
         most = self.eps * math.sqrt(self.terms - 1) * self.sizes.nan_to_num(math.inf, math.inf)
         return torch.equal(finite, self.value.isfinite()) and not (errors > most.nan_to_num()).any()
 
+    def factor_of(self, got: Any) -> float | None:
+        """The number by which a tensor is this sum, if there is one."""
+        if self.value is None or got is None or got.shape != self.value.shape:
+            return None
+        ratio = float(_norms(got)[0] / _norms(self.value)[0])
+        wider = self._replace(terms=self.terms + 4)  # For the product, the quotient and the norms.
+        return next((x for x in (ratio, -ratio) if x and wider.matches(got / x)), None)
+
 
 def converted(received: Any, sent: Any, placements: Any) -> tuple[Sum, Any]:
     """What a conversion should send and what it did, as tensors that can be compared.

@@ -4,12 +4,14 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
+from gradoracle._core.case import Part
 from gradoracle._core.report import Cause, Finding, Report, Verdict
 from gradoracle._watch import calls, models, ranks
 from gradoracle._watch.backward import Pass, Segment
@@ -120,25 +122,21 @@ class Watcher(Forward):
             "outside a module by compiled code, an extension or torch.func"
         )
 
-    def blame(self, path: str, name: str, detail: str, expected: Sum, got: Any) -> None:
-        """Report a gradient that has changed on its way. Among ranks, that may be a reduction."""
-        if ranks.count() > 1:
-            return self.leave_unchecked(path, f"{detail}, for {name}")
-        cause, factor = Cause.IN_PLACE if "overwrites" in detail else Cause.UNKNOWN, None
-        if got is None or expected.value is None:
-            cause = Cause.MISSING if got is None else cause
-        elif expected.value.shape == got.shape:
-            ratio = float(got.double().norm() / expected.value.double().norm())
-            if ratio and expected._replace(terms=expected.terms + 2).matches(got / ratio):
-                cause, factor, detail = Cause.SCALE, ratio, f"{detail}, by a factor of {ratio:.4g}"
-        part: Any = {"order": 1, "mode": "reverse", "kind": "input", "wrt": 0, "output": None}
-        found = Finding(
-            **part, name=name, verdict=Verdict.WRONG, cause=cause, detail=detail, factor=factor
-        )
-        result = self.results[path]
-        result.add(
-            Report(verdict=found.verdict, op=result.kind, framework="torch", findings=(found,))
-        )
+    def blame(self, path: str, name: str, cause: Cause, detail: str, factor: Any = None) -> None:
+        """Report a gradient that has changed between two nodes."""
+        part: Any = Part(1, "reverse", "input", 0)._asdict() | {"verdict": Verdict.WRONG}
+        found = Finding(**part, name=name, cause=cause, detail=detail, factor=factor)
+        report = Report(verdict=found.verdict, op=self.results[path].kind, framework="torch")
+        self.results[path].add(replace(report, findings=(found,)))
+
+    def blame_hook(self, path: str, name: str, expected: Sum, got: Any) -> None:
+        detail, ratio = "a hook changes the gradient", expected.factor_of(got)
+        if ranks.count() > 1:  # It may be a reduction.
+            self.leave_unchecked(path, f"a hook or a reduction changes the gradient for {name}")
+        elif ratio:
+            self.blame(path, name, Cause.SCALE, f"{detail} by a factor of {ratio:.4g}", ratio)
+        else:
+            self.blame(path, name, Cause.MISSING if got is None else Cause.UNKNOWN, detail)
 
     def judge(self, segment: Segment) -> None:
         call = segment.call
@@ -203,8 +201,6 @@ class Watcher(Forward):
                     continue
                 if x._backward_hooks or x._post_accumulate_grad_hooks:
                     got, name = Sum.of(x.grad).value, name.removeprefix(f"{path}.")
-                    self.blame(
-                        path, name, "a hook changes its .grad", account.before.plus(sent), got
-                    )
+                    self.blame_hook(path, name, account.before.plus(sent), got)
                 else:
                     self.leave_unchecked(path, f"the .grad of {name} is not what the pass sent it")

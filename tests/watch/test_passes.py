@@ -146,7 +146,23 @@ def test_a_step_in_numpy_without_a_backward_is_unchecked(x, skip):
         return x + y if skip else y
 
     run = watched(between(layer(outside)), x)
-    assert not run.failures and list(run.unchecked) == ["1"] and ".numpy()" in run.unchecked["1"]
+    assert not run.failures and list(run.unchecked) == ["1"] and __file__ in run.unchecked["1"]
+
+
+@pytest.mark.parametrize("convert", [torch.from_numpy, torch.tensor, None])
+def test_a_term_of_the_loss_in_numpy_is_unchecked_and_logging_is_not(x, convert):
+    def loss(y):
+        squares = y.detach().numpy() ** 2
+        return y.sin().mean() + (convert(squares).mean() if convert else 0)
+
+    run = watched(between(), x, loss)
+    assert not run.failures and list(run.unchecked) == ([OUTSIDE] if convert else [])
+
+
+def test_a_module_whose_saved_tensor_another_overwrites_is_told_so(x):
+    overwriting = kernel(torch.sin, lambda grad, x: grad * x.data.cos_())
+    run = watched(between(nn.Tanh(), layer(overwriting)), x)
+    assert "passes when it is run alone" in str(run.reports["1"])
 
 
 def test_stops_and_logging_are_part_of_the_definition(x):
@@ -275,6 +291,15 @@ def test_forces_in_the_loss(x, kind, inside):
         (model(x) if inside else forces(model, x)).backward()
     assert_blames(run, *[] if kind == "sound" else ["net.3"])
     assert {found.order for found in run.reports["net.3"].findings} <= {2}
+
+
+def test_a_second_order_pass_does_not_adopt_nodes_from_before_the_block(x):
+    model, scale = between(), torch.ones(16, requires_grad=True)
+    early = sine(2)(scale)
+    with gradoracle.watch(model) as run:
+        (force,) = torch.autograd.grad((model(x) * early).square().sum(), x, create_graph=True)
+        force.square().sum().backward()
+    assert not run.failures and "before the block" in run.unchecked[OUTSIDE]
 
 
 def test_a_third_order_is_unchecked(x):

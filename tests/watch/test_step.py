@@ -276,7 +276,7 @@ def test_bad_arguments(x):
             {"reference": mlp()},
         ),
         (ValueError, "no parameter", (mlp().requires_grad_(False), on(x)), {}),
-        (ValueError, r"\.numpy\(\).*reference=", (opaque, on(x)), {}),
+        (ValueError, r"test_step\.py.*reference=", (opaque, on(x)), {}),
     ]:
         with pytest.raises(error, match=words):
             gradoracle.check_step(*arguments, **options)
