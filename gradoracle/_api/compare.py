@@ -10,7 +10,6 @@ from gradoracle._api import black_box
 from gradoracle._api.binding import Binding, bind, is_module
 from gradoracle._api.call import Call, ReadFromOutside, prepare
 from gradoracle._api.candidate import adapter_for, integers_by_running, source_name, try_candidate
-from gradoracle._candidate import frameworks
 from gradoracle._catalogue import is_listed
 from gradoracle._core.op import Op, Specialized, Untraceable
 from gradoracle._core.report import GradientError, Report, Verdict

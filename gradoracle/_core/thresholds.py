@@ -27,6 +27,7 @@ SPLIT_TERMS, SPLIT_PARTS = 128, 32  # The shortest part of a split product, and 
 # The error of single steps, in roundings.
 DIRECT_ROUNDINGS = 2.5  # The backward error of LAPACK's LU and QR and of an FFT, per √log₂(size).
 ROUTINE_ROUNDINGS = 6.0  # The same for its SVD, and for any primitive of which nothing is known.
+LONG_SUM, LOST_PER_TERM = 2**12, 1 / 400  # Softmax over GPT-2's vocabulary drops small terms.
 XLA_ROUNDINGS = 32  # The reference's own σ on a device. XLA's log1p measured 120 off near −0.4.
 MAX_RELATIVE_SIGMA = 0.25  # Nothing is checked beyond this, and a run could change a total's sign.
 

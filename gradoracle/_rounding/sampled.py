@@ -122,6 +122,10 @@ class SampledInterpreter(ErrorInterpreter):
             y.is_total = not y.derivative and _is_total(step, y, operands)
             if y.sigma is not None and y.value.dtype.kind == "f" and not self.arithmetic.is_float64:
                 self._add_repeated_rounding(step, y, operands)
+            if step.name == "reduce_sum" and y.active and not y.derivative:
+                self._lose_small_terms(
+                    y, step.tiles * operands[0].value.size / max(y.value.size, 1)
+                )
             if y.active and y.derivative and self._is_correction(step, program):
                 y.sigma = self.sigma_of(y)
         return results
@@ -151,6 +155,16 @@ class SampledInterpreter(ErrorInterpreter):
     def _total(self, runs: Array) -> Array:
         # XLA reduces a short axis slowly.
         return runs.sum(0) if self.xp is np else reduce(self.xp.add, runs)
+
+    def _lose_small_terms(self, y: Tracked, terms: float) -> None:
+        """A long running sum drops the terms below its last digit, so all rows come out too small.
+
+        PyTorch's float32 softmax over GPT-2's 50,257 logits loses 260 roundings on average.
+        """
+        if terms > thresholds.LONG_SUM and not self.arithmetic.is_float64:
+            unit = self.arithmetic.accumulator(self.arithmetic.working(y.format)).unit
+            lost = unit * thresholds.LOST_PER_TERM * terms
+            y.runs = self._runs_of(y) - self.held(y.value * lost)
 
     def _runs_of(self, x: Tracked) -> Array:
         return (

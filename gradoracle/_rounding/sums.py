@@ -22,11 +22,14 @@ _LONG_PRODUCT = 256
 """With more terms in each element, a quick pass saves time by estimating their size."""
 
 
-def _accumulation(ctx: StepContext, y: Array, spread: Array, count: Array | float) -> Array:
+def _accumulation(
+    ctx: StepContext, y: Array, spread: Array, count: Array | float, repeats: Array | float = 0.0
+) -> Array:
     """Return the error of adding `count` terms in turn, whose root sum of squares is `spread`.
 
     With mixed signs the partial sums are a random walk, and with one sign they grow to the total.
     The more alike the terms are, the more each addition repeats the rounding of the one before.
+    `repeats` is the least share of the additions that do.
     """
     xp, size, tiles = ctx.xp, magnitude(y), ctx.step.tiles
     count = xp.asarray(count, size.dtype)
@@ -35,7 +38,9 @@ def _accumulation(ctx: StepContext, y: Array, spread: Array, count: Array | floa
     growth = 0.5 * xp.sqrt(additions)
     # The tiles' errors add in quadrature, while partial sums of one sign add in full.
     size = size * (1 + likeness * (math.sqrt(tiles) - 1))
-    error = quadrature(xp, growth * spread, size * (growth + additions * likeness**2 / 12))
+    error = quadrature(
+        xp, growth * spread, size * (growth + additions * xp.maximum(likeness**2, repeats) / 12)
+    )
     error = ctx.sum_format.unit * error
     if is_possible(underflows := ctx.sum_format.floor > ctx.format.floor):  # As in float16.
         floor = either(underflows, ctx.sum_format.floor, 0.0)
@@ -69,25 +74,36 @@ def _summed(
         unit = xp.where(spread == abs(y), 0.0, unit).astype(dtype)
     # Kernels may store partial sums in the working format, before they add those up.
     partial_sums = xp.where(count > 2, unit * spread, 0.0)
-    reach = _reach(ctx, terms[0].value, y, spread)
-    errors = partial_sums, _accumulation(ctx, reach, spread, count), floor
+    reach, repeats = _runs(ctx, terms[0].value, y, spread, count)
+    errors = partial_sums, _accumulation(ctx, reach, spread, count, repeats), floor
     return ctx.rounded(y, *errors, unit=unit, zero=zero)
 
 
-def _reach(ctx: StepContext, x: Array, y: Array, spread: Array) -> Array:
-    """How large the partial sums get. That is the total, unless long runs of one sign cancel.
+def _runs(ctx: StepContext, x: Array, y: Array, spread: Array, count: Array) -> tuple[Array, Any]:
+    """How large the partial sums get, and the share of additions that round as the one before.
 
-    The backward of an average pool makes such runs. Giving each term its neighbour's sign adds them
-    up, while random signs stay within three times their spread.
+    The first is the total, unless long runs of one sign cancel. The backward of an average pool
+    makes runs of equal terms, with zeros between them after a ReLU. Giving each term its
+    neighbour's sign adds them up, while random signs stay within three times their spread.
     """
     negligible = ctx.interpreter.dtype is np.float32  # Beside the roundings of a 16-bit kernel.
     if ctx.step.name != "reduce_sum" or x.dtype.kind != "f" or negligible:
-        return y
+        return y, 0.0
     xp, axes = ctx.xp, [axis for axis in ctx.step.params["axes"] if x.shape[axis] > 1]
     if not axes:
-        return y
-    runs = ctx.apply(x * xp.sign(xp.roll(x, 1, max(axes))))
-    return xp.fmax(abs(y), magnitude(runs) - thresholds.LIKELY_SIGMAS * spread)
+        return y, 0.0
+    neighbours, count = xp.roll(x, 1, max(axes)), xp.maximum(count, 1)
+    signed = x * xp.sign(neighbours)
+    # The terms whose neighbour is not 0 stand for all.
+    pairs = ctx.apply((signed != 0).astype(x.dtype))
+    share = xp.maximum(pairs, 1) / count
+    by_chance = thresholds.LIKELY_SIGMAS * spread * xp.sqrt(share)
+    reach = (magnitude(ctx.apply(signed)) - by_chance) / share
+    # The errors of different runs add in quadrature.
+    changes = ctx.apply(((signed != 0) & (x != neighbours)).astype(x.dtype))
+    runs = (changes + 1) / share
+    repeats = xp.minimum(2 / xp.sqrt(runs), 1) - 2 / xp.sqrt(count)
+    return xp.fmax(abs(y), reach), repeats
 
 
 @rule("reduce_sum", "reduce_window_sum")

@@ -5,8 +5,11 @@ from typing import Any
 
 from gradoracle._core.report import FAILURES, Report, worst
 
+OUTSIDE = "(outside)"
+"""The path under which `watch` reports the loss and other code that belongs to no module."""
 
-class Unchecked(Exception):
+
+class Unchecked(ValueError):
     """A call cannot be judged. The message gives the reason."""
 
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradoracle._core.answers import ELEMENT_SIGMAS, Target
+from gradoracle._core.answers import Target
 from gradoracle._core.case import Part
 from gradoracle._core.formats import Format
+from gradoracle._core.thresholds import ELEMENT_SIGMAS
 from gradoracle._witness.lines import Lines, wide
 from gradoracle._witness.slopes import slope
 

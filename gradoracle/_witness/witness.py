@@ -15,11 +15,12 @@ import numpy as np
 
 from gradoracle._candidate.candidate import Candidate
 from gradoracle._candidate.results import Result, Results
-from gradoracle._core.answers import ELEMENT_SIGMAS, BlackBox, Oracle, Target
+from gradoracle._core.answers import BlackBox, Oracle, Target
 from gradoracle._core.case import Part
 from gradoracle._core.formats import FLOAT64, Format, coarsest, format_of, is_floating
 from gradoracle._core.precision import Precision
 from gradoracle._core.report import Verdict
+from gradoracle._core.thresholds import ELEMENT_SIGMAS
 from gradoracle._judge.summary import Summary
 from gradoracle._witness import targets
 from gradoracle._witness.lines import Direction, Lines, product, remembering, wide
