@@ -41,6 +41,7 @@ nav:
       - triton.md
       - watch.md
       - distributed.md
+      - jax.md
       - search.md
       - pytest.md
       - fixtures.md

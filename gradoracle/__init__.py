@@ -19,6 +19,7 @@ if "_pytest" not in _sys.modules:
 
 if TYPE_CHECKING:
     from gradoracle import fixtures
+    from gradoracle._api.check_grads import check_grads
     from gradoracle._api.compare import assert_gradients, compare
     from gradoracle._api.gradcheck import gradcheck, gradgradcheck
     from gradoracle._api.numerical import numerical_gradient
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from gradoracle._core.report import Cause, Finding, GradientError, Report, Verdict
     from gradoracle._search.search import search
     from gradoracle._torch import from_torch
-    from gradoracle._watching import check_step, watch
+    from gradoracle._watching import check_rules, check_step, watch
     from gradoracle.adapters.base import Adapter, Unsupported
 
 del TYPE_CHECKING
@@ -45,6 +46,8 @@ __all__ = [
     "Verdict",
     "adapter",
     "assert_gradients",
+    "check_grads",
+    "check_rules",
     "check_step",
     "compare",
     "define",
@@ -60,6 +63,7 @@ __all__ = [
 
 # Names load on first use, so that importing the package costs nothing and loads no framework.
 _HOMES = {
+    "_api.check_grads": ("check_grads",),
     "_api.compare": ("assert_gradients", "compare"),
     "_api.gradcheck": ("gradcheck", "gradgradcheck"),
     "_api.numerical": ("numerical_gradient",),
@@ -68,7 +72,7 @@ _HOMES = {
     "_core.op": ("Op", "define"),
     "_core.report": ("Cause", "Finding", "GradientError", "Report", "Verdict"),
     "_torch": ("from_torch",),
-    "_watching": ("check_step", "watch"),
+    "_watching": ("check_rules", "check_step", "watch"),
     "_search.search": ("search",),
     "adapters.base": ("Adapter", "Unsupported"),
 }

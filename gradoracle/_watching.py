@@ -1,7 +1,7 @@
-"""`watch` and `check_step`, and the `Run` and the `StepReport` that they give."""
+"""`watch`, `check_step` and `check_rules`, and the `Run` and the `StepReport` that they give."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +24,10 @@ def _written(file: str | os.PathLike[str], page: str) -> Path:
 
 
 class Run:
-    """What `watch` found. The model itself has the path "", and code outside it "(outside)"."""
+    """What `watch` found for each module, or `check_rules` for each rule.
+
+    A model itself has the path "", and code outside it "(outside)".
+    """
 
     def __init__(self, results: dict[str, Result]) -> None:
         self._results = results
@@ -38,8 +41,8 @@ class Run:
     @property
     def failures(self) -> list[str]:
         """The paths of the failing modules that have no failing module below them."""
-        failed = [path for path, result in self._results.items() if result.failed]
-        return [p for p in failed if not any(q != p and _is_below(q, p) for q in failed)]
+        failed = [result for result in self._results.values() if result.failed]
+        return [r.path for r in failed if not any(other.is_below(r.path) for other in failed)]
 
     @property
     def unchecked(self) -> dict[str, str]:
@@ -68,13 +71,10 @@ class Run:
         """Store the call in which the module at `path` failed, for `fixtures.verify`."""
         if path not in self._results or not self._results[path].stored:
             raise ValueError(
-                f"only a failing module's call is kept, and the failures are {self.failures}"
+                "only a failing call is kept, unless finite differences were its reference; the "
+                f"failures are {self.failures}"
             )
         return store(Path(file), *self._results[path].stored)
-
-
-def _is_below(path: str, parent: str) -> bool:
-    return path.startswith(f"{parent}.") if parent else path != OUTSIDE
 
 
 @contextmanager
@@ -190,3 +190,42 @@ def check_step(
     if raise_exception and not report.ok:
         raise GradientError(report)
     return report
+
+
+def check_rules(
+    function: Callable[..., Any],
+    inputs: Any,
+    *,
+    reference: Mapping[Any, Callable[..., Any] | None] | None = None,
+    precision: Any = None,
+) -> Run:
+    """Check each `custom_vjp` and `custom_jvp` of a JAX function alone, in one real backward pass.
+
+    Args:
+        function: Called as `function(*inputs)`. It returns a scalar, or a tuple that starts so.
+        inputs: Pytrees, such as Flax and Equinox models. Every floating array is differentiated,
+            or only those of the first input if JAX cannot do more.
+        reference: Maps a rule, or its name, to a plain function with the same arguments whose
+            derivative it should be, or to None to leave it out. Default: the rule's own function.
+        precision: As in `compare`, for every rule.
+
+    Returns:
+        A `Run`, in which a rule has a path such as "squash at model.py:12".
+
+    Example:
+        >>> import gradoracle, jax, jax.numpy as jnp
+        >>> @jax.custom_vjp
+        ... def square(x):
+        ...     return x * x
+        >>> square.defvjp(lambda x: (x * x, x), lambda x, g: (g * x,))
+        >>> run = gradoracle.check_rules(lambda x: square(x).sum(), (jnp.arange(4.0),))
+        >>> [path.split()[0] for path in run.failures]
+        ['square']
+    """
+    from gradoracle._rules import check
+
+    parse_precision(precision)
+    if not callable(function):
+        raise TypeError(f"function must be a JAX function, not {function!r}")
+    given = inputs if isinstance(inputs, list | tuple) else [inputs]
+    return Run(check.check(function, given, check.by_name(reference), precision))

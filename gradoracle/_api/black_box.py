@@ -35,7 +35,31 @@ def admit(op: Op, found: Specialized, point: Point, *, allowed: bool) -> None:
     raise error
 
 
-def opaque_oracle(case: Case, found: Specialized) -> Oracle:
+def oracle(
+    definition: "_oracle.definition.Definition",
+    case: Case,
+    found: Specialized,
+    device: "_oracle.devices.Device",
+    *,
+    second_set: bool = True,
+) -> Oracle:
+    """The oracle of a user's definition, with its black box."""
+    if found.problem:
+        own = _opaque_oracle(case, found)
+    else:
+        own = _oracle.answer.oracle(definition, case, device, second_set=second_set)
+        own = own._replace(black_box=_traced(definition, case, found))
+    if not ((estimate := found.tolerance) and own.black_box):
+        return own
+    box = own.black_box._replace(
+        tolerance=lambda: (estimate(), False),
+        most_tolerance=found.most_tolerance,
+        is_solver=found.loops,
+    )
+    return own._replace(black_box=box)
+
+
+def _opaque_oracle(case: Case, found: Specialized) -> Oracle:
     """An oracle that knows only the shapes, and leaves the rest to finite differences."""
     assert found.run
     run, outputs = found.run, [np.zeros(y.shape, y.dtype) for y in found.outputs]
@@ -65,7 +89,7 @@ def opaque_oracle(case: Case, found: Specialized) -> Oracle:
     )
 
 
-def traced(
+def _traced(
     definition: "_oracle.definition.Definition", case: Case, found: Specialized
 ) -> BlackBox | None:
     """The black box of a definition that was traced."""
@@ -74,7 +98,7 @@ def traced(
     forward = _oracle.definition.Forward(definition.op, case, definition)
     run, differentiated = found.run, found.differentiated
     if found.framework == "jax":
-        run = forward.run
+        run = run or forward.run
         differentiated = [True] * case.outputs if definition.is_its_slope else None
     if run is None:
         run = partial(_refuse, found.hidden)

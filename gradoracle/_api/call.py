@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +20,7 @@ from gradoracle._api.arguments import (
     read_whole,
     read_wrt,
 )
-from gradoracle._api.inputs import as_list, copy_of, device_of, size_of
+from gradoracle._api.inputs import as_list, copy_of, device_of, shardings_of, size_of
 from gradoracle._candidate.frameworks import owner
 from gradoracle._catalogue import is_listed
 from gradoracle._core import arrays as kinds
@@ -30,6 +32,8 @@ from gradoracle._core.precision import parse_precision
 from gradoracle._core.report import first_line
 from gradoracle._torch import place_of
 from gradoracle.adapters.base import Adapter
+
+Accept = Callable[[Specialized], None]
 
 _COPIES = 10
 """How many copies of its inputs and outputs a check may hold: its own, the kernel's in each layout,
@@ -75,7 +79,7 @@ def prepare(
     max_order: int = MAX_ORDER,
     device: Any = None,
     on_device: bool = False,
-    accept: Callable[[Specialized], None] | None = None,
+    accept: Accept | None = None,
     lendable: Collection[int] = (),
 ) -> Call:
     """Build a call's `Case`. Missing cotangents are drawn from the seed, or are 1 with `ones`.
@@ -114,12 +118,9 @@ def prepare(
     arrays = tuple(copy.array for copy in read)
     positions, strides = read_wrt(wrt, arrays), tuple(copy.strides for copy in read if home)
     point = Point(arrays, params, positions, tuple(copy.device for copy in read), seed, strides)
-    values: Sequence[Any] = ()
-    if op._specialize:
-        definition, values = _specialize(op, point, given, accept, lendable)
-    else:
-        in_torch = bool(adapter and adapter.name == "torch") and not is_listed(op)
-        definition = _trace(op, arrays, params, in_torch)
+    point = point._replace(shardings=shardings_of(given), order=order)
+    in_torch = bool(adapter and adapter.name == "torch") and not is_listed(op)
+    definition, values = _define(op, point, given, accept, lendable, in_torch=in_torch)
 
     def slot(x: Any) -> vectors.Slot:
         return (arrays[0].shape if definition.elementwise else x.shape), x.dtype.kind == "c"
@@ -169,12 +170,36 @@ def _aliases(given: list[Any]) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(group) for group in places.values() if len(group) > 1)
 
 
-def _specialize(
+def _define(
     op: Op,
     point: Point,
     given: list[Any],
-    accept: Callable[[Specialized], None] | None,
+    accept: Accept | None,
     lendable: Collection[int],
+    *,
+    in_torch: bool,
+) -> tuple["_oracle.definition.Definition", Sequence[Any]]:
+    """Trace an operator. A JAX function that cannot be taken as it is gets replayed."""
+    replay, failure = _oracle.replay.specialize, None
+    try:
+        if op._specialize:
+            return _specialize(op, point, given, accept, lendable)
+        definition = _trace(op, point.inputs, dict(point.params), in_torch)
+        if is_listed(op) or not _oracle.replay.needs_replay(definition.jaxpr):
+            return definition, ()
+    except (TypeError, ValueError) as error:
+        if is_listed(op) or op._specialize not in (None, replay) or isinstance(error, Untraceable):
+            raise
+        failure = error
+    try:
+        op = replace(op, _specialize=partial(replay, replays=True))
+        return _specialize(op, point, given, accept, lendable)
+    except Exception as error:
+        raise (error if failure is None or isinstance(error, Untraceable) else failure) from None
+
+
+def _specialize(
+    op: Op, point: Point, given: list[Any], accept: Accept | None, lendable: Collection[int]
 ) -> tuple["_oracle.definition.Definition", Sequence[Any]]:
     """Trace an operator that must first see the inputs. Also return `Specialized.values`."""
     assert op._specialize

@@ -1,6 +1,7 @@
 """`compare` and `assert_gradients`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any, ParamSpec
@@ -10,6 +11,7 @@ from gradoracle._api import black_box
 from gradoracle._api.binding import Binding, bind, is_module
 from gradoracle._api.call import Call, ReadFromOutside, prepare
 from gradoracle._api.candidate import adapter_for, integers_by_running, source_name, try_candidate
+from gradoracle._api.inputs import shardings_of
 from gradoracle._catalogue import is_listed
 from gradoracle._core.op import Op, Specialized, Untraceable
 from gradoracle._core.report import GradientError, Report, Verdict
@@ -188,7 +190,7 @@ def _check(
     call: Call, bound: Binding, specialized: Specialized, adapter: Adapter, device: str | None
 ) -> Report:
     case, definition, devices = call
-    op, candidate = bound.op, bound.candidate
+    op, candidate, case = bound.op, bound.candidate, replace(case, iterates=specialized.iterates)
     if candidate is None and not is_listed(op):
         if adapter.name != specialized.framework:
             raise ValueError(
@@ -204,13 +206,18 @@ def _check(
         from gradoracle._torch.as_given import requiring_grad
 
         candidate = requiring_grad(candidate, bound.tracked)
-    if specialized.problem:
-        oracle = black_box.opaque_oracle(case, specialized)
-    else:
-        place = _oracle.devices.choose_device(device, devices, adapter.device)
+    if (shardings := shardings_of(bound.inputs)) and adapter.name == "jax" and callable(candidate):
+        from gradoracle.adapters.jax import with_shardings
+
+        candidate = with_shardings(candidate, shardings)
+    if specialized.loops and adapter.name == "jax":
+        adapter = copy(adapter)  # Each of these probes would compile the solver again.
+        adapter.usages -= {"aliased", "batched", "frozen", "unused"}
+    place = _oracle.devices.choose_device(device, devices, adapter.device)
+    if is_listed(op):
         oracle = _oracle.answer.oracle(definition, case, place)
-        if not is_listed(op):
-            oracle = oracle._replace(black_box=black_box.traced(definition, case, specialized))
+    else:
+        oracle = black_box.oracle(definition, case, specialized, place)
     source = None if is_listed(op) else source_name(op.function, "my_definition")
     source = f"gradoracle.from_torch({source})" if specialized.framework == "torch" else source
     integers = partial(_oracle.integers.targets, definition, case)

@@ -86,7 +86,7 @@ def gradcheck(
     if reference is None or reference == func:
         op = replace(op, _forward_only=True, _keeps_stops=reference is not None)
         if not op._specialize:
-            op = replace(op, _specialize=_oracle.own_forward.specialize)
+            op = replace(op, _specialize=_oracle.replay.specialize)
     report = compare_with(op, arguments, candidate=func, **options)
     # The caller's own line reproduces a failure, with the seed that the report names.
     report = replace(report, reproducer="")

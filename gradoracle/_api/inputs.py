@@ -37,6 +37,13 @@ def device_of(given: Any) -> str | None:
     return str(given.device) if owner(given) == "torch" else arrays.device_of(given)
 
 
+def shardings_of(given: list[Any]) -> tuple[Any, ...]:
+    """As in `Point`. Empty if no array is on a mesh."""
+    found = [getattr(x, "sharding", None) if owner(x) == "jax" else None for x in given]
+    found = [own if hasattr(own, "mesh") else None for own in found]
+    return tuple(found) if any(found) else ()
+
+
 def is_floating_array(given: Any, what: str) -> bool:
     """Whether an argument is differentiated by default. A large tensor is not read for this."""
     if size_of(given)[0] > arrays.SMALL and (name := owner(given)):

@@ -56,6 +56,8 @@ def _offered(candidate: Candidate, *uses: Use) -> tuple[Use, ...]:
 def _features(candidate: Candidate) -> frozenset[str]:
     adapter = candidate.adapter
     features = adapter.served | {"scaled", *(["inputs", "cotangents"] if adapter.strided else [])}
+    if candidate.case.iterates:  # Such a backward pass is linear only to its tolerance.
+        features -= {"scaled"}
     return features - _FOR_KERNELS if candidate.built_in else features
 
 

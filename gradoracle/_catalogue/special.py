@@ -10,6 +10,8 @@ from gradoracle._catalogue.arithmetic import binary
 from gradoracle._catalogue.elementary import unary
 from gradoracle._core.domains import Reals, Sample
 from gradoracle._core.op import define
+from gradoracle._derivatives.rules.registry import STABLE
+from gradoracle._graph.jax_compat import new_primitive
 
 _WITH_TAILS = Reals(special=(0.0, -9.0, 9.0))
 _POSITIVE = Reals(0.2, 12.0, special=(1.0, 2.0), log=True)
@@ -17,9 +19,20 @@ _PROBABILITY = Reals(0.05, 0.95, special=(0.5,))
 _BESSEL = Reals(-10.0, 10.0, special=(0.0, -8.0, 8.0))  # Libraries change their series at 8.
 _GAMMA = Reals(0.2, 7.0, special=(1.0, 2.0, -0.5, -2.25), log=True)
 
+
+def _erfcx_of_older_jax(x: Array) -> Array:
+    """JAX 0.10.0 has no erfcx. A step of this name gets our own rule for it."""
+    return _erfcx_step.bind(jnp.asarray(x, jnp.result_type(x, float)))
+
+
+_erfcx_step = new_primitive(
+    "erfcx()", STABLE["erfcx()"], lambda x: x, lambda xs, axes: (_erfcx_step.bind(*xs), *axes)
+)
+
 erf = unary("erf", special.erf, _WITH_TAILS)
 erfc = unary("erfc", special.erfc, _WITH_TAILS)
-erfcx = unary("erfcx", special.erfcx, Reals(-1.5, 6.0, special=(0.0, 30.0)))
+_erfcx = getattr(special, "erfcx", _erfcx_of_older_jax)
+erfcx = unary("erfcx", _erfcx, Reals(-1.5, 6.0, special=(0.0, 30.0)))
 erfinv = unary("erfinv", special.erfinv, Reals(-0.95, 0.95), "erf_inv")
 ndtr = unary("ndtr", special.ndtr, _WITH_TAILS)
 ndtri = unary("ndtri", special.ndtri, _PROBABILITY, "probit")

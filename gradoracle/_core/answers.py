@@ -169,6 +169,10 @@ class BlackBox(NamedTuple):
     tolerance: Callable[[], tuple[float, bool]] = lambda: (0.0, False)
     """Estimates the relative error that an unfinished iteration leaves in a gradient, which is 0 if
     none shows. It also says whether there may be more error than it can see."""
+    most_tolerance: float = 0.0
+    """The most of that error which is excused, if more than usual."""
+    is_solver: bool = False
+    """Whether it has such an iteration, which `run` ends by its own test."""
 
 
 class Oracle(NamedTuple):

@@ -77,6 +77,8 @@ class Case:
     """The probes that `gradcheck`'s options ask for, by the lower-case names of their `Way`."""
     integers: int = 0
     """How many integer and boolean outputs the operator has."""
+    iterates: bool = False
+    """Whether the backward pass stops on a tolerance, which scaled cotangents would get below."""
     narrows: bool = False
     """Whether the definition casts to float16 or float8, which limits its gradients' range."""
     aliases: tuple[tuple[int, ...], ...] = ()

@@ -28,6 +28,9 @@ class Point(NamedTuple):
     seed: int
     strides: tuple[tuple[int, ...] | None, ...] = ()
     """As in `Case`."""
+    shardings: tuple[Any, ...] = ()
+    """For each JAX array that is spread over a mesh its sharding, and else None."""
+    order: int = 1
 
 
 class Specialized(NamedTuple):
@@ -50,6 +53,11 @@ class Specialized(NamedTuple):
     """How often Python has branched on the inputs' values."""
     loops: bool = False
     """Whether the inputs' values decide when a loop ends."""
+    iterates: bool = False
+    """Whether its backward pass has such a loop too, so that it is linear only to a tolerance."""
+    tolerance: Callable[[], float] | None = None
+    most_tolerance: float = 0.0
+    """As in `BlackBox`, if it has its own way to estimate that."""
     stops: Sequence[str] = ()
     """The lines that stop a gradient, if `op` ignores that."""
     values: Sequence[Any] = ()
@@ -82,6 +90,7 @@ class Op:
     _module: Any = None  # The `torch.nn.Module` that `function` runs, if there is one.
     _forward_only: bool = False  # Whether it is a candidate's own forward, less any custom rules.
     _keeps_stops: bool = True  # Whether `detach` and `stop_gradient` are part of the definition.
+    _tolerance: float = 0.0  # The least relative error that a solver in it is allowed.
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
         return self.function(*inputs, **params)

@@ -141,7 +141,7 @@ class Definition:
         return with_draws_of(narrow, wide)
 
     def _rewritten(self) -> Jaxpr:
-        return jax.make_jaxpr(Rewriter(self._program, unroll=False))(*self.types)
+        return jax.make_jaxpr(Rewriter(self._program))(*self.types)
 
     @cached_property
     def is_its_slope(self) -> bool:
@@ -179,17 +179,20 @@ class Definition:
         return with_rounded_positions(self._program, [t.shape for t in self.types])
 
     def _differentiate(self, case: Case, others: list[Callable[..., Any]]) -> Derivatives:
-        rewriter, parts = partial(Rewriter, unroll=case.order > 1), tuple(case.parts())
-        formulas: list[Callable[..., Any]] = [rewriter(self._program)]
+        parts = tuple(case.parts())
+        formulas: list[Callable[..., Any]] = [Rewriter(self._program)]
         if not case.strict:
-            textbook = rewriter(self._program, textbook=True)
+            textbook = Rewriter(self._program, textbook=True)
             jax.eval_shape(textbook, *self.types)
             formulas += [textbook] * textbook.differs
-            formulas += [rewriter(read(self._trace(f)), textbook=True) for f in self.op.formulas]
+            formulas += [Rewriter(read(self._trace(f)), textbook=True) for f in self.op.formulas]
             formulas += others
 
         def everything(inputs: Vector, cotangents: list[Vector], tangents: list[Vector]) -> Vector:
-            found = [all_parts(f, case, inputs, cotangents, tangents) for f in formulas]
+            found = [
+                all_parts(f, case, inputs, cotangents, tangents, nested=_for_reverse_mode(f, case))
+                for f in formulas
+            ]
             return [arrays[part] for arrays in found for part in parts]
 
         varied = [self.types[i] for i in case.wrt]
@@ -205,6 +208,12 @@ class Definition:
         return Derivatives(
             program, parts, elementwise, entangled, tuple(y.shape for y in self.outputs)
         )
+
+
+def _for_reverse_mode(formula: Callable[..., Any], case: Case) -> Callable[..., Any]:
+    if case.order > 1 and isinstance(formula, Rewriter):
+        return Rewriter(formula.program, textbook=formula.textbook, nested=True)
+    return formula
 
 
 class Forward:

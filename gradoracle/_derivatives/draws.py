@@ -19,14 +19,15 @@ from gradoracle._graph.types import Equation, Jaxpr
 _CURE = "draw the numbers outside it, and pass them as an input"
 
 
-def _is_draw(eqn: Equation) -> bool:
+def is_draw(eqn: Equation) -> bool:
+    """Whether an equation draws random numbers or makes a key."""
     in_library = jax_compat.library_file(eqn.primitive, eqn.params).startswith("random")
     return in_library or eqn.primitive.name in ("random_bits", "random_seed")
 
 
 def draws_of(jaxpr: Jaxpr) -> list[Equation]:
     """The equations that draw random numbers or make a key, those in loops and calls included."""
-    return jax_compat.find_equations(jaxpr, _is_draw)
+    return jax_compat.find_equations(jaxpr, is_draw)
 
 
 def with_draws_of(narrow: Jaxpr, wide: Jaxpr) -> Jaxpr:
@@ -37,18 +38,18 @@ def with_draws_of(narrow: Jaxpr, wide: Jaxpr) -> Jaxpr:
     twins = iter(theirs)
 
     def change(eqn: Equation, in_custom_call: bool = False) -> Equation | None:
-        if eqn.primitive.name in jax_compat.CUSTOM_CALLS and not _is_draw(eqn):
+        if eqn.primitive.name in jax_compat.CUSTOM_CALLS and not is_draw(eqn):
             jax_compat.map_equations(
                 jax_compat.callee(eqn.params), partial(change, in_custom_call=True)
             )
             return eqn
-        if not _is_draw(eqn):
+        if not is_draw(eqn):
             return None
         if _text(twin := next(twins)) == _text(eqn):
             return eqn
         if in_custom_call:  # JAX traces the rule later, and it would draw in float64.
             raise ValueError(f"it draws random numbers under a custom derivative rule; {_CURE}")
-        draw = partial(_draw, twin, [var.aval for var in eqn.outvars])
+        draw = partial(drawn_like, twin, [var.aval for var in eqn.outvars])
         (call,) = jax_compat.unpack(jax.make_jaxpr(draw)(*(v.aval for v in eqn.invars)))[0].eqns
         return call.replace(invars=eqn.invars, outvars=eqn.outvars)
 
@@ -91,7 +92,7 @@ _drawn = jax_compat.new_primitive(
 )
 
 
-def _draw(twin: Equation, types: Sequence[Any], *operands: Array) -> list[Array]:
+def drawn_like(twin: Equation, types: Sequence[Any], *operands: Array) -> list[Array]:
     """The results of `twin` in the given types, differentiable in a parameter such as a bound."""
 
     @jax.custom_jvp

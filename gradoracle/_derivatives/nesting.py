@@ -31,17 +31,23 @@ def all_parts(
     inputs: Vector,
     cotangents: Sequence[Vector],
     tangents: Sequence[Vector],
+    *,
+    nested: Callable[..., Vector],
 ) -> dict[Part, Array]:
-    """The outputs and their derivatives. There is one cotangent or tangent for each order."""
+    """The outputs and their derivatives. There is one cotangent or tangent for each order.
 
-    def function(varied: Vector) -> Vector:
+    `nested` is the same formula, written for reverse mode.
+    """
+
+    def function(varied: Vector, formula: Callable[..., Vector] = formula) -> Vector:
         given = dict(zip(case.wrt, varied))
         outputs = formula(*(given.get(i, x) for i, x in enumerate(inputs)))
         return [jnp.asarray(y, wide_type(y.shape, np.dtype(y.dtype)).dtype) for y in outputs]
 
     varied = [inputs[i] for i in case.wrt]
     if cotangents:
-        parts = _reverse(function, case, cotangents, varied, cotangents[0])[1]
+        backward = partial(function, formula=nested)
+        parts = _reverse(backward, case, cotangents, varied, cotangents[0])[1]
     else:
         parts = _values(function(varied))
     for place, i in enumerate(case.wrt if tangents else ()):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradoracle._derivatives import library_calls
+from gradoracle._derivatives import library_calls, loops
 from gradoracle._derivatives.rules import roots, softmax
 from gradoracle._derivatives.rules.registry import (
     COMPLEX,
@@ -24,7 +24,10 @@ from gradoracle._graph.jax_compat import (
     approximates,
     callee,
     hides_arguments,
+    inside_jax,
+    is_foreign,
     library_name,
+    rule_source,
 )
 from gradoracle._graph.matching import Node
 from gradoracle._graph.program import Program, Step, bind, flatten
@@ -42,17 +45,25 @@ def read(jaxpr: Jaxpr, forward_only: bool = False) -> Program:
 
 
 def _has_library_rule(eqn: Equation) -> bool:
-    own = eqn.primitive.name in CUSTOM_CALLS and not library_name(eqn.primitive, eqn.params)
-    return not own and _has_rule(eqn)
+    # Who has called `defjvps` cannot be told, so such a rule stays only if ours replaces it.
+    is_jaxs = library_name(eqn.primitive, eqn.params) and inside_jax(rule_source(eqn.params))
+    if eqn.primitive.name in CUSTOM_CALLS and not is_jaxs:
+        return _has_our_rule(eqn)
+    return _has_rule(eqn)
+
+
+def _has_our_rule(eqn: Equation) -> bool:
+    name = library_name(eqn.primitive, eqn.params)
+    return any(f"{name}()" in table for table in (STABLE, TEXTBOOK, OF_COMPLEX))
 
 
 def _has_rule(eqn: Equation) -> bool:
     name = library_name(eqn.primitive, eqn.params)
     if hides_arguments(eqn):
         return False
-    if any(f"{name}()" in table for table in (STABLE, TEXTBOOK, OF_COMPLEX)):
+    if _has_our_rule(eqn):
         return True
-    if approximates(eqn.primitive, eqn.params):
+    if approximates(eqn.primitive, eqn.params) or is_foreign(eqn.primitive):
         return True
     # JAX's rules for softmax only restate the body's derivative, and would hide its pattern.
     return eqn.primitive.name in _WITH_OWN_RULE and name not in SOFTMAX_CALLS
@@ -73,9 +84,9 @@ def _key(step: Step) -> str:
 class Rewriter:
     """A program as a function that JAX differentiates by our rules (see `rules.registry`)."""
 
-    def __init__(self, program: Program, *, textbook: bool = False, unroll: bool = True) -> None:
-        """Beyond order 1, `unroll` loops: when JAX differentiates one, it discards custom rules."""
-        self.program, self.textbook, self.unroll = program, textbook, unroll
+    def __init__(self, program: Program, *, textbook: bool = False, nested: bool = False) -> None:
+        """`nested` is for reverse mode beyond order 1, and rules out forward mode."""
+        self.program, self.textbook, self.nested = program, textbook, nested
         self.tables = [STABLE]
         if textbook:
             self.tables = [COMPOSED] * (len(program.steps) > 1) + [TEXTBOOK, STABLE]
@@ -154,16 +165,11 @@ class Rewriter:
     ) -> list[Array]:
         """A loop, with the rules applied to its body."""
 
-        def advance(state: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
-            results = self.run(body, [*operands[:consts], *state, *row])
+        def advance(fixed: Any, state: list[Array], row: list[Array]) -> Any:
+            results = self.run(body, [*fixed, *state, *row])
             return results[:carry], results[carry:]
 
         start, rows = operands[consts : consts + carry], operands[consts + carry :]
-        if not self.unroll or not options["length"]:
-            state, stacked = lax.scan(advance, start, rows, **options)
-            return [*state, *stacked]
-        state, turns, direction = start, [], -1 if options["reverse"] else 1
-        for turn in range(options["length"])[::direction]:
-            state, outputs = advance(state, [row[turn] for row in rows])
-            turns.append(outputs)
-        return [*state, *(jnp.stack(column[::direction]) for column in zip(*turns))]
+        loop = loops.scan if self.nested else loops.plain_scan
+        state, stacked = loop(advance, operands[:consts], start, rows, **options)
+        return [*state, *stacked]

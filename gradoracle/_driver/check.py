@@ -58,7 +58,7 @@ def decide(results: Results, oracle: Oracle, candidate: Candidate | None = None)
         decision.take(hypothesis, judge(results, doubts, answers, until_all_fail=is_retry))
         if not decision.doubts:
             break
-    if oracle.black_box and candidate:
+    if oracle.black_box:
         known = Known(oracle, decision.precision, decision.summaries, decision.is_small)
         witness = Witness(results, oracle.black_box, candidate, known)
         decision.overrule(witness.differences(decision.doubts), witness.notes)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from gradoracle._graph import convolution, host
+from gradoracle._graph.jax_compat import is_foreign
 from gradoracle._graph.program import Program, Step, bind, flatten
 from gradoracle._graph.types import Array, Jaxpr, Namespace, Type
 
@@ -29,8 +30,12 @@ def evaluate(xp: Namespace, step: Step, *values: Array) -> list[Array]:
         layout, mode = step.params["dimension_numbers"], step.params["mode"]
         return [xp.asarray(lax.scatter_add(values[0], values[1], values[2], layout, mode=mode))]
     if any(isinstance(entry, Jaxpr) for entry in step.params.values()):
-        # The function inside the step was traced in float64, and takes nothing else.
-        values = tuple(x.astype(float) if x.dtype == np.float32 else x for x in values)
+        # The function inside the step takes only the dtype that it was traced in.
+        is_single = any(t.dtype == np.float32 for t in step.types)
+        old, new = (np.float64, np.float32) if is_single else (np.float32, np.float64)
+        values = tuple(x.astype(new) if x.dtype == old else x for x in values)
+    if xp is np and is_foreign(step.primitive):
+        values = tuple(map(jax.numpy.asarray, values))
     results = bind(step, *values)
     if xp is not np:
         return results

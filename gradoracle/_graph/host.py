@@ -27,6 +27,18 @@ def _slice(x: Array, *, start_indices: Ints, limit_indices: Ints, strides: Any) 
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
+def _window(shape: Ints, starts: Sequence[Array], sizes: Ints) -> tuple[slice, ...]:
+    """XLA moves a window that sticks out back inside."""
+    firsts = (min(max(int(start), 0), n - size) for start, n, size in zip(starts, shape, sizes))
+    return tuple(slice(first, first + size) for first, size in zip(firsts, sizes))
+
+
+def _dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
+    result = np.array(x, np.result_type(x, update))
+    result[_window(x.shape, starts, update.shape)] = update
+    return result
+
+
 def _pad(x: Array, fill: Array, *, padding_config: Any) -> Array:
     shape, place, crop = [], [], []
     for size, (low, high, gap) in zip(x.shape, padding_config):
@@ -142,6 +154,8 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
     "cumsum": _cumsum,
     "dot_general": _dot_general,
+    "dynamic_slice": lambda x, *starts, slice_sizes: x[_window(x.shape, starts, slice_sizes)],
+    "dynamic_update_slice": _dynamic_update_slice,
     "integer_pow": lambda x, *, y: x**y,
     "iota": _iota,
     "pad": _pad,

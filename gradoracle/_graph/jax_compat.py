@@ -3,11 +3,12 @@
 import gc
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+from jax._src import public_test_util
 from jax._src.config import config_states
 from jax.extend import core
 from jax.interpreters import batching, mlir
@@ -32,7 +33,18 @@ _SPECIAL_FILES = (
 )
 _CLOSED_FORMS = {"gammasgn", "logit", "xlog1py", "xlogy", "_rel_entr", "_sph_harm"}
 _CLOSED_FORMS |= {"_gen_associated_legendre", "_gen_derivatives", "_xlogx"}
+_WRAPPERS = ("custom_derivatives.py", "lax/control_flow/")
+"""Where `custom_gradient` and `custom_root` are, whose rules are their caller's and not JAX's."""
+_is_foreign: dict[core.Primitive, bool] = {}
+T = TypeVar("T")
+jax_checks = public_test_util
+"""Has JAX's own `check_grads`, even while `jax.test_util` has ours in its place."""
 _JITTED: Any = type(jax.jit(lambda: None))
+
+
+def check_grads_tolerance(array: Any) -> float:
+    """The relative error that JAX's `check_grads` allows in an array's dtype."""
+    return public_test_util.default_gradient_tolerance[array.dtype]
 
 
 def unpack(jaxpr: Jaxpr) -> tuple[Any, Sequence[Any]]:
@@ -58,8 +70,22 @@ def library_name(primitive: core.Primitive, params: dict[str, Any]) -> str | Non
 
 def library_file(primitive: core.Primitive, params: dict[str, Any]) -> str:
     """Where in JAX's source a call's function is, as in "scipy/special.py:12", or else ""."""
-    path = (source(params) if primitive.name in CALLS else "").partition(" at ")[2]
-    return path.replace("\\", "/").partition("/jax/_src/")[2]
+    is_users = "/jax/_src/" not in rule_source(params).replace("\\", "/")
+    if primitive.name not in CALLS or (primitive.name in CUSTOM_CALLS and is_users):
+        return ""  # A user may give a rule to one of JAX's functions.
+    return inside_jax(source(params))
+
+
+def rule_source(params: dict[str, Any]) -> str:
+    """As `source`, for a custom call's JVP or backward pass."""
+    rule = params.get("jvp_jaxpr_fun", params.get("bwd"))
+    return (rule and rule.debug_info.func_src_info) or ""
+
+
+def inside_jax(source: str) -> str:
+    """The same for a function's `source`."""
+    inside = source.partition(" at ")[2].replace("\\", "/").partition("/jax/_src/")[2]
+    return "" if inside.startswith(_WRAPPERS) else inside
 
 
 def approximates(primitive: core.Primitive, params: dict[str, Any]) -> bool:
@@ -136,7 +162,49 @@ def users_call(eqn: Equation) -> str:
     return ""
 
 
-def body_of(eqn: Equation, inputs: tuple[int, ...]) -> tuple[Jaxpr, tuple[int, ...]] | None:
+def is_foreign(primitive: core.Primitive) -> bool:
+    """Whether a primitive belongs to another library than JAX and gradoracle."""
+    if primitive not in _is_foreign:  # JAX loads some of its modules late, so look again.
+        modules = [m for name, m in list(sys.modules.items()) if name.startswith("jax._src.")]
+        values = (value for module in modules for value in list(vars(module).values()))
+        _is_foreign.update((x, False) for x in values if issubclass(type(x), core.Primitive))
+    return _is_foreign.setdefault(primitive, True)
+
+
+def own_primitive(name: str) -> core.Primitive:
+    """A new primitive of gradoracle's, without any rule."""
+    _is_foreign[primitive := core.Primitive(name)] = False
+    return primitive
+
+
+def _implementation(eqn: Equation) -> Jaxpr | None:
+    """The trace of what a Pallas kernel or a foreign primitive computes, if there is one."""
+    function, params = eqn.primitive.impl, eqn.params
+    if eqn.primitive.name == "pallas_call":
+        from jax._src.pallas.hlo_interpreter import pallas_call_hlo_interpret as function
+
+        params = {key: value for key, value in params.items() if key != "interpret"}
+    elif isinstance(function, partial) and function.args[:1] == (eqn.primitive,):
+        return None  # It has JAX compile the primitive itself.
+    types = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]
+    try:
+        jaxpr = jax.make_jaxpr(partial(function, **params))(*types)
+    except Exception:  # It may be any code, such as NumPy's or a TPU's.
+        return None
+    return jaxpr
+
+
+def call_named_like(model: Jaxpr, jaxpr: Any, *operands: Any) -> list[Any]:
+    """Call a closed jaxpr under the name and the source line of another."""
+    debug_info = unpack(model)[0].debug_info.with_unknown_names()
+    named = jaxpr.replace(jaxpr=unpack(jaxpr)[0].replace(debug_info=debug_info))
+    (call,) = jax.make_jaxpr(jax.jit(core.jaxpr_as_fun(jaxpr)))(*jaxpr.in_avals).eqns
+    return apply(call.primitive, call.params | {"jaxpr": named}, *operands)
+
+
+def body_of(
+    eqn: Equation, inputs: tuple[T, ...], *, foreign: bool = True
+) -> tuple[Jaxpr, tuple[T, ...]] | None:
     """A jaxpr that has the same value as the equation, and those of `inputs` that it takes."""
     name, params = eqn.primitive.name, eqn.params
     if name == "cond" and params.get("branches_platforms"):  # The last platform is the default.
@@ -145,7 +213,10 @@ def body_of(eqn: Equation, inputs: tuple[int, ...]) -> tuple[Jaxpr, tuple[int, .
         lengths = params["const_lengths"]
         constants = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
         return params["jaxprs"].solve, constants + inputs[sum(lengths) :]
-    return (callee(params), inputs) if name in CALLS else None
+    if name == "pallas_call" or (foreign and is_foreign(eqn.primitive)):
+        return (found := _implementation(eqn)) and (found, inputs)
+    body = params.get("call") if name in ("custom_partitioning", "custom_vmap_call") else None
+    return (body or callee(params), inputs) if body or name in CALLS else None
 
 
 def scan_counts(params: dict[str, Any]) -> dict[str, int]:
@@ -168,7 +239,7 @@ def new_primitive(
 
     `types_of` maps the operands' types to the result's, or if there are `many`, to a list.
     """
-    primitive = core.Primitive(name)
+    primitive = own_primitive(name)
     primitive.multiple_results = many
     primitive.def_impl(compute)
     primitive.def_abstract_eval(lambda *ts, **p: jax.tree.map(_abstract, types_of(*ts, **p)))

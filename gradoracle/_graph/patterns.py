@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Primitive
+from jax.extend.core import Literal
 from jax.scipy import special
 
 from gradoracle._graph import jax_compat
@@ -49,7 +49,7 @@ _INLINED = {f.__code__: f for name in _NAMES.split() if isfunction(f := getattr(
 _CONVERSIONS = {"broadcast_in_dim", "convert_element_type", "copy"}
 """The equations that come and go with the shapes and dtypes of a call's arguments."""
 
-_marker = cache(lambda name: Primitive(f"{name}()"))
+_marker = cache(lambda name: jax_compat.own_primitive(f"{name}()"))
 
 
 def with_names(eqns: Sequence[Equation]) -> Iterator[Equation]:

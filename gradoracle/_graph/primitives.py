@@ -140,7 +140,7 @@ class Atom:
                 return np.ascontiguousarray(self.host(*arrays), dtype).view(np.uint16)
 
         # Pass raw bits: the callback's thread has 64-bit types off, and would narrow floats.
-        words = list(map(_words, jnp.broadcast_arrays(*operands)))
+        words = list(map(words_of, jnp.broadcast_arrays(*operands)))
         result = jax.ShapeDtypeStruct(words[0].shape, np.uint16)
         bits = jax.pure_callback(call, result, *words, vmap_method="broadcast_all")
         if dtype.kind != "c":
@@ -149,7 +149,7 @@ class Atom:
         return lax.complex(*(lax.bitcast_convert_type(w, real) for w in jnp.split(bits, 2, -1)))
 
 
-def _words(x: Array) -> jax.Array:
+def words_of(x: Array) -> jax.Array:
     """The bits of each number along a new last axis, in the order that they have in memory."""
     parts = (x.real, x.imag) if jnp.iscomplexobj(x) else (x,)
     return jnp.concatenate([lax.bitcast_convert_type(part, np.uint16) for part in parts], -1)

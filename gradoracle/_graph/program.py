@@ -5,7 +5,7 @@ The result is a `Program`: a list of steps that read and write slots, which are 
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -84,13 +84,21 @@ class Program:
         steps = [(*s[:2], _frozen(s.params), *s[3:5], s.tiles) for s in self.steps]
         return _frozen([steps, self.constants, self.inputs, self.outputs])
 
+    @property
+    def inner(self) -> Iterator[tuple["Program", int]]:
+        """The body of each scan and each branch of a cond, with how often it is computed."""
+        for step in self.steps:
+            if step.name == "scan":
+                yield step.params["body"], step.params["length"]
+            elif step.name == "cond":
+                yield from ((branch, 1) for branch in step.params["branches"])
+
     @cached_property
     def size(self) -> Size:
         """What it takes to compile and to run."""
         elements = sum(math.prod(type.shape) for step in self.steps for type in step.types)
         steps = executed = len(self.steps)
-        for loop in (step.params for step in self.steps if step.name == "scan"):
-            body, length = loop["body"].size, loop["length"]
+        for body, length in ((inner.size, turns) for inner, turns in self.inner):
             steps, executed = steps + body.steps, executed + length * body.executed
             elements += length * body.elements
         return Size(steps, executed, elements)
@@ -120,8 +128,7 @@ class Program:
 
     def names(self) -> set[str]:
         """The primitives in use, those inside loops included."""
-        bodies = [step.params["body"] for step in self.steps if step.name == "scan"]
-        return {step.name for step in self.steps}.union(*(body.names() for body in bodies))
+        return {step.name for step in self.steps}.union(*(own.names() for own, _ in self.inner))
 
     def without(self, is_identity: Callable[[Step], bool]) -> "Program":
         """The program without the chosen steps. Each one's first input stands in for its output."""
@@ -219,7 +226,8 @@ class _Reader(Builder):
 
     def add(self, eqn: Equation, inputs: tuple[int, ...]) -> Sequence[int]:
         name, params = eqn.primitive.name, eqn.params
-        if (call := jax_compat.body_of(eqn, inputs)) and not (self.keep and self.keep(eqn)):
+        is_kept = bool(self.keep and self.keep(eqn))
+        if not is_kept and (call := jax_compat.body_of(eqn, inputs)):
             return self.inline(*call)
         nested = partial(flatten, keep=self.keep, recognise=self.recognise)
         if name == "cond":

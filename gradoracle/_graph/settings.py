@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import jax
+
 from gradoracle._graph import jax_compat
 from gradoracle.adapters.jax import find_device, host
 
@@ -28,11 +30,13 @@ _SETTINGS = {
 
 @contextmanager
 def own_settings(*, x64: bool = True) -> Iterator[None]:
-    """Give JAX 64-bit types, the CPU and no debugging checks, in this thread and for this block.
+    """Give JAX 64-bit types, one CPU and no debugging checks, in this thread and for this block.
 
     A new thread does not inherit the settings. Never run a candidate under them.
     """
     with ExitStack() as stack:
+        if not jax.sharding.get_abstract_mesh().empty:
+            stack.enter_context(jax.set_mesh(None))
         device = "cpu" if host() == "cpu" else find_device("cpu")
         for name, value in (*_SETTINGS.items(), ("enable_x64", x64), ("default_device", device)):
             if (setting := jax_compat.setting(name)) is not None and setting.value != value:

@@ -8,14 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gradoracle._derivatives import definition, own_forward
+    from gradoracle._derivatives import definition, replay
     from gradoracle._oracle import answer, devices, integers, taylor
 
-__all__ = ["answer", "definition", "devices", "integers", "own_forward", "taylor"]
+__all__ = ["answer", "definition", "devices", "integers", "replay", "taylor"]
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(name)
-    package = "gradoracle._derivatives" if name in ("definition", "own_forward") else __name__
+    package = "gradoracle._derivatives" if name in ("definition", "replay") else __name__
     return import_module(f"{package}.{name}")

@@ -9,15 +9,21 @@ from string import Template
 
 from gradoracle import __version__
 from gradoracle._core.report import printable
-from gradoracle._watch.results import OUTSIDE, Result
+from gradoracle._watch.results import Result
 
 _ROOT = "(model)"
+
+
+def _noun(results: list[Result]) -> str:
+    return "rule" if any(r.callers is not None for r in results) else "module"
 
 
 def _headline(results: list[Result], unchecked: dict[str, str]) -> str:
     counts = Counter(r.outcome for r in results if r.outcome)
     total = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items()))
-    return f"Modules: {total}" if counts else f"Nothing was checked: {unchecked['']}"
+    return (
+        f"{_noun(results).title()}s: {total}" if counts else f"Nothing was checked: {unchecked['']}"
+    )
 
 
 def _rank(result: Result) -> int:
@@ -34,15 +40,10 @@ def _rows(results: list[Result]) -> Iterator[tuple[int, str, Result]]:
     paths = {r.path for r in results}
     below: dict[str | None, list[Result]] = {}
     for result in results:
-        parent = result.path.rpartition(".")[0]
-        is_inside = result.path not in ("", OUTSIDE) and parent in paths
-        below.setdefault(parent if is_inside else None, []).append(result)
+        below.setdefault(result.parent if result.parent in paths else None, []).append(result)
 
     def held(result: Result) -> list[Result]:
-        prefix = f"{result.path}.".lstrip(".")
-        return [
-            r for r in shown if f"{r.path}.".startswith(prefix) and (prefix or r.path != OUTSIDE)
-        ]
+        return [r for r in shown if r is result or r.is_below(result.path)]
 
     def branch(parent: str | None, depth: int) -> Iterator[tuple[int, str, Result]]:
         members = filter(held, below.get(parent, []))
@@ -69,7 +70,7 @@ def as_tree(results: list[Result], unchecked: dict[str, str]) -> str:
     rows = [(f"{'  ' * depth}{name} ({r.kind})", r) for depth, name, r in _rows(results)]
     if rows:
         width = max(len(name) for name, _ in rows)
-        lines += ["", f"{'module':{width}}  {'verdict':9}  power"]
+        lines += ["", f"{_noun(results):{width}}  {'verdict':9}  power"]
         lines += [f"{name:{width}}  {r.outcome:9}  {_power(r)}".rstrip() for name, r in rows]
     lines += [f"{r.path or _ROOT} is unchecked: {r.reason}" for r in results if r.reason]
     return printable("\n".join(lines))
@@ -133,6 +134,8 @@ def as_html(results: list[Result], unchecked: dict[str, str], notes: Sequence[st
         style=folder.joinpath("page.css").read_text(encoding="utf-8"),
         headline=_text(_headline(results, unchecked)),
         version=__version__,
+        noun=_noun(results),
+        Noun=_noun(results).title(),
         notes="".join(f'<p class="note">{_text(note)}</p>' for note in notes),
         failures="".join(map(_failure, _failures(results))),
         chart=_chart(results),

@@ -110,6 +110,9 @@ def _compiled_scan(
 
 def _cond(ctx: StepContext, index: Tracked, *operands: Tracked) -> list[Tracked]:
     interpreter, key = ctx.interpreter, (ctx.path, ctx.step.outputs[0])
+    if ctx.xp is np and index.runs is None:  # Another branch may raise an error.
+        taken = int(index.value)
+        return interpreter.run(ctx.step.params["branches"][taken], operands, (key, taken))
     results = [
         interpreter.run(b, operands, (key, k)) for k, b in enumerate(ctx.step.params["branches"])
     ]

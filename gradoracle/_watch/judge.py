@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from gradoracle import _oracle
@@ -15,20 +14,13 @@ from gradoracle._api.inputs import copy_of
 from gradoracle._candidate import results
 from gradoracle._core.answers import Oracle, Question
 from gradoracle._core.arrays import Array
-from gradoracle._core.blocks import BLOCK, blocks
-from gradoracle._core.case import Case, Part
+from gradoracle._core.case import Part
 from gradoracle._core.op import Specialized, Untraceable
-from gradoracle._core.report import FAILURES, Report, Verdict
-from gradoracle._core.thresholds import ELEMENT_SIGMAS
-from gradoracle._diagnosis.window import Window
-from gradoracle._driver.check import report_on
+from gradoracle._core.report import Report
 from gradoracle._torch import from_torch
 from gradoracle._torch.tape import dtype_name
-from gradoracle._watch.results import Result
+from gradoracle._watch.judged import Judged, conclude
 from gradoracle.adapters._torch_settings import Settings
-
-_PICTURE = 48
-"""The most rows and columns in the picture of a tensor's errors."""
 
 
 class Defined(NamedTuple):
@@ -81,29 +73,6 @@ def define(
     return Defined(prepared, found[0].random, narrowings)
 
 
-class Judged(NamedTuple):
-    """A report, with what the page and a fixture need."""
-
-    report: Report
-    errors: dict[Part, float]
-    """The relative error of each gradient that is more than noise."""
-    pictures: dict[Part, list[list[float]]]
-    stored: tuple[Case, Any] | None = None
-
-    def add_to(self, result: Result) -> None:
-        report = self.report
-        parts = [check._part for check in report.checks]
-        errors = [self.errors[part] for part in parts if part in self.errors]
-        result.error = max([result.error or 0.0, *errors]) or None
-        if report.verdict in FAILURES and not result.failed:
-            result.stored = self.stored
-            result.picture = self.pictures.get(report.findings[0]._part, [])
-        elif report.verdict not in FAILURES and not report.ok:
-            result.reason = f"the check was {report.verdict}: {'; '.join(report.notes)}"
-        result.add(report)
-
-
-@np.errstate(all="ignore")
 def judge(
     defined: Defined,
     names: Sequence[str],
@@ -127,30 +96,8 @@ def judge(
     ask = partial(asking, oracle)
     observed = results.Results(case, oracle.shapes, "torch", lambda: defined.narrowings)
     arrays = {part: None if y is None else array(y) for part, y in got.items()}
-    for part, y in arrays.items():
-        observed.add(results.Result(part, y, run=arrays))
-    report, summaries, passing = report_on(observed, oracle._replace(ask=ask))
-    errors, pictures, failed = {}, {}, {found._part for found in report.findings}
-    for own, summary in summaries.items():
-        if own.part.order and (piece := summary.window):
-            first = piece.block(blocks(piece.value.shape, BLOCK)[0])
-            window = Window.of(own.got, replace(summary, window=first))
-            resolved = np.linalg.norm(window.nearest) > np.linalg.norm(window.sigma)
-            if resolved and window.relative_error < np.inf:
-                errors[own.part] = window.relative_error
-        if own.part in failed and summary.window:
-            pictures[own.part] = _picture(Window.of(own.got, summary))
-    report = _named(_imprecise(report) if passing else report, names)
-    return Judged(report, errors, pictures, (case, definition))
-
-
-def _imprecise(report: Report) -> Report:
-    """Change every failing verdict to `imprecise`, since narrower arithmetic explains it."""
-
-    def milder(part: Any) -> Any:
-        return replace(part, verdict=Verdict.IMPRECISE) if part.verdict in FAILURES else part
-
-    return milder(report._with_parts(milder))
+    judged = conclude(observed, arrays, oracle._replace(ask=ask), definition)
+    return judged._replace(report=_named(judged.report, names))
 
 
 def _named(report: Report, names: Sequence[str]) -> Report:
@@ -162,11 +109,3 @@ def _named(report: Report, names: Sequence[str]) -> Report:
     findings = [replace(x, detail=named(x.detail), where=named(x.where)) for x in report.findings]
     report = replace(report, findings=tuple(findings), notes=tuple(map(named, report.notes)))
     return report._with_names(names)
-
-
-def _picture(window: Window) -> list[list[float]]:
-    ratio = (window.ratio / ELEMENT_SIGMAS).clip(max=1e9).reshape(window.got.shape)
-    ratio = ratio.reshape(-1, ratio.shape[-1] if ratio.ndim else 1)
-    for axis, length in enumerate(ratio.shape):
-        ratio = np.maximum.reduceat(ratio, range(0, length, -(-length // _PICTURE)), axis)
-    return ratio.astype(float).round(2).tolist()

@@ -32,6 +32,22 @@ class Result:
     stored: Any = None
     """The case and the definition of the call that failed."""
 
+    callers: tuple[str, ...] | None = None
+    """For a JAX rule, the paths of those that use it, outermost first. A module's path tells."""
+
+    @property
+    def parent(self) -> str | None:
+        """The path that it stands under in the tree, which need not have a result."""
+        if self.callers is not None:
+            return self.callers[-1] if self.callers else None
+        return None if self.path in ("", OUTSIDE) else self.path.rpartition(".")[0]
+
+    def is_below(self, path: str) -> bool:
+        """Whether it is inside another module or rule."""
+        if self.callers is not None:
+            return path in self.callers
+        return self.path.startswith(f"{path}.") if path else self.parent is not None
+
     @property
     def failed(self) -> bool:
         return self.report is not None and self.report.verdict in FAILURES

@@ -51,7 +51,9 @@ def remembering(run: Callable[[Arrays], list[np.ndarray]]) -> Callable[[Arrays],
 class Lines:
     """Makes the lines of a case, which has one set of cotangents."""
 
-    def __init__(self, case: Case, box: BlackBox, candidate: Candidate, values: Arrays) -> None:
+    def __init__(
+        self, case: Case, box: BlackBox, candidate: Candidate | None, values: Arrays
+    ) -> None:
         self.case, self.box, self.candidate, self.values = case, box, candidate, values
         self.inputs = list(map(wide, case.inputs))
 
@@ -106,6 +108,7 @@ class Lines:
         return [y if has_gradient else np.zeros_like(y) for y, has_gradient in kept]
 
     def _derived(self, inputs: Arrays, vectors: Sequence[Arrays], forward: int | None) -> Arrays:
+        assert self.candidate  # Recorded results have only the first order.
         job, device = self.candidate.job, self.candidate.job.inputs[self.case.wrt[0]].device
         job = job._replace(
             inputs=[

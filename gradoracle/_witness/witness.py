@@ -17,7 +17,7 @@ from gradoracle._candidate.candidate import Candidate
 from gradoracle._candidate.results import Result, Results
 from gradoracle._core.answers import BlackBox, Oracle, Target
 from gradoracle._core.case import Part
-from gradoracle._core.formats import FLOAT64, Format, coarsest, format_of, is_floating
+from gradoracle._core.formats import FLOAT32, FLOAT64, Format, coarsest, format_of, is_floating
 from gradoracle._core.precision import Precision
 from gradoracle._core.report import Verdict
 from gradoracle._core.thresholds import ELEMENT_SIGMAS
@@ -82,8 +82,14 @@ class Known:
             if summary.window and not result.targets:
                 self.windows.setdefault((result.part, result.is_second_set), summary.window)
         self.is_small = is_small
+        self.is_forgotten = False
+        """Whether its derivatives have been set aside."""
 
     def __call__(self, result: Result) -> Target:
+        found = self._target(result)
+        return unknown(found.value) if self.is_forgotten and result.part.order else found
+
+    def _target(self, result: Result) -> Target:
         if self.is_small and (found := self.windows.get((result.part, result.is_second_set))):
             return found
         answers = self.whole()
@@ -95,7 +101,9 @@ class Known:
 class Witness:
     """Gives new targets for some of a candidate's results."""
 
-    def __init__(self, results: Results, box: BlackBox, candidate: Candidate, known: Known) -> None:
+    def __init__(
+        self, results: Results, box: BlackBox, candidate: Candidate | None, known: Known
+    ) -> None:
         self.case, self.candidate, self.known = results.case, candidate, known
         self.box = box._replace(run=remembering(box.run))
         self.results = [
@@ -114,6 +122,9 @@ class Witness:
     @_quietly()
     def differences(self, doubts: Collection[Result]) -> dict[Result, Target]:
         """Measure every part that the oracle has wrong, or else the elements that it left open."""
+        if self.box.is_solver and not self.box.is_opaque and self._is_vague() and self._can_differ:
+            problem = "rounding decides the solver's last steps"
+            self.box, self.known.is_forgotten = self.box._replace(problem=problem), True
         if (order := self._first_wrong_order(doubts)) is not None:
             reason = self.box.problem or "the chain rule does not give the slope of this function"
             if self._values and self.box.differentiated:
@@ -133,14 +144,15 @@ class Witness:
     def tolerance(self, doubts: Mapping[Result, Verdict], error: float) -> dict[Result, Target]:
         """Widen the failing results' targets by the error of an iteration that stops early."""
         failing = [r for r in self.results if r in doubts]
-        if not failing or not error < 8 * MAX_TOLERANCE:
+        most = max(MAX_TOLERANCE, self.box.most_tolerance)
+        if not failing or not error < 8 * most:
             return {}
         estimate, may_be_more = self.box.tolerance()
         widened = {}
         for result in failing:
             # What a narrower dtype explains is excused only by an error that was seen.
             is_assumed = may_be_more and doubts[result] is Verdict.WRONG
-            if share := MAX_TOLERANCE if is_assumed else min(estimate, MAX_TOLERANCE):
+            if share := most if is_assumed else min(estimate, most):
                 target = self.revised.get(result) or self.known(result)
                 size = np.maximum(abs(target.value), typical(target.value))
                 # All elements may be off in the same way, and a shared error must stay below 2σ.
@@ -172,11 +184,23 @@ class Witness:
     def _can_differ(self) -> bool:
         return bool(self._values and self.box.differentiated and self._replay_is_right)
 
+    def _is_vague(self) -> bool:
+        """Whether the oracle's gradients allow more than any solver's tolerance does."""
+        parts = (p for p in self.plain if p.order == 1 and self._format(p).unit <= FLOAT32.unit)
+        for target in (self.known.windows[part, False].map_arrays(np.asarray) for part in parts):
+            width = target.sigma + (0 if target.low is None else target.high - target.low)
+            if (
+                not np.linalg.norm(width)
+                <= MAX_TOLERANCE / 2 * np.linalg.norm(target.value) + 1e-30
+            ):
+                return True
+        return False
+
     def _first_wrong_order(self, doubts: Collection[Result]) -> int | None:
         """The lowest order at which the oracle's targets are not those of the function."""
         box, is_small = self.box, self.known.is_small
-        if box.is_opaque:
-            return 0
+        if box.is_opaque or self.known.is_forgotten:
+            return 0 if box.is_opaque else 1
         failing = {r.part.order for r in doubts if not r.probe}
         if 0 in failing and self._values and not self._replay_is_right:
             self.box = box._replace(problem="the recorded steps do not give the function's value")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, wraps
 from itertools import compress
 from typing import Any
 
@@ -50,6 +50,27 @@ def device_of(array: Any) -> str:
     return device_name(min(array.devices(), key=lambda device: device.id)) or "cpu"
 
 
+def with_shardings(function: Any, shardings: Sequence[Any]) -> Any:
+    """A function that first spreads its inputs as the caller's were. None leaves one as it is."""
+
+    @wraps(function)
+    def spread(*inputs: Any, **params: Any) -> Any:
+        pairs = zip(inputs, shardings)
+        return function(*(jax.device_put(x, own) if own else x for x, own in pairs), **params)
+
+    return spread
+
+
+def _like(cotangent: Any, output: Any) -> Any:
+    """A cotangent with its output's dtype, and with its sharding if that is part of its type."""
+    sharding, cotangent = jax.typeof(output).sharding, cotangent.astype(output.dtype)
+    if sharding.mesh.explicit_axes and cotangent.ndim == output.ndim:
+        if isinstance(output, jax.core.Tracer):
+            return jax.reshard(cotangent, sharding)
+        return jax.device_put(cotangent, output.sharding)
+    return cotangent
+
+
 def _as_bits(data: Data) -> Data:
     is_half = data.dtype == "bfloat16" and data.values.itemsize == 2
     return data._replace(values=data.values.view(np.uint16)) if is_half else data
@@ -85,6 +106,8 @@ class Jax(Adapter):
         values, device = _as_numbers(data).values, find_device(data.device or self.device or "cpu")
         if isinstance(values, jax.Array):  # A copy, since a kernel may donate its input.
             return jax.device_put(values, device, may_alias=False).astype(dtype)
+        # A function that uses a mesh refuses an array that has been committed to one device.
+        device = None if device == (jax.default_device.value or jax.devices()[0]) else device
         if values.size > _SMALL and not any(values.strides):
             return jnp.full(values.shape, values.flat[0], dtype, device=device)
         return jax.device_put(np.array(values, dtype), device)
@@ -137,7 +160,7 @@ class Jax(Adapter):
         if step.batched:
             pairs = [v.values.__array_namespace__().stack([v.values, -v.values]) for v in vectors]
             vectors = [v._replace(values=pair) for v, pair in zip(vectors, pairs)]
-        arrays = [self.array(v).astype(y.dtype) for y, v in zip(outputs, vectors)]
+        arrays = [_like(self.array(v), y) for y, v in zip(outputs, vectors)]
         if step.batched:
             rows = [g if job.shared else np.asarray(g) for g in jax.vmap(pull)(arrays)[0]]
             with np.errstate(all="ignore"):
@@ -166,7 +189,7 @@ class Jax(Adapter):
         self, function: Function, primals: list[Any], cotangents: list[Any], nested: bool
     ) -> Sequence[Any]:
         outputs, pull = jax.vjp(function, primals)
-        return pull([v.astype(y.dtype) for y, v in zip(outputs, cotangents)])[0]
+        return pull([_like(v, y) for y, v in zip(outputs, cotangents)])[0]
 
     def jvp(
         self, function: Function, primals: list[Any], tangents: list[Any], nested: bool
