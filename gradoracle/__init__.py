@@ -5,7 +5,7 @@ import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 def _share_gpu() -> None:
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     from gradoracle._candidate.frameworks import adapter
     from gradoracle._core.op import Op, define
     from gradoracle._core.report import Cause, Finding, GradientError, Report, Verdict
+    from gradoracle._models.checks import check_rules, check_step, watch
     from gradoracle._search.search import search
     from gradoracle._torch import from_torch
-    from gradoracle._watching import check_rules, check_step, watch
     from gradoracle.adapters.base import Adapter, Unsupported
 
 del TYPE_CHECKING
@@ -72,7 +72,7 @@ _HOMES = {
     "_core.op": ("Op", "define"),
     "_core.report": ("Cause", "Finding", "GradientError", "Report", "Verdict"),
     "_torch": ("from_torch",),
-    "_watching": ("check_rules", "check_step", "watch"),
+    "_models.checks": ("check_rules", "check_step", "watch"),
     "_search.search": ("search",),
     "adapters.base": ("Adapter", "Unsupported"),
 }

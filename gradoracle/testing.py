@@ -214,7 +214,7 @@ def interpret_triton() -> None:
         >>> if not torch.cuda.is_available():
         ...     gradoracle.testing.interpret_triton()
     """
-    from gradoracle._triton import interpret
+    from gradoracle._torch.triton_interpreter import interpret
 
     interpret()
 

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gradoracle import __version__
-from gradoracle._bench.rows import ORACLE, Options, Row
+from gradoracle._bench.rows import ORACLE, BenchOptions, Row
 from gradoracle._core.report import printable
 
 _PLOT_FORMATS = (".pdf", ".png", ".svg")
@@ -70,7 +70,7 @@ def table(rows: Sequence[Row]) -> Table:
     return result
 
 
-def to_json(rows: Sequence[Row], options: Options) -> str:
+def to_json(rows: Sequence[Row], options: BenchOptions) -> str:
     """The rows, with what they were measured on."""
     document = {
         "format": 1,

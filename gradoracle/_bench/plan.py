@@ -8,7 +8,7 @@ import numpy as np
 
 from gradoracle._api.arguments import MAX_ORDER
 from gradoracle._api.call import prepare
-from gradoracle._bench.rows import JITTED, Options, Work
+from gradoracle._bench.rows import JITTED, BenchOptions, Work
 from gradoracle._candidate.frameworks import FRAMEWORKS
 from gradoracle._core.arrays import Shape
 from gradoracle._core.domains import Sample
@@ -23,7 +23,7 @@ def installed() -> list[str]:
     return [JITTED, *found]
 
 
-def draw_work(op: Op, size: int, options: Options) -> Work:
+def draw_work(op: Op, size: int, options: BenchOptions) -> Work:
     """Inputs of about `size` elements, away from the operator's special points.
 
     An operator that is not elementwise gets its first sample with a longer leading axis. If no
@@ -48,7 +48,7 @@ def draw_work(op: Op, size: int, options: Options) -> Work:
     return draw_shapes(op, list(sample.shapes), options)
 
 
-def draw_shapes(op: Op, shapes: Sequence[Shape], options: Options) -> Work:
+def draw_shapes(op: Op, shapes: Sequence[Shape], options: BenchOptions) -> Work:
     """Inputs of these shapes, with the parameters of the operator's first sample."""
     sample = _first_sample(op)
     # With `prepare` set, the draw adds no special points (kinks), at which frameworks may differ.

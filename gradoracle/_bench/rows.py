@@ -9,7 +9,7 @@ ORACLE = "gradoracle"
 JITTED = "jax.jit"
 
 
-class Options(NamedTuple):
+class BenchOptions(NamedTuple):
     """What all rows of a bench have in common."""
 
     order: int

@@ -9,7 +9,7 @@ from contextlib import closing
 import numpy as np
 
 from gradoracle._bench.plan import draw_shapes, draw_work
-from gradoracle._bench.rows import ORACLE, Options, Row, Work
+from gradoracle._bench.rows import ORACLE, BenchOptions, Row, Work
 from gradoracle._bench.worker import OUT_OF_MEMORY, Request
 from gradoracle._core import memory
 from gradoracle._core.arrays import Shape
@@ -25,7 +25,7 @@ _BYTES_PER_ELEMENT = 80
 
 
 def run(
-    ops: Sequence[Op], sizes: Sequence[int | Sequence[Shape]], options: Options
+    ops: Sequence[Op], sizes: Sequence[int | Sequence[Shape]], options: BenchOptions
 ) -> Iterator[Row]:
     """A row for each contender, for every operator, size, and order from 1.
 
@@ -46,7 +46,7 @@ def run(
                 yield from _orders(work, options)
 
 
-def _orders(work: Work, options: Options) -> Iterator[Row]:
+def _orders(work: Work, options: BenchOptions) -> Iterator[Row]:
     stopped: dict[tuple[str, str | None], str] = {}
     for order in range(1, options.order + 1):
         expected = None

@@ -11,7 +11,7 @@ from gradoracle._core import arrays
 from gradoracle._core.arrays import Array, to_data
 from gradoracle._core.case import Arrays, Case, Part
 from gradoracle.adapters._jobs import JOINT, MIXED, MIXED_COTANGENT, Data, Job, Unsupported
-from gradoracle.adapters._training import Outcome, Step, Usage
+from gradoracle.adapters._training import StepOutcome, TrainingStep, Usage
 from gradoracle.adapters.base import Adapter
 
 
@@ -45,7 +45,7 @@ class Candidate:
         self.integers: list[Array] = []
         """The integer and boolean outputs."""
         self.written: Sequence[tuple[str, int]] = ()
-        """What the last plain call changed, as in `Outcome.written`."""
+        """What the last plain call changed, as in `StepOutcome.written`."""
 
     def values(self, uses: Sequence[Use] = ()) -> list[Array]:
         """Run the forward pass. Call this first, since cotangents take the outputs' dtypes."""
@@ -142,7 +142,7 @@ class Candidate:
         given, inputs = dict(zip(self.case.wrt, entry)), job.inputs
         return [to_data(given[i], inputs[i].dtype, inputs[i].device, self.bits) for i in job.wrt]
 
-    def _step(self, probe: Probe, job: Job) -> Step:
+    def _step(self, probe: Probe, job: Job) -> TrainingStep:
         vectors, used = (
             self._vectors(probe, job)[-1],
             probe.has(Way.UNUSED) or probe.has(Way.UNDEFINED),
@@ -150,7 +150,7 @@ class Candidate:
         scale, shared, batched = map(probe.has, (Way.SCALED, Way.SHARED, Way.BATCHED))
         # A framework's own operators keep no state, and may take other formulas at a higher order.
         is_spared = self.built_in and (shared or len(probe.cotangents) > 1)
-        return Step(
+        return TrainingStep(
             [None if used and k not in used.positions else v for k, v in enumerate(vectors)],
             scale=2.0 ** int(scale.how) if scale else 1.0,
             values=probe.zeroed is None and not (used or batched or is_spared),
@@ -163,7 +163,7 @@ class Candidate:
             held=bool(probe.has(Way.HELD)),
         )
 
-    def _observed(self, job: Job, probe: Probe, outcome: Outcome) -> Observed:
+    def _observed(self, job: Job, probe: Probe, outcome: StepOutcome) -> Observed:
         """Name a step's gradients, and its values, which are the results of the order below."""
         order, outputs = len(probe.cotangents), range(len(self.outputs))
         parts = [Part(order, "reverse", "input", i) for i in job.wrt]

@@ -4,6 +4,7 @@ import math
 
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import Primitive
 from jax.scipy import special
 
 from gradoracle._catalogue.arithmetic import binary
@@ -25,7 +26,7 @@ def _erfcx_of_older_jax(x: Array) -> Array:
     return _erfcx_step.bind(jnp.asarray(x, jnp.result_type(x, float)))
 
 
-_erfcx_step = new_primitive(
+_erfcx_step: Primitive = new_primitive(
     "erfcx()", STABLE["erfcx()"], lambda x: x, lambda xs, axes: (_erfcx_step.bind(*xs), *axes)
 )
 

@@ -25,7 +25,7 @@ _FEWER_AXES = {"argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "re
 _FEWER_AXES |= {"reduce_sum", "squeeze", "unstack"}
 
 
-class Use(NamedTuple):
+class StepAxes(NamedTuple):
     """The dimensions that one step meets."""
 
     kept: frozenset[Hashable]
@@ -47,7 +47,9 @@ class Dimensions:
         """For each step, the names of the axes of its operands and results."""
         self._same = DisjointSet()
         roles = [self._join(step) for step in program.steps]
-        self.uses = [Use(*(frozenset(map(self._root, axes)) for axes in role)) for role in roles]
+        self.uses = [
+            StepAxes(*(frozenset(map(self._root, axes)) for axes in role)) for role in roles
+        ]
 
     def of(self, slot: int) -> list[Hashable]:
         """The dimension of each axis of an array."""

@@ -13,7 +13,7 @@ from jax._src.config import config_states
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-from gradoracle._graph.types import Equation, Jaxpr
+from gradoracle._graph.types import Equation, Jaxpr, type_of
 
 PLAIN_CALLS = {"jit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
 """The primitives that only call another jaxpr."""
@@ -186,7 +186,7 @@ def _implementation(eqn: Equation) -> Jaxpr | None:
         params = {key: value for key, value in params.items() if key != "interpret"}
     elif isinstance(function, partial) and function.args[:1] == (eqn.primitive,):
         return None  # It has JAX compile the primitive itself.
-    types = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]
+    types = list(map(type_of, eqn.invars))
     try:
         jaxpr = jax.make_jaxpr(partial(function, **params))(*types)
     except Exception:  # It may be any code, such as NumPy's or a TPU's.
@@ -214,7 +214,8 @@ def body_of(
         constants = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
         return params["jaxprs"].solve, constants + inputs[sum(lengths) :]
     if name == "pallas_call" or (foreign and is_foreign(eqn.primitive)):
-        return (found := _implementation(eqn)) and (found, inputs)
+        implementation = _implementation(eqn)
+        return (implementation, inputs) if implementation else None
     body = params.get("call") if name in ("custom_partitioning", "custom_vmap_call") else None
     return (body or callee(params), inputs) if body or name in CALLS else None
 

@@ -162,7 +162,7 @@ def flatten(
     Inlining drops a call's custom derivative rule, so keep such calls if the program is to be
     differentiated. With `recognise`, the functions that `patterns` knows become one step each.
     """
-    reader = _Reader(keep, recognise)
+    reader = _JaxprReader(keep, recognise)
     inputs = [reader.fresh() for _ in jax_compat.unpack(jaxpr)[0].invars]
     return reader.program(inputs, reader.inline(jaxpr, inputs))
 
@@ -205,7 +205,7 @@ class Builder:
         return Program(tuple(self.steps), self.constants, tuple(inputs), ()).only(outputs)
 
 
-class _Reader(Builder):
+class _JaxprReader(Builder):
     def __init__(self, keep: Callable[[Equation], bool] | None, recognise: bool) -> None:
         super().__init__()
         self.keep, self.recognise = keep, recognise

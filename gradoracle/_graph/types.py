@@ -1,7 +1,7 @@
 """Type aliases for arrays, and for the parts of a jaxpr (JAX's record of a traced function)."""
 
 from types import ModuleType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -22,3 +22,8 @@ Var: TypeAlias = core.Var | core.Literal
 """An equation's operand: a variable, or a scalar that is written in place."""
 Type: TypeAlias = jax.ShapeDtypeStruct
 """The shape and dtype of an array, without its values."""
+
+
+def type_of(var: Any) -> Type:
+    """The shape and dtype of a variable."""
+    return Type(var.aval.shape, var.aval.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 
 from gradoracle._remote.pool import Worker
 from gradoracle.adapters._load import adapter_source
-from gradoracle.adapters._training import Outcome, Usage
+from gradoracle.adapters._training import StepOutcome, Usage
 from gradoracle.adapters.base import Adapter, Data, Job, Unsupported
 
 _WORKER = "gradoracle._remote.worker"
@@ -50,9 +50,9 @@ class Remote(Adapter):
     def evaluate(self, job: Job) -> list[Data | None]:
         return self._call("evaluate", self._fields(job), os.getcwd())
 
-    def train(self, job: Job, usage: Usage) -> list[Outcome]:
+    def train(self, job: Job, usage: Usage) -> list[StepOutcome]:
         outcomes = self._call("train", self._fields(job), usage, os.getcwd())
-        return [Outcome(*fields) for fields in outcomes]
+        return [StepOutcome(*fields) for fields in outcomes]
 
     def _fields(self, job: Job) -> tuple[Any, ...]:
         functions = job.function if isinstance(job.function, tuple) else [job.function]

@@ -56,9 +56,9 @@ def evaluate(fields: Any, directory: str, *which: Any) -> Any:
 
 
 def train(fields: Any, usage: Any, directory: str, *which: Any) -> Any:
-    from gradoracle.adapters._training import Step, Usage
+    from gradoracle.adapters._training import TrainingStep, Usage
 
-    steps = [Step(*step) for step in usage[0]]
+    steps = [TrainingStep(*step) for step in usage[0]]
     return _adapter(*which).train(_job(fields, directory), Usage(steps, *usage[1:]))
 
 

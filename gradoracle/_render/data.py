@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from gradoracle import __version__
 from gradoracle._core.report import Verdict, printable
 from gradoracle._render import summary
-from gradoracle._sweep.results import Result, Sweep
+from gradoracle._sweep.results import Sweep, TaskResult
 
 
 def as_json(sweep: Sweep) -> str:
@@ -53,7 +53,7 @@ def as_junit(sweep: Sweep) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
-def _message(result: Result) -> str:
+def _message(result: TaskResult) -> str:
     reasons = [(result.known or {}).get("reason", "")]
     reasons += [f"{found['cause']} ({found['detail']})" for found in result.findings]
     reason = next(filter(None, reasons + result.notes), "").partition("\n")[0]

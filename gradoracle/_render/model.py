@@ -9,16 +9,16 @@ from string import Template
 
 from gradoracle import __version__
 from gradoracle._core.report import printable
-from gradoracle._watch.results import Result
+from gradoracle._watch.results import ModuleResult
 
 _ROOT = "(model)"
 
 
-def _noun(results: list[Result]) -> str:
+def _noun(results: list[ModuleResult]) -> str:
     return "rule" if any(r.callers is not None for r in results) else "module"
 
 
-def _headline(results: list[Result], unchecked: dict[str, str]) -> str:
+def _headline(results: list[ModuleResult], unchecked: dict[str, str]) -> str:
     counts = Counter(r.outcome for r in results if r.outcome)
     total = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items()))
     return (
@@ -26,26 +26,26 @@ def _headline(results: list[Result], unchecked: dict[str, str]) -> str:
     )
 
 
-def _rank(result: Result) -> int:
+def _rank(result: ModuleResult) -> int:
     return 0 if result.outcome == "wrong" else 1 if result.failed else 2
 
 
-def _failures(results: list[Result]) -> list[Result]:
+def _failures(results: list[ModuleResult]) -> list[ModuleResult]:
     return sorted((r for r in results if r.failed), key=_rank)
 
 
-def _rows(results: list[Result]) -> Iterator[tuple[int, str, Result]]:
+def _rows(results: list[ModuleResult]) -> Iterator[tuple[int, str, ModuleResult]]:
     """Each module's depth and name in the tree. A branch that holds a failure comes first."""
     shown = [r for r in results if r.outcome]
     paths = {r.path for r in results}
-    below: dict[str | None, list[Result]] = {}
+    below: dict[str | None, list[ModuleResult]] = {}
     for result in results:
         below.setdefault(result.parent if result.parent in paths else None, []).append(result)
 
-    def held(result: Result) -> list[Result]:
+    def held(result: ModuleResult) -> list[ModuleResult]:
         return [r for r in shown if r is result or r.is_below(result.path)]
 
-    def branch(parent: str | None, depth: int) -> Iterator[tuple[int, str, Result]]:
+    def branch(parent: str | None, depth: int) -> Iterator[tuple[int, str, ModuleResult]]:
         members = filter(held, below.get(parent, []))
         for result in sorted(members, key=lambda r: min(map(_rank, held(r)))):
             yield depth, result.path.removeprefix(f"{parent}.") or _ROOT, result
@@ -58,11 +58,11 @@ def _percent(share: float | None) -> str:
     return "" if share is None else "over 100%" if share >= 0.995 else f"{100 * share:.2g}%"
 
 
-def _power(result: Result) -> str:
+def _power(result: ModuleResult) -> str:
     return _percent(result.report.power) if result.report and not result.reason else ""
 
 
-def as_tree(results: list[Result], unchecked: dict[str, str]) -> str:
+def as_tree(results: list[ModuleResult], unchecked: dict[str, str]) -> str:
     """The failures' reports, then the tree, and then the reasons for what went unchecked."""
     lines = [_headline(results, unchecked)]
     for result in _failures(results):
@@ -80,7 +80,7 @@ def _text(words: object) -> str:
     return escape(printable(str(words)))
 
 
-def _chart(results: list[Result]) -> str:
+def _chart(results: list[ModuleResult]) -> str:
     """Each module's relative error on a logarithmic axis, in the order of the forward pass."""
     points = sorted((r for r in results if r.error), key=lambda r: r.position or 0)
     if not points:
@@ -102,7 +102,7 @@ def _chart(results: list[Result]) -> str:
     return f'<svg id="depth" role="img" viewBox="0 0 800 200">{"".join(marks)}</svg>'
 
 
-def _failure(result: Result) -> str:
+def _failure(result: ModuleResult) -> str:
     picture, figure = result.picture, ""
     if picture:
         cells = "".join(
@@ -121,7 +121,9 @@ def _failure(result: Result) -> str:
     return f'<section class="failure"><h2>{title}</h2><pre>{report}</pre>{figure}</section>'
 
 
-def as_html(results: list[Result], unchecked: dict[str, str], notes: Sequence[str] = ()) -> str:
+def as_html(
+    results: list[ModuleResult], unchecked: dict[str, str], notes: Sequence[str] = ()
+) -> str:
     """The page. Every name and message is escaped."""
     rows = [
         f'<tr><td style="padding-left:{depth}em">{_text(name)}</td><td>{_text(r.kind)}</td>'

@@ -12,7 +12,7 @@ from typing import Any
 from gradoracle import __version__
 from gradoracle._core.report import printable
 from gradoracle._render import summary
-from gradoracle._sweep.results import Result, Sweep
+from gradoracle._sweep.results import Sweep, TaskResult
 
 
 def as_html(sweep: Sweep) -> str:
@@ -40,7 +40,7 @@ def as_html(sweep: Sweep) -> str:
     )
 
 
-def _cell(results: list[Result]) -> dict[str, Any]:
+def _cell(results: list[TaskResult]) -> dict[str, Any]:
     first, cell = results[0], summary.cell(results)
     passed = [r for r in results if r.outcome == "pass"]
     powers = [r.power for r in passed if r.power is not None and r.power < 1]
@@ -61,7 +61,7 @@ def _cell(results: list[Result]) -> dict[str, Any]:
     }
 
 
-def _failure(result: Result) -> dict[str, Any]:
+def _failure(result: TaskResult) -> dict[str, Any]:
     keys = ("sample", "seed", "verdict", "notes", "reproducer", "command", "known")
     findings = [{k: found[k] for k in ("text", "cause", "errors")} for found in result.findings]
     return {**{key: getattr(result, key) for key in keys}, "findings": findings}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
 from gradoracle._core.formats import COMPLEX_DTYPES, REAL_DTYPES
-from gradoracle._sweep.results import Result, Sweep
+from gradoracle._sweep.results import Sweep, TaskResult
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -26,15 +26,17 @@ class Cell(NamedTuple):
         return self.outcome == "pass" and self.share < self.cases
 
 
-def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
+def grouped(
+    results: Iterable[TaskResult], key: Callable[[TaskResult], Key]
+) -> dict[Key, list[TaskResult]]:
     """Results by key, in the order in which they came."""
-    groups: dict[Key, list[Result]] = {}
+    groups: dict[Key, list[TaskResult]] = {}
     for result in results:
         groups.setdefault(key(result), []).append(result)
     return groups
 
 
-def cell(results: list[Result]) -> Cell:
+def cell(results: list[TaskResult]) -> Cell:
     """Summarise the cases of one cell by their most prominent outcome."""
     outcomes = [result.outcome for result in results]
     shown = min(outcomes, key=PROMINENCE.index)
@@ -48,7 +50,7 @@ def dtypes(sweep: Sweep) -> list[str]:
     return usual + [dtype for dtype in present if dtype not in usual]
 
 
-def clearest(failures: list[Result]) -> Result:
+def clearest(failures: list[TaskResult]) -> TaskResult:
     """The failure to show for a group: the worst, and of those one with code that reproduces it."""
     return min(failures[::-1], key=lambda r: (PROMINENCE.index(r.outcome), not r.reproducer))
 

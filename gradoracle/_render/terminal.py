@@ -15,7 +15,7 @@ from rich.text import Text
 
 from gradoracle._core.report import printable
 from gradoracle._render import summary
-from gradoracle._sweep.results import Result, Sweep
+from gradoracle._sweep.results import Sweep, TaskResult
 
 _STYLES = {
     "pass": "green",
@@ -43,7 +43,7 @@ _LOG_SECONDS = 60
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[str, Sequence[Result]], None]]:
+def progress(total: int) -> Iterator[Callable[[str, Sequence[TaskResult]], None]]:
     """Show a progress bar. Call the function that this yields with each step's name and results."""
     console, failures, logged = Console(stderr=True), 0, time.monotonic()
     columns = (
@@ -55,7 +55,7 @@ def progress(total: int) -> Iterator[Callable[[str, Sequence[Result]], None]]:
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task = bar.add_task("starting", total=total)
 
-    def advance(name: str, results: Sequence[Result]) -> None:
+    def advance(name: str, results: Sequence[TaskResult]) -> None:
         nonlocal failures, logged
         failures += sum(result.failed for result in results)
         state = f"{failures:,} failing, at {printable(name)}"
@@ -106,7 +106,7 @@ def show(sweep: Sweep) -> None:
     console.print(lead + Text(", ").join(counts), soft_wrap=True)
 
 
-def _explain(shown: Result, group: list[Result]) -> str:
+def _explain(shown: TaskResult, group: list[TaskResult]) -> str:
     lines = [shown.diagnosis()]
     if others := Counter(result.dtype for result in group if result is not shown):
         counts = ", ".join(f"{n} in {dtype}" for dtype, n in others.items())

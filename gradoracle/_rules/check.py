@@ -22,9 +22,9 @@ from gradoracle._derivatives.replay.retrace import FOREIGN, Retracer
 from gradoracle._graph import jax_compat, jax_tracers
 from gradoracle._graph.program import flatten
 from gradoracle._graph.types import Equation
-from gradoracle._rules.hooks import Call, Site, recording, users_function
+from gradoracle._rules.hooks import RuleCall, Site, recording, users_function
 from gradoracle._watch.judged import Judged, conclude
-from gradoracle._watch.results import Result
+from gradoracle._watch.results import ModuleResult
 from gradoracle.adapters._jax_settings import narrowings
 
 _STACKED_ELEMENTS = 2**16
@@ -66,7 +66,8 @@ def _record(function: Any, inputs: Sequence[Any], wrt: Sequence[int], references
         raise ValueError("check_rules needs a floating-point array among its inputs")
 
     def loss(varied: dict[int, Any]) -> Any:
-        result = function(*structure.unflatten(varied.get(k, x) for k, x in enumerate(leaves)))
+        given = [varied.get(k, x) for k, x in enumerate(leaves)]
+        result = function(*jax.tree.unflatten(structure, given))
         return result[0] if isinstance(result, tuple) else result
 
     with recording(references) as calls:
@@ -76,7 +77,7 @@ def _record(function: Any, inputs: Sequence[Any], wrt: Sequence[int], references
 
 def check(
     function: Any, inputs: Sequence[Any], references: Mapping[str, Any], precision: Any
-) -> dict[str, Result]:
+) -> dict[str, ModuleResult]:
     """The result of each rule, by its path."""
     try:
         calls = _record(function, inputs, range(len(inputs)), references)
@@ -102,15 +103,15 @@ def check(
         reason = (
             "the backward pass has no custom_vjp or custom_jvp to check; gradcheck checks it all"
         )
-        return {"": Result("", "function", reason=reason, callers=())}
+        return {"": ModuleResult("", "function", reason=reason, callers=())}
     return results
 
 
-def _results(sites: list[Site]) -> dict[str, Result]:
+def _results(sites: list[Site]) -> dict[str, ModuleResult]:
     """An empty result for each rule. A rule's callers come before it, even if it calls them too."""
-    results: dict[str, Result] = {}
+    results: dict[str, ModuleResult] = {}
     for site in sorted(sites, key=lambda site: -len(site.callers))[::-1]:
-        results.setdefault(site.path, Result(site.path, site.kind, callers=()))
+        results.setdefault(site.path, ModuleResult(site.path, site.kind, callers=()))
     order = list(results)
     for position, site in enumerate(dict.fromkeys(sites)):
         result = results[site.path]
@@ -124,12 +125,12 @@ def _is_zero(array: np.ndarray | None) -> bool:
     return array is None or not array.any()
 
 
-def _groups(calls: list[Call]) -> Iterator[list[Call]]:
+def _groups(calls: list[RuleCall]) -> Iterator[list[RuleCall]]:
     """Calls that can be judged as one. Each has only the outputs that have a cotangent."""
-    by_site: dict[Site, list[Call]] = defaultdict(list)
+    by_site: dict[Site, list[RuleCall]] = defaultdict(list)
     for call in calls:
         by_site[call.site].append(call)
-    groups: dict[Hashable, list[Call]] = defaultdict(list)
+    groups: dict[Hashable, list[RuleCall]] = defaultdict(list)
     for site, own in by_site.items():
         is_plain = site.jaxpr and not _resists_vmap(site)
         key: Hashable = site
@@ -181,7 +182,7 @@ def _extent(site: Site, var: Any) -> tuple[slice, ...]:
     return tuple(slice(1 if is_shared else None) for is_shared in shared)
 
 
-def _across_devices(calls: list[Call]) -> Iterator[Call]:
+def _across_devices(calls: list[RuleCall]) -> Iterator[RuleCall]:
     """Join each device's k-th call, into arrays that start with the axes of the mesh."""
     site, by_device = calls[0].site, defaultdict(list)
     for call in calls:
@@ -195,10 +196,11 @@ def _across_devices(calls: list[Call]) -> Iterator[Call]:
 
     for together in zip(*(by_device[device] for device in sorted(by_device))):
         fields = zip(_stacked(together)[1:], variables)
-        yield Call(site, *(list(map(joined, *pair)) for pair in fields), device=[])
+        given, gradients, results, cotangents = (list(map(joined, *pair)) for pair in fields)
+        yield RuleCall(site, given, gradients, results, cotangents, device=[])
 
 
-def _stacked(calls: Sequence[Call]) -> Call:
+def _stacked(calls: Sequence[RuleCall]) -> RuleCall:
     """Several calls as one, along a new first axis."""
 
     def stack(*arrays: Any) -> np.ndarray | None:
@@ -208,10 +210,10 @@ def _stacked(calls: Sequence[Call]) -> Call:
         return np.stack([np.zeros_like(like) if x is None else x for x in arrays])
 
     fields = zip(*(call[1:] for call in calls))
-    return Call(calls[0].site, *([stack(*own) for own in zip(*field)] for field in fields))
+    return RuleCall(calls[0].site, *([stack(*own) for own in zip(*field)] for field in fields))
 
 
-def _definition(call: Call, *, has_reference: bool) -> Callable[..., list[Any]]:
+def _definition(call: RuleCall, *, has_reference: bool) -> Callable[..., list[Any]]:
     """A rule's function, from a call's inputs to the outputs that it has."""
     site, retracer = call.site, Retracer(keeps_rules=has_reference, keeps_foreign=has_reference)
     kept = [k for k, y in zip(site.tapped, call.outputs) if y is not None]
@@ -233,7 +235,7 @@ def _definition(call: Call, *, has_reference: bool) -> Callable[..., list[Any]]:
     return on_mesh if _communicates(site) else run
 
 
-def _judge(group: list[Call], precision: Any, *, has_reference: bool) -> Judged:
+def _judge(group: list[RuleCall], precision: Any, *, has_reference: bool) -> Judged:
     """Judge calls of one rule, or raise `Untraceable`."""
     call, site = _stacked(group) if len(group) > 1 else group[0], group[0].site
     if not site.jaxpr:

@@ -22,6 +22,7 @@ from jax.extend.core import primitives
 
 from gradoracle._derivatives.replay import CONCRETE
 from gradoracle._graph import jax_compat, jax_tracers
+from gradoracle._graph.types import type_of
 from gradoracle._rules import taps
 
 _WRAPPERS = ("/equinox/_ad.py", "/flax/", "/jax/_src/custom_derivatives.py")
@@ -30,7 +31,7 @@ _WRAPPERS = ("/equinox/_ad.py", "/flax/", "/jax/_src/custom_derivatives.py")
 _references = jax.make_user_context(None)
 """Set while recording. It is part of the key of JAX's caches, so that no other call gets a tap."""
 _lock = threading.Lock()
-_calls: list["Call"] = []
+_calls: list["RuleCall"] = []
 _running: list["Site"] = []
 """The rules whose derivative JAX is now tracing or computing, outermost first."""
 
@@ -66,7 +67,7 @@ class Site:
         if self._arrived:
             device = [lax.axis_index(name) for name, _ in self.mesh]
             arrays = (inputs, list(map(gradients.get, self.wrt)), *self._arrived, device)
-            taps.send(lambda found: _calls.append(Call(self, *found)), arrays)
+            taps.send(lambda found: _calls.append(RuleCall(self, *found)), arrays)
             self._arrived = None
             _running.remove(self)
 
@@ -79,7 +80,7 @@ class Site:
         return f"{self.name} at {PurePath(self.source.partition(' at ')[2]).name}"
 
 
-class Call(NamedTuple):
+class RuleCall(NamedTuple):
     """The arrays of one call on one device. None stands for zeros."""
 
     site: Site
@@ -138,8 +139,9 @@ def _is_buffer(source: str, jaxpr: Any, position: int) -> bool:
     """
     if not (jaxpr and "/equinox/internal/_loop/" in source.replace("\\", "/")):
         return False
+    shape = type_of(jaxpr.invars[position]).shape
     writes = jax_compat.find_equations(jaxpr, lambda eqn: eqn.primitive.name == "maybe_set")
-    return any(eqn.outvars[0].aval.shape == jaxpr.invars[position].aval.shape for eqn in writes)
+    return any(type_of(eqn.outvars[0]).shape == shape for eqn in writes)
 
 
 def users_function(function: Any) -> Any:
@@ -192,7 +194,7 @@ def _renaming(original: Callable[..., Any], attribute: str) -> Callable[..., Any
 
 
 @contextmanager
-def recording(references: Mapping[str, Any]) -> Iterator[list[Call]]:
+def recording(references: Mapping[str, Any]) -> Iterator[list[RuleCall]]:
     """Yield a list, which holds the calls of all backward passes once the block has ended."""
     classes = [(jax.custom_vjp, "fun"), (jax.custom_jvp, "fun")]
     if equinox := sys.modules.get("equinox"):
@@ -202,8 +204,8 @@ def recording(references: Mapping[str, Any]) -> Iterator[list[Call]]:
             hook = partial(_differentiate, primitive)
             stack.enter_context(mock.patch.object(primitive, "bind_with_trace", hook))
         for cls, attribute in classes:
-            hook = _renaming(cls.__call__, attribute)
-            stack.enter_context(mock.patch.object(cls, "__call__", hook))
+            renaming = _renaming(cls.__call__, attribute)
+            stack.enter_context(mock.patch.object(cls, "__call__", renaming))
         try:
             yield (calls := [])
         finally:

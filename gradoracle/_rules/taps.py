@@ -85,7 +85,7 @@ def send(receive: Callable[[Any], None], tree: Any) -> None:
         copies = (
             np.array(x).ravel().view(t).reshape(shape) for x, (shape, t) in zip(arrays, types)
         )
-        receive(structure.unflatten(copies))
+        receive(jax.tree.unflatten(structure, copies))
 
     # 64-bit numbers travel as bits, since the callback's thread may have those types off.
     jax.debug.callback(unpack, *(words_of(x) if x.dtype.itemsize > 4 else x for x in leaves))

@@ -13,7 +13,7 @@ import platformdirs
 from gradoracle._search.space import Recipe, Space
 
 
-class Memory:
+class LastFailure:
     """The last failure of one kernel in one space of inputs."""
 
     def __init__(self, space: Space, *identity: Any) -> None:

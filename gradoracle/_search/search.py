@@ -21,7 +21,7 @@ from gradoracle._search import describe
 from gradoracle._search.explore import find_failure, shrink
 from gradoracle._search.fairness import fair, with_rounded_inputs
 from gradoracle._search.interrupts import remembering_interrupts
-from gradoracle._search.memory import Memory
+from gradoracle._search.memory import LastFailure
 from gradoracle._search.sizes import Sizes
 from gradoracle._search.space import Recipe, Space, read_domain
 from gradoracle._search.trials import UNDEFINED, Trials
@@ -117,7 +117,9 @@ def search(
                 Space, named, dtype=dtype, params=params, prepare=prepare, max_elements=max_elements
             )
             space = _fitted(make, arguments, partial(_trace, op, options.get("params")))
-            memory = Memory(space, op, candidate, adapter.name, blank.order) if remember else None
+            memory = (
+                LastFailure(space, op, candidate, adapter.name, blank.order) if remember else None
+            )
             stable = with_rounded_inputs(operator, space)
             earlier = memory.recall() if memory else None
             for recipe, own in [earlier, (None, seed)] if earlier else [(None, seed)]:

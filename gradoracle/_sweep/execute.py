@@ -21,7 +21,7 @@ from gradoracle._diagnosis.reproduce import reproducer
 from gradoracle._search.search import search
 from gradoracle._sweep import opinfo
 from gradoracle._sweep.plan import sample_of, shapes_like
-from gradoracle._sweep.results import Result, belongs, derivatives, split
+from gradoracle._sweep.results import TaskResult, belongs, derivatives, split
 from gradoracle._sweep.serve import adapter_of, explain, greeting
 from gradoracle._sweep.store import Store
 from gradoracle._sweep.tasks import Settings, Task
@@ -59,7 +59,7 @@ def _drawn(op: str, dtype: str, seed: int) -> list[Drawn]:
     return list(draw(lookup(op), parse_dtype(dtype), seed))
 
 
-def execute(settings: Settings, adapter: Adapter, store: Store, task: Task) -> list[Result]:
+def execute(settings: Settings, adapter: Adapter, store: Store, task: Task) -> list[TaskResult]:
     """Run one task. After an exception, retry each mode and lower order, so that only the
     derivatives that raise it become `error`.
     """
@@ -83,7 +83,7 @@ def execute(settings: Settings, adapter: Adapter, store: Store, task: Task) -> l
     return [*execute(lower, adapter, store, task), errors[-1]]
 
 
-def _compare(settings: Settings, adapter: Adapter, store: Store, task: Task) -> list[Result]:
+def _compare(settings: Settings, adapter: Adapter, store: Store, task: Task) -> list[TaskResult]:
     drawn = _drawn(task.op, task.dtype, task.seed)[task.number]
     case, oracle = store.ask(lookup(task.op), drawn, task.seed, settings, adapter)
     report = try_candidate(case, oracle, adapter, None)
@@ -98,7 +98,7 @@ def _compare(settings: Settings, adapter: Adapter, store: Store, task: Task) -> 
     return results
 
 
-def _search(settings: Settings, adapter: Adapter, task: Task) -> list[Result]:
+def _search(settings: Settings, adapter: Adapter, task: Task) -> list[TaskResult]:
     """Search each order and mode apart, so that a failure in one hides none in another."""
     assert settings.search
     sample, results = sample_of(task), []
@@ -160,7 +160,7 @@ def _why_unsupported(adapter: Adapter, task: Task) -> str | None:
 
 
 def _reproducer(
-    settings: Settings, adapter: Adapter, case: Case, report: Report, result: Result
+    settings: Settings, adapter: Adapter, case: Case, report: Report, result: TaskResult
 ) -> str:
     """Python that reproduces this result's failure, or "" if the inputs are too large to print."""
     own = [found for found in report.findings if belongs(found, result.order, result.mode)]

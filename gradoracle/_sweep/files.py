@@ -6,7 +6,7 @@ from typing import Any
 
 from gradoracle import fixtures
 from gradoracle._core.report import Verdict
-from gradoracle._sweep.results import Result, split
+from gradoracle._sweep.results import TaskResult, split
 from gradoracle._sweep.serve import adapter_of, explain, greeting
 from gradoracle._sweep.tasks import FileTask, Settings
 from gradoracle.fixtures._decode import read
@@ -41,7 +41,7 @@ def run(fields: dict[str, Any], task: tuple[Any, ...]) -> list[dict[str, Any]]:
     return list(map(vars, _verify(Settings(**fields), FileTask(*task))))
 
 
-def _verify(settings: Settings, task: FileTask) -> list[Result]:
+def _verify(settings: Settings, task: FileTask) -> list[TaskResult]:
     try:
         if not read(Path(task.path)).listed:
             note = f"{task.op} is not the catalogue's; verify it from Python"

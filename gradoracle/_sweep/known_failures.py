@@ -11,7 +11,7 @@ from typing import Any
 from gradoracle._catalogue import lookup
 from gradoracle._core.formats import parse_dtype
 from gradoracle._core.report import FAILURES, Verdict, worst
-from gradoracle._sweep.results import Result, Sweep
+from gradoracle._sweep.results import Sweep, TaskResult
 from gradoracle._sweep.tasks import OPINFO
 
 _HEADER = (
@@ -36,7 +36,7 @@ class Entry:
     comment: tuple[str, ...] = ()
     """The lines of comment right above the entry."""
 
-    def covers(self, result: Result) -> bool:
+    def covers(self, result: TaskResult) -> bool:
         """Whether the entry is about this case."""
         return (
             result.op == self.op
@@ -46,12 +46,12 @@ class Entry:
             and (not self.samples or result.sample.lower() in map(str.lower, self.samples))
         )
 
-    def excuses(self, result: Result) -> bool:
+    def excuses(self, result: TaskResult) -> bool:
         """Whether the result is a failure that is no worse than the listed one."""
         mild = not self.verdict or worst([result.verdict, self.verdict]) is self.verdict
         return result.failed and mild and self.covers(result)
 
-    def fixed_dtypes(self, results: Iterable[Result]) -> list[str]:
+    def fixed_dtypes(self, results: Iterable[TaskResult]) -> list[str]:
         """The dtypes in which every order and mode that the entry lists now passes."""
         covered = list(filter(self.covers, results))
         failing = {r.dtype for r in covered if r.failed}
@@ -75,7 +75,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Known:
+class KnownFailures:
     """The contents of a known-failures file."""
 
     entries: tuple[Entry, ...] = ()
@@ -85,7 +85,7 @@ class Known:
     def apply(self, sweep: Sweep) -> Sweep:
         """The sweep with its listed failures marked, and the entries that no longer fail."""
 
-        def mark(result: Result) -> Result:
+        def mark(result: TaskResult) -> TaskResult:
             entry = next((entry for entry in self.entries if entry.excuses(result)), None)
             if entry is None:
                 return result
@@ -98,7 +98,7 @@ class Known:
                 stale.append(f"{entry.op}{orders} in {', '.join(dtypes)}")
         return replace(sweep, results=list(map(mark, sweep.results)), stale=stale)
 
-    def updated(self, sweep: Sweep) -> "Known":
+    def updated(self, sweep: Sweep) -> "KnownFailures":
         """A copy that adds the sweep's new failures, and drops those that now pass."""
         kept = []
         for entry in self.entries:
@@ -109,7 +109,7 @@ class Known:
                 if not entry.dtypes:
                     continue
             kept.append(entry)
-        new: dict[tuple[str, int, str, Verdict], list[Result]] = {}
+        new: dict[tuple[str, int, str, Verdict], list[TaskResult]] = {}
         for r in sweep.results:
             if r.failed and not any(entry.excuses(r) for entry in kept):
                 new.setdefault((r.op, r.order, r.mode, r.verdict), []).append(r)
@@ -124,7 +124,7 @@ class Known:
         return "\n\n".join([self.header, *(entry.as_toml() for entry in self.entries)]) + "\n"
 
 
-def _example(result: Result) -> str:
+def _example(result: TaskResult) -> str:
     where = f"{result.dtype}, sample {result.sample}, seed {result.seed}"
     if not result.findings:
         return f"{where}: {result.notes[0].splitlines()[0]}"
@@ -143,7 +143,7 @@ def _toml(value: Any) -> str:
     return json.dumps(str(value), ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def read(path: Path) -> Known:
+def read(path: Path) -> KnownFailures:
     """Read a file, whatever its byte order mark, line ends and letter case."""
     try:
         data = path.expanduser().read_bytes()
@@ -167,7 +167,7 @@ def read(path: Path) -> Known:
     return _with_comments(entries, text)
 
 
-def _with_comments(entries: tuple[Entry, ...], text: str) -> Known:
+def _with_comments(entries: tuple[Entry, ...], text: str) -> KnownFailures:
     """Recover the comments at the top and above each entry, which the TOML parser drops."""
     lines = [line.strip() for line in text.split("\n")]
     top = list(itertools.takewhile(lambda line: line[:1] in ("", "#"), lines))
@@ -180,7 +180,7 @@ def _with_comments(entries: tuple[Entry, ...], text: str) -> Known:
                 entry, top = replace(entry, comment=tuple(above[::-1])), top[: start - len(above)]
             commented.append(entry)
         entries = tuple(commented)
-    return Known(entries, "\n".join(top).strip() or _HEADER)
+    return KnownFailures(entries, "\n".join(top).strip() or _HEADER)
 
 
 def _entry(number: int, table: Any) -> Entry:

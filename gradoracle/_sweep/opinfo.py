@@ -14,7 +14,7 @@ from gradoracle._api.pytrees import Arguments
 from gradoracle._core.formats import REAL_DTYPES
 from gradoracle._core.op import Untraceable
 from gradoracle._core.report import Verdict
-from gradoracle._sweep.results import Result, split
+from gradoracle._sweep.results import TaskResult, split
 from gradoracle._sweep.tasks import OPINFO, Settings, Task
 from gradoracle._torch import from_torch
 
@@ -91,7 +91,7 @@ def plan(
     return tasks
 
 
-def results(settings: Settings, task: Task) -> list[Result]:
+def results(settings: Settings, task: Task) -> list[TaskResult]:
     """Check one sample."""
     import torch
 

@@ -9,7 +9,7 @@ from gradoracle._core.report import FAILURES, Check, Finding, Report, Verdict, w
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class TaskResult:
     """The outcome for one input, order and mode. Order 1 includes the forward value."""
 
     op: str
@@ -59,7 +59,7 @@ class Sweep:
     """The results of a whole sweep, from which every kind of report is made."""
 
     framework: str
-    results: list[Result]
+    results: list[TaskResult]
     version: str | None = None
     """The framework's version."""
     stopped: str | None = None
@@ -97,10 +97,10 @@ def derivatives(order: int, mode: str) -> list[tuple[int, str]]:
     return [(k, each) for each in modes for k in range(1, order + 1)]
 
 
-def unjudged(order: int, mode: str, verdict: Verdict, note: str, **fields: Any) -> list[Result]:
+def unjudged(order: int, mode: str, verdict: Verdict, note: str, **fields: Any) -> list[TaskResult]:
     """The results of a call that gave no report, with one verdict for every order and mode."""
     return [
-        Result(order=k, mode=each, verdict=verdict, notes=[note], **fields)
+        TaskResult(order=k, mode=each, verdict=verdict, notes=[note], **fields)
         for k, each in derivatives(order, mode)
     ]
 
@@ -110,7 +110,7 @@ def belongs(part: Check | Finding, order: int, mode: str) -> bool:
     return (part.order, part.mode) == (order, mode) or (part.order, order) == (0, 1)
 
 
-def split(report: Report, *, dtype: str, sample: str, mode: str = "reverse") -> list[Result]:
+def split(report: Report, *, dtype: str, sample: str, mode: str = "reverse") -> list[TaskResult]:
     """Split a report into one result per order and mode, so that each has its own verdict."""
     plain, results = report.to_dict()["findings"], []
     for order, each in derivatives(report.order, mode):
@@ -123,7 +123,7 @@ def split(report: Report, *, dtype: str, sample: str, mode: str = "reverse") -> 
             verdict = Verdict.UNSUPPORTED if declined else Verdict.INCONCLUSIVE
             notes += [] if declined else ["not reached: a lower order has the wrong shape"]
         results.append(
-            Result(
+            TaskResult(
                 op=report.op,
                 dtype=dtype,
                 order=order,

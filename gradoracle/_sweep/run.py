@@ -9,7 +9,7 @@ from gradoracle._core.folders import folder
 from gradoracle._core.report import Verdict
 from gradoracle._remote.pool import Worker, run_batches
 from gradoracle._remote.process import WorkerDied
-from gradoracle._sweep.results import Result
+from gradoracle._sweep.results import TaskResult
 from gradoracle._sweep.tasks import AnyTask, Finished, Settings, batches
 
 _START_SECONDS = 300.0
@@ -39,7 +39,7 @@ def run_task(settings: Settings, worker: Worker, task: AnyTask) -> Finished:
     version = None if worker.running else _load_framework(settings, worker, task.runner)
     try:
         found = worker.call(f"{task.runner}:run", vars(settings), task, timeout=settings.timeout)
-        results = [Result(**{**r, "verdict": Verdict(r["verdict"])}) for r in found]
+        results = [TaskResult(**{**r, "verdict": Verdict(r["verdict"])}) for r in found]
     except (WorkerDied, TimeoutError) as error:
         if worker.stopped:
             raise ChildProcessError("the sweep was stopped") from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradoracle._core.report import Verdict
-from gradoracle._sweep.results import Result, unjudged
+from gradoracle._sweep.results import TaskResult, unjudged
 from gradoracle.adapters._load import adapter_source
 
 OPINFO = "opinfo:"
@@ -61,7 +61,7 @@ class Task(NamedTuple):
         words += ["--search", str(settings.search)] if settings.search else []
         return shlex.join(words)
 
-    def unjudged(self, settings: Settings, verdict: Verdict, note: str) -> list[Result]:
+    def unjudged(self, settings: Settings, verdict: Verdict, note: str) -> list[TaskResult]:
         """The results of a task that gave no report."""
         if self.empty and verdict is not Verdict.ERROR:
             return []
@@ -93,7 +93,7 @@ class FileTask(NamedTuple):
         call = f"gradoracle.fixtures.verify({self.path!r}, framework={source})"
         return f"import gradoracle\nprint({call})"
 
-    def unjudged(self, settings: Settings, verdict: Verdict, note: str) -> list[Result]:
+    def unjudged(self, settings: Settings, verdict: Verdict, note: str) -> list[TaskResult]:
         """The results of a task that gave no report."""
         code = self.reproducer(settings) * (verdict is Verdict.ERROR)
         case = {"op": self.op, "dtype": self.dtype, "sample": self.sample, "seed": self.seed}
@@ -107,7 +107,7 @@ class Finished(NamedTuple):
     """A task and its results."""
 
     task: AnyTask
-    results: list[Result]
+    results: list[TaskResult]
     version: str | None
     """The framework's version. Only the first task of each process reports it."""
 

@@ -11,7 +11,7 @@ from gradoracle._torch.higher_order import Inlining
 from gradoracle._torch.lines import where
 from gradoracle._torch.memory import Memory
 from gradoracle._torch.storages import is_plain
-from gradoracle._torch.tape import Problem, Value, is_floating, leaves
+from gradoracle._torch.tape import Obstacle, Value, is_floating, leaves
 
 _ARRAYS = {"numpy", "__array__", "__dlpack__"}
 _POINTERS = {"data_ptr", "untyped_storage", "storage"}
@@ -84,7 +84,7 @@ class Exits(Inlining):
     def leak(self, escape: str) -> None:
         """Note that any new constant may now hold an input's values."""
         self.escape = self.escape or escape
-        self.memory.leak = Problem(self.escape, opaque=True)
+        self.memory.leak = Obstacle(self.escape, opaque=True)
 
     def ends_a_loop(self) -> bool:
         """Whether some line tested the same several times, until the answer changed."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradoracle._torch.lines import where
-from gradoracle._torch.operators import Call
+from gradoracle._torch.operators import AtenCall
 
 
 def in_custom_forward() -> bool:
@@ -58,7 +58,7 @@ class Flow:
         made, key = self._made, id(tensor)
         made[key] = _Made(weakref.ref(tensor, lambda _: made.pop(key, None)), origin, line)
 
-    def note_results(self, call: Call, results: list[Any]) -> None:
+    def note_results(self, call: AtenCall, results: list[Any]) -> None:
         origin, line = Origin.FORWARD if in_custom_forward() else Origin.COMPUTED, ""
         if call.is_view and (not self.passes(call.args[0]) or self._detaches(call)):
             origin, line = Origin.DETACHED, self.stopped_at(call.args[0])
@@ -82,7 +82,7 @@ class Flow:
         """The line that detached a tensor, or else the one that is running."""
         return made.line if (made := self._made.get(id(tensor))) and made.line else where()
 
-    def _detaches(self, call: Call) -> bool:
+    def _detaches(self, call: AtenCall) -> bool:
         """Inside a custom forward, `detach` only gets at the numbers, and means nothing more."""
         if call.name != "detach":
             return False

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradoracle._torch.operators import Call
+from gradoracle._torch.operators import AtenCall
 
 _aten = torch.ops.aten
 _RANKS = {_aten.mm.default: 2, _aten.addmm.default: 2, _aten.bmm.default: 3}
@@ -16,7 +16,7 @@ _TILE = 512
 """The side of a tile of the result. Its operands are widened one tile at a time, to save memory."""
 
 
-def is_slow(call: Call) -> bool:
+def is_slow(call: AtenCall) -> bool:
     """Whether a call is such a product. One that PyTorch would refuse is left for it to refuse."""
     if call.op not in _RANKS or call.args[0].dtype not in (torch.bfloat16, torch.float16):
         return False
@@ -26,7 +26,7 @@ def is_slow(call: Call) -> bool:
     return alike and fitting and a.numel() * b.shape[-1] >= _MIN_MULTIPLICATIONS
 
 
-def in_float32(call: Call) -> Any:
+def in_float32(call: AtenCall) -> Any:
     """The product, summed in float32 and rounded once. Its last bits may not be PyTorch's."""
     *added, a, b = call.args
     result = a.new_empty(*a.shape[:-1], b.shape[-1])

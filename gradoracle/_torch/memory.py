@@ -11,7 +11,7 @@ import torch
 from gradoracle._torch import layouts
 from gradoracle._torch.layouts import Layout
 from gradoracle._torch.storages import covers_storage, fingerprint, flat, is_plain, layout_of
-from gradoracle._torch.tape import Constant, Node, Problem, Type, Value, is_floating
+from gradoracle._torch.tape import Constant, Obstacle, TapeNode, Type, Value, is_floating
 
 
 @dataclass
@@ -40,12 +40,12 @@ class Memory:
 
     def __init__(self, where: Callable[[], str]) -> None:
         self.where = where
-        self.nodes: list[Node] = []
+        self.nodes: list[TapeNode] = []
         self.slots = 0
         self.storages: WeakKeyDictionary[Any, _Storage] = WeakKeyDictionary()
         """Held weakly, so that a tensor is freed when it would be without a recording."""
         self.captured: dict[Any, _Captured] = {}
-        self.leak: Problem | None = None
+        self.leak: Obstacle | None = None
         """Set once an input's values have left PyTorch. A new constant may then hold them."""
         self.literals: WeakSet[Any] = WeakSet()
         """The storages that PyTorch's own C++ may be filling with Python's numbers."""
@@ -68,7 +68,7 @@ class Memory:
         """Add a step whose result has the shape and dtype of a tensor or a `Type`."""
         y = self.value(*(x for x in args if isinstance(x, Value)))
         wanted = like if isinstance(like, Type) else Type.of(like)
-        self.nodes.append(Node((function,), args, {}, (y,), (wanted,), origin="a view or copy"))
+        self.nodes.append(TapeNode((function,), args, {}, (y,), (wanted,), origin="a view or copy"))
         return y
 
     def freeze(self, tensor: Any, derived: bool) -> Value:
@@ -78,7 +78,7 @@ class Memory:
         y.derived = derived
         return y
 
-    def unknown(self, problem: Problem) -> Value:
+    def unknown(self, problem: Obstacle) -> Value:
         return replace(self.value(), active=True, derived=True, problem=problem)
 
     def read(self, tensor: Any) -> Value:
@@ -173,7 +173,7 @@ class Memory:
             storage.whole = self.freeze(elements, False)
         elif is_floating(elements):
             text = f"a kernel outside PyTorch wrote the tensor that is used{self.where()}"
-            storage.whole = self.unknown(Problem(text, opaque=True))
+            storage.whole = self.unknown(Obstacle(text, opaque=True))
         else:
             storage.whole = self.freeze(elements, True)  # Whole numbers have no gradient to lose.
         storage.layout, storage.fingerprint = layout_of(elements), now
@@ -184,4 +184,4 @@ class Memory:
         if storage.layout.dtype.to_real() == tensor.dtype.to_real():
             return None
         text = f"the bits of {storage.layout.dtype} are viewed as {tensor.dtype}{self.where()}"
-        return self.unknown(Problem(text, opaque=True))
+        return self.unknown(Obstacle(text, opaque=True))

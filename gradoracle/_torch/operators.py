@@ -74,7 +74,7 @@ def _has_kernel(op: Any, key: Any) -> bool:
     return bool(known and torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
-class Call:
+class AtenCall:
     """An operator and its arguments."""
 
     def __init__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -19,8 +19,8 @@ from gradoracle._torch.memory import Memory
 from gradoracle._torch.storages import is_plain
 from gradoracle._torch.tape import (
     Constant,
-    Node,
-    Problem,
+    Obstacle,
+    TapeNode,
     Type,
     Value,
     dtype_name,
@@ -136,7 +136,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
-            call = operators.Call(op, args, kwargs or {})
+            call = operators.AtenCall(op, args, kwargs or {})
             if call.is_meta or self.failure:
                 return call.run()
             try:
@@ -147,7 +147,7 @@ class Recorder(TorchDispatchMode):
                 result, self.failure = call.run(), cannot_record(f"{op}{where()}", error)
             return result
 
-    def _dispatch(self, call: operators.Call) -> Any:
+    def _dispatch(self, call: operators.AtenCall) -> Any:
         if inside := call.composite():
             with self.recording(call.op):
                 return inside()
@@ -185,7 +185,7 @@ class Recorder(TorchDispatchMode):
         self.memory.store(target, value)
         return target
 
-    def _compute(self, call: operators.Call) -> Any:
+    def _compute(self, call: operators.AtenCall) -> Any:
         lowering, operands = table.find(call), call.operands()
         values = {id(x): self.read(x) for x in operands}
         known = self.memory.value(*values.values())
@@ -236,7 +236,9 @@ class Recorder(TorchDispatchMode):
                 self.memory.create(y, self._settled(call, y, value, known))
         return result
 
-    def _item(self, call: operators.Call, result: Any, values: dict[int, Value]) -> Value | None:
+    def _item(
+        self, call: operators.AtenCall, result: Any, values: dict[int, Value]
+    ) -> Value | None:
         """The value that `item` has read, for any arithmetic that later takes the number as is."""
         if call.name != "_local_scalar_dense" or type(result) is not float:
             return None
@@ -247,27 +249,29 @@ class Recorder(TorchDispatchMode):
             return value
         return self._stopped(call.args[0], value)
 
-    def _run(self, call: operators.Call) -> Any:
+    def _run(self, call: operators.AtenCall) -> Any:
         if self.may_widen and not self.memory.specific and half_products.is_slow(call):
             self.has_widened = True
             return half_products.in_float32(call)
         return call.run()
 
-    def _settled(self, call: operators.Call, y: Any, value: Value | None, known: Value) -> Value:
+    def _settled(
+        self, call: operators.AtenCall, y: Any, value: Value | None, known: Value
+    ) -> Value:
         """The value of a result. One that has no gradient can do without a lowering."""
         if value is None:
             value = replace(self.memory.value(known), active=known.active and is_floating(y))
             # A custom forward may draw around a mean, with a backward that passes the gradient on.
             value.active &= not call.samples or (in_custom_forward() and call.name == "normal")
             text = f"gradoracle has no derivative for {self._origin(call.op)}"
-            value.problem = known.problem or Problem(text, opaque=False)
+            value.problem = known.problem or Obstacle(text, opaque=False)
         if value.problem and not value.problem.opaque and not value.active:
             return self.memory.freeze(y, known.derived or call.draws)
         if not (self.keeps_stops or value.derived) and self.is_narrow(y.dtype):
             return self.memory.freeze(y, call.draws)  # The kernel has this very constant.
         return value
 
-    def _decompose(self, call: operators.Call, outputs: list[Any]) -> list[Value | None]:
+    def _decompose(self, call: operators.AtenCall, outputs: list[Any]) -> list[Value | None]:
         """Record PyTorch's own expression of an operator in simpler ones, if it has one."""
         if call.op in self.opened or not (inside := call.decomposition()):
             return []
@@ -312,9 +316,9 @@ class Recorder(TorchDispatchMode):
             values[0].narrowed, narrow = True, dtype_name(dtype)
             if dtype == torch.complex32:
                 text = f"gradoracle cannot bound the cast to {dtype}{where()}"
-                values[0].problem = values[0].problem or Problem(text, opaque=False)
+                values[0].problem = values[0].problem or Obstacle(text, opaque=False)
         step = lowering.functions, args, kwargs, tuple(values), types, narrow, self._origin(op)
-        self.memory.nodes.append(Node(*step))
+        self.memory.nodes.append(TapeNode(*step))
         return values
 
 

@@ -15,7 +15,7 @@ from gradoracle._torch.lines import where_raised
 from gradoracle._torch.randomness import RandomState, seeded, set_random_state
 from gradoracle._torch.record import Recorder, cannot_record
 from gradoracle._torch.storages import axis_order
-from gradoracle._torch.tape import Problem, Tape, Type, Value, is_floating
+from gradoracle._torch.tape import Obstacle, Tape, Type, Value, is_floating
 from gradoracle._torch.widening import CONVENTIONAL
 from gradoracle.adapters._training import leaves
 from gradoracle.adapters.torch import Torch
@@ -116,7 +116,7 @@ def record(
     with running(point) as inputs, seeded(point.seed), Inlining():
         tensors = _all_outputs(function(*inputs, **point.params))
     recorder.random = True  # Nothing is known of the rest of the function.
-    return _summed_up(recorder, tensors, orders, Problem(text, opaque=True))
+    return _summed_up(recorder, tensors, orders, Obstacle(text, opaque=True))
 
 
 def _output_values(recorder: Recorder, outputs: list[Any]) -> list[Value]:
@@ -132,7 +132,7 @@ def _output_values(recorder: Recorder, outputs: list[Any]) -> list[Value]:
 
 
 def _summed_up(
-    recorder: Recorder, tensors: list[Any], orders: list[Any], failure: Problem | None = None
+    recorder: Recorder, tensors: list[Any], orders: list[Any], failure: Obstacle | None = None
 ) -> Recording:
     memory, exits = recorder.memory, recorder.exits
     outputs = list(filter(is_floating, tensors))

@@ -19,7 +19,7 @@ from gradoracle._torch import layouts
 from gradoracle._torch.storages import axis_order
 
 
-class Problem(NamedTuple):
+class Obstacle(NamedTuple):
     """Why a tensor cannot be computed from the inputs. It matters only if an output needs it."""
 
     text: str
@@ -38,7 +38,7 @@ class Value:
     """Whether it depends on an input at all."""
     narrowed: bool = False
     """Whether it has been through a cast to a narrower dtype."""
-    problem: Problem | None = None
+    problem: Obstacle | None = None
 
     def __repr__(self) -> str:
         return f"%{self.slot}"
@@ -86,7 +86,7 @@ class Type(NamedTuple):
         return cls(tuple(tensor.shape), np.dtype("complex128" if tensor.is_complex() else name))
 
 
-class Node(NamedTuple):
+class TapeNode(NamedTuple):
     """One step: a jax.numpy function of values, constants and plain arguments."""
 
     functions: tuple[Callable[..., Any], ...]
@@ -139,7 +139,7 @@ def map_leaves(change: Callable[[Any], Any], nested: Any) -> Any:
 class Tape:
     """The steps that the outputs need. Equal tapes replay alike, so they can share one trace."""
 
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
+    def __init__(self, nodes: Sequence[TapeNode], outputs: Sequence[Value]) -> None:
         needed, kept = set(outputs), []
         for node in reversed(nodes):
             if needed.intersection(node.outputs):

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from gradoracle._torch.operators import Call
+from gradoracle._torch.operators import AtenCall
 from gradoracle._torch.tape import Constant
 
 
-def order(call: Call, outputs: list[Any]) -> tuple[int, Constant] | None:
+def order(call: AtenCall, outputs: list[Any]) -> tuple[int, Constant] | None:
     """Return an axis and a permutation along it, or None if a stable ranking does the same."""
     x, named = call.args[0], call.named
     if len(outputs) < 2 or x.numel() < 2 or not outputs[1].numel() or named.get("stable"):

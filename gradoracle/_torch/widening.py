@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from gradoracle._torch.higher_order import Inlining
-from gradoracle._torch.operators import Call
+from gradoracle._torch.operators import AtenCall
 from gradoracle._torch.tape import is_floating
 
 _ONE_TRIANGLE = {"_linalg_eigh", "linalg_cholesky_ex"}
@@ -15,7 +15,7 @@ CONVENTIONAL = {"embedding", "linalg_pinv", "nextafter", *_ONE_TRIANGLE}
 """The operators whose gradient is not always meant to be their slope."""
 
 
-def _is_conventional(call: Call) -> bool:
+def _is_conventional(call: AtenCall) -> bool:
     named = call.named
     if call.name in _ONE_TRIANGLE or (call.name == "linalg_pinv" and named.get("hermitian")):
         a = call.args[0]  # The gradient is shared between both triangles, but only one is read.
@@ -53,7 +53,7 @@ class Widening(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
-            call = Call(op, args, kwargs or {})
+            call = AtenCall(op, args, kwargs or {})
             if call.name in CONVENTIONAL and _is_conventional(call):
                 raise ValueError(f"the gradient of {op} is not its slope")
             if call.is_view and call.name != "lift_fresh":

@@ -1,4 +1,4 @@
-"""`Pass`: follow one backward pass, and account for each of its nodes and for each edge between.
+"""Follow one backward pass, and account for each of its nodes and for each edge between.
 
 The graph gets hooks only. An added node would change the order in which gradients are summed.
 """
@@ -15,7 +15,7 @@ import torch
 
 from gradoracle._core.report import Cause
 from gradoracle._watch import calls, ranks
-from gradoracle._watch.calls import Call, Edge, Link
+from gradoracle._watch.calls import Edge, Link, ModuleCall
 from gradoracle._watch.results import OUTSIDE, Unchecked
 from gradoracle._watch.sums import Sum, converted
 
@@ -31,7 +31,7 @@ _RERUN_TERMS = 64
 class Segment:
     """The part of a pass that runs through one call's nodes."""
 
-    call: Call
+    call: ModuleCall
     modules: dict[str, Any]
     """The watched modules by their paths."""
     values: dict[Edge, Any] = field(default_factory=dict)
@@ -62,7 +62,7 @@ def _grad_versions(node: Any) -> list[Any]:
     return [None if x.grad is None else (id(x.grad), x.grad._version) for x in leaves]
 
 
-class Pass:
+class BackwardPass:
     """The hooks on one graph, and the gradients that are on their way through it."""
 
     def __init__(self, watcher: "Watcher", roots: Sequence[Any], *options: Any) -> None:
@@ -93,12 +93,12 @@ class Pass:
         """The addresses of the tensors that are waiting at each edge."""
         self.lent: dict[Edge, str] = {}
         """The path of the last custom node that has received one of those tensors too."""
-        self.nested: list[Pass] = []
+        self.nested: list[BackwardPass] = []
         self.versions: dict[Any, Any] = {}
         self.cotangents = list(map(Sum.of, cotangents))
         for (_, edge), given, term in zip(heads, cotangents, self.cotangents):
             self._send(edge, given, term)
-        self.segments: dict[Call | Link | None, Segment] = {}
+        self.segments: dict[ModuleCall | Link | None, Segment] = {}
         self._find_segments(heads, {e: x for (_, e), x in zip(heads, roots) if torch.is_tensor(x)})
         for node in self.running & self.owners.keys():
             self.hooks.enter_context(node.register_prehook(partial(self._before, node)))
@@ -115,7 +115,7 @@ class Pass:
                 running.add(node)
         return running
 
-    def _owner(self, node: Any, unseen: Link) -> Call | Link:
+    def _owner(self, node: Any, unseen: Link) -> ModuleCall | Link:
         if owner := self.watcher.owner(node):
             return owner
         leaf = calls.cast_leaf(node)
@@ -131,7 +131,7 @@ class Pass:
 
     def _find_segments(self, heads: list[tuple[Any, Edge]], values: dict[Edge, Any]) -> None:
         for node, owner in self.owners.items():
-            if isinstance(owner, Call) and node in self.running:
+            if isinstance(owner, ModuleCall) and node in self.running:
                 if owner not in self.segments:
                     self.segments[owner] = Segment(
                         owner, self.watcher.modules, values, self.is_differentiable
@@ -191,7 +191,7 @@ class Pass:
             if segment:
                 segment.problem = problem
         if isinstance(owner, Link) and owner.kind == calls.CHECKPOINT:
-            watcher.stack.append(Call(owner.path))
+            watcher.stack.append(ModuleCall(owner.path))
 
     def _after(self, node: Any, sent: tuple[Any, ...], received: tuple[Any, ...]) -> None:
         owner, watcher = self.owners[node], self.watcher
@@ -224,7 +224,7 @@ class Pass:
         if segment and not segment.left:
             watcher.judge(self.segments.pop(owner))
 
-    def claim_second_order(self, owner: Call | Link, gradients: Sequence[Any]) -> None:
+    def claim_second_order(self, owner: ModuleCall | Link, gradients: Sequence[Any]) -> None:
         """The nodes that a pass makes are judged when the call is run again to the second order."""
         if self.is_differentiable:
             self.watcher.claim(Link(owner.path, calls.SECOND_ORDER), gradients, 0, self.following)

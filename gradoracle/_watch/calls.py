@@ -1,4 +1,4 @@
-"""`Call`: what one call of a module computed, with copies of the tensors that it read.
+"""`ModuleCall`: what one call of a module computed, with copies of the tensors that it read.
 
 A *node* is a step of the autograd graph. Nothing here refers to one, so a call is freed along with
 its part of the graph.
@@ -108,7 +108,7 @@ def touched(result: Any, args: Any, kwargs: Any) -> dict[Place, Any]:
     return tensors((result, list(given), [x._base for x in given]))
 
 
-class Settings(NamedTuple):
+class Surroundings(NamedTuple):
     """What decides the result of some code, besides its arguments."""
 
     random: RandomState
@@ -117,7 +117,7 @@ class Settings(NamedTuple):
     grad: bool
 
     @classmethod
-    def now(cls, generator: Any = None) -> "Settings":
+    def now(cls, generator: Any = None) -> "Surroundings":
         kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps"))
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
         own = [] if generator is None else [(generator, generator.get_state())]
@@ -141,7 +141,7 @@ class Operation(NamedTuple):
     function: Any
     given: Any
     """The arguments and the keyword arguments, with a `Saved` in place of each tensor."""
-    settings: Settings
+    settings: Surroundings
     results: dict[Place, Saved]
     """What it returned or wrote to, by the places that `touched` gives."""
     writes: bool
@@ -153,7 +153,7 @@ class Boundary:
 
     path: str
     given: Any
-    settings: Settings
+    settings: Surroundings
     """For a child, as they were after its call."""
     result: Any = None
     returned: dict[Place, Place] = field(default_factory=dict)
@@ -163,7 +163,7 @@ class Boundary:
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     """The code of one module outside its children, or a stretch of code between modules."""
 
     path: str

@@ -14,7 +14,7 @@ from gradoracle._watch import ranks
 from gradoracle._watch.backward import Segment
 from gradoracle._watch.judge import Defined, Judged, define, judge
 from gradoracle._watch.plan import Plan, drawn, fresh, plan_for
-from gradoracle._watch.results import Result, Unchecked
+from gradoracle._watch.results import ModuleResult, Unchecked
 
 _LARGE_TABLE = 2**20
 """An embedding with this many elements is cut down to the rows that were looked up."""
@@ -30,7 +30,7 @@ _UNSHOWN = (
 
 @torch.enable_grad()
 def check(
-    segment: Segment, references: Mapping[str, Any] | None, precision: Any, result: Result
+    segment: Segment, references: Mapping[str, Any] | None, precision: Any, result: ModuleResult
 ) -> None:
     """Add a call's reports to `result`, or raise `Unchecked`. `references` are modules by path."""
     is_own = not (segment.call.own and references)
@@ -57,7 +57,7 @@ def _pull(outputs: list[Any], cotangents: list[Any], inputs: list[Any], **option
 
 
 class _Check:
-    def __init__(self, segment: Segment, plan: Plan, result: Result, precision: Any) -> None:
+    def __init__(self, segment: Segment, plan: Plan, result: ModuleResult, precision: Any) -> None:
         self.segment, self.plan, self.result, self.precision = segment, plan, result, precision
         self.names, values = list(plan.inputs.values()), plan.values.items()
         self.edges: dict[int, Any] = {

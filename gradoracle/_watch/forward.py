@@ -1,4 +1,4 @@
-"""`Forward`: note what each module call computes, and give each new autograd node its owner."""
+"""Note what each module call computes, and give each new autograd node its owner."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -15,9 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradoracle._core.report import first_line
 from gradoracle._torch.lines import where
 from gradoracle._watch import calls, models, ranks
-from gradoracle._watch.calls import Boundary, Call, Link, Saved, Settings, mapped, tensors
+from gradoracle._watch.calls import Boundary, Link, ModuleCall, Saved, Surroundings, mapped, tensors
 from gradoracle._watch.intercept import Interceptor, swapped, unobserved
-from gradoracle._watch.results import OUTSIDE, Result, Unchecked
+from gradoracle._watch.results import OUTSIDE, ModuleResult, Unchecked
 
 _CONVERSIONS = {"BackwardHookFunction", "Redistribute", "RegisterPostBackwardFunction"}
 _CONVERSIONS |= {"_DDPSink", "_FromTorchTensor", "_ToTorchTensor"}
@@ -60,22 +60,24 @@ def _indexed(place: Iterable[Any]) -> str:
     return "".join(f"[{key!r}]" for key in place)
 
 
-class Forward(Interceptor):
-    """The forward half of `watch`. A node's owner is a `Call` or a `Link`."""
+class ForwardRecorder(Interceptor):
+    """The forward half of `watch`. A node's owner is a `ModuleCall` or a `Link`."""
 
-    def __init__(self, modules: dict[str, Any], results: dict[str, Result], *, is_whole: bool):
+    def __init__(
+        self, modules: dict[str, Any], results: dict[str, ModuleResult], *, is_whole: bool
+    ):
         super().__init__()
         self.modules, self.results, self.is_whole = modules, results, is_whole
         self.paths = {id(x): path for path, m in modules.items() for x in models.layers(m)}
         self.parameters = WeakIdKeyDictionary()
         """The name of each parameter that the model had at the start."""
-        self.stack: list[Call | None] = [Call(OUTSIDE)]
+        self.stack: list[ModuleCall | None] = [ModuleCall(OUTSIDE)]
         """The unfinished calls. None stands for code that is part of one node."""
         self.saved = WeakIdKeyDictionary()
-        self.calls: WeakSet[Call] = WeakSet()
+        self.calls: WeakSet[ModuleCall] = WeakSet()
         self.key = object()
 
-    def ended(self, call: Call) -> None:
+    def ended(self, call: ModuleCall) -> None:
         """A module's call has returned."""
 
     def met(self, module: Any) -> None:
@@ -98,7 +100,7 @@ class Forward(Interceptor):
         self.results[path].reason = reason + pointer if ranks.count() > 1 else reason
 
     @contextmanager
-    def inside(self, call: Call | None) -> Iterator[None]:
+    def inside(self, call: ModuleCall | None) -> Iterator[None]:
         depth = len(self.stack)
         self.stack.append(call)
         try:
@@ -106,12 +108,14 @@ class Forward(Interceptor):
         finally:
             del self.stack[depth:]
             if (outer := self.stack[-1]) and not outer.own and call is not None:
-                self.stack[-1] = Call(outer.path)  # A stretch ends where a module is called.
+                self.stack[-1] = ModuleCall(outer.path)  # A stretch ends where a module is called.
 
-    def owner(self, node: Any) -> Call | Link | None:
+    def owner(self, node: Any) -> ModuleCall | Link | None:
         return None if node is None or calls.is_leaf(node) else node.metadata.get(self.key)
 
-    def claim(self, owner: Call | Link, made: Iterable[Any], start: int, old: Any = ()) -> bool:
+    def claim(
+        self, owner: ModuleCall | Link, made: Iterable[Any], start: int, old: Any = ()
+    ) -> bool:
         """Give an owner the free nodes behind some tensors, from `start` on and not `old`."""
         waiting, found = [x.grad_fn for x in made if x is not None], False
         while waiting:
@@ -133,7 +137,7 @@ class Forward(Interceptor):
             self.saved[tensor] = old = Saved(value, edge, version)
         return old
 
-    def _hand_over(self, call: Call, nest: Any) -> Any:
+    def _hand_over(self, call: ModuleCall, nest: Any) -> Any:
         """Save what a module's code hands on. Compiled code or an extension may have made it."""
         if call.own and self.claim(call, tensors(nest).values(), call.start):
             call.is_complete = False
@@ -148,11 +152,13 @@ class Forward(Interceptor):
         if parent is None or torch._C._are_functorch_transforms_active():
             with unobserved():
                 return run()
-        hooks, boundary = Call(parent.path if path is None else path), None
+        hooks, boundary = ModuleCall(parent.path if path is None else path), None
         with self.aside(hooks.path):
             self.met(module)
             if parent.own and path is not None:
-                boundary = Boundary(path, self._hand_over(parent, (args, kwargs)), Settings.now())
+                boundary = Boundary(
+                    path, self._hand_over(parent, (args, kwargs)), Surroundings.now()
+                )
         with ExitStack() as stack, ExitStack() as until_forward:
             if path is not None or not parent.own:
                 stack.enter_context(self.inside(hooks))
@@ -177,14 +183,14 @@ class Forward(Interceptor):
         return result
 
     def _returned(
-        self, parent: Call, child: Boundary, hooks: Call, given: Any, result: Any
+        self, parent: ModuleCall, child: Boundary, hooks: ModuleCall, given: Any, result: Any
     ) -> None:
         stored, results = self._stored(self.modules[child.path], hooks.start), tensors(result)
         self.claim(Link(child.path, calls.UNSEEN), results.values(), hooks.start)
         child.result, child.stored = mapped(self.save, (result, stored))
         arguments = {id(x): place for place, x in tensors(given).items()}
         child.returned = {p: arguments[id(y)] for p, y in results.items() if id(y) in arguments}
-        child.settings = Settings.now()
+        child.settings = Surroundings.now()
         parent.children.append(child)
         for place, y in tensors(child.result).items():
             parent.names.setdefault(y, f"the result{_indexed(place)} of {child.path}")
@@ -192,9 +198,9 @@ class Forward(Interceptor):
             parent.names.setdefault(y, f"{child.path}.{name}")
 
     def _forward(self, path: str, module: Any, run: Any, args: Any, kwargs: Any) -> Any:
-        call = Call(path, module, training=module.training)
+        call = ModuleCall(path, module, training=module.training)
         with self.aside(path):
-            call.own = Boundary(path, mapped(self.save, (args, kwargs)), Settings.now())
+            call.own = Boundary(path, mapped(self.save, (args, kwargs)), Surroundings.now())
             call.names = _by_name(models.layers(module)[-1].forward, call.own.given)
             for name, table, key in models.places(module):
                 call.state[name] = self.save((), table[key])
@@ -246,7 +252,7 @@ class Forward(Interceptor):
                 self._link(call, link, result, (args, kwargs), start)
         return result
 
-    def _link(self, call: Call, link: Link, result: Any, given: Any, start: int) -> None:
+    def _link(self, call: ModuleCall, link: Link, result: Any, given: Any, start: int) -> None:
         results = list(tensors(result).values())
         for y in results:
             if calls.is_custom(y.grad_fn) and y.grad_fn._sequence_nr() >= start:
@@ -260,7 +266,7 @@ class Forward(Interceptor):
         if call.own and self.claim(call, tensors(given).values(), call.start):
             call.is_complete = False
 
-    def _read(self, call: Call, tensor: Any) -> Saved:
+    def _read(self, call: ModuleCall, tensor: Any) -> Saved:
         """Find the `Saved` that stands for an operation's argument in a replay."""
         known, owner = call.known.get(tensor), self.owner(tensor.grad_fn)
         is_new_leaf = tensor.is_leaf and tensor.requires_grad
@@ -271,7 +277,7 @@ class Forward(Interceptor):
         call.known[tensor] = self._hand_over(call, tensor)
         return call.known[tensor]
 
-    def _record(self, call: Call, function: Any, run: Any, args: Any, kwargs: Any) -> Any:
+    def _record(self, call: ModuleCall, function: Any, run: Any, args: Any, kwargs: Any) -> Any:
         """Run an operation, and keep it if autograd or an earlier operation has a part in it."""
         given = None
         with self.aside(call.path):
@@ -280,7 +286,7 @@ class Forward(Interceptor):
             is_own = any(x in call.known and call.known[x].value is None for x in before)
             if (is_traced or is_own) and (self.is_whole or call.path != OUTSIDE):
                 versions = list(map(_version, before))
-                settings = Settings.now(kwargs.get("generator"))
+                settings = Surroundings.now(kwargs.get("generator"))
                 given = mapped(lambda _, x: self._read(call, x), (args, kwargs))
         start = torch.autograd._get_sequence_nr()
         result = run()
@@ -306,7 +312,7 @@ class Forward(Interceptor):
                 self.calls.add(call)
         return result
 
-    def _name(self, call: Call, function: Any, given: Any) -> None:
+    def _name(self, call: ModuleCall, function: Any, given: Any) -> None:
         new = [x for x in tensors(given).values() if x.value is not None and x not in call.reads]
         unnamed = [x for x in new if x not in call.names and x.value not in self.parameters]
         names = _by_name(function, given) if unnamed else {}

@@ -20,7 +20,7 @@ from gradoracle._core.report import Report
 from gradoracle._torch import from_torch
 from gradoracle._torch.tape import dtype_name
 from gradoracle._watch.judged import Judged, conclude
-from gradoracle.adapters._torch_settings import Settings
+from gradoracle.adapters._torch_settings import SettingsReader
 
 
 class Defined(NamedTuple):
@@ -32,7 +32,7 @@ class Defined(NamedTuple):
     """The narrower arithmetic that it has run with, as in `Adapter.narrowings`."""
 
 
-class _Halves(Settings):
+class _Halves(SettingsReader):
     """Also notes the 16-bit dtypes that results have."""
 
     def __init__(self) -> None:

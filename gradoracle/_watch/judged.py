@@ -15,7 +15,7 @@ from gradoracle._core.report import FAILURES, Report, Verdict
 from gradoracle._core.thresholds import ELEMENT_SIGMAS
 from gradoracle._diagnosis.window import Window
 from gradoracle._driver.check import report_on
-from gradoracle._watch.results import Result
+from gradoracle._watch.results import ModuleResult
 
 _PICTURE = 48
 """The most rows and columns in the picture of a tensor's errors."""
@@ -30,7 +30,7 @@ class Judged(NamedTuple):
     pictures: dict[Part, list[list[float]]]
     stored: tuple[Case, Any] | None = None
 
-    def add_to(self, result: Result) -> None:
+    def add_to(self, result: ModuleResult) -> None:
         report = self.report
         parts = [check._part for check in report.checks]
         errors = [self.errors[part] for part in parts if part in self.errors]

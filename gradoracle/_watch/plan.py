@@ -9,7 +9,7 @@ import torch
 from gradoracle._torch.higher_order import uncompiled
 from gradoracle._watch import ranks, replay
 from gradoracle._watch.backward import Segment
-from gradoracle._watch.calls import Call, Saved, tensors
+from gradoracle._watch.calls import ModuleCall, Saved, tensors
 from gradoracle._watch.judge import define
 from gradoracle._watch.results import Unchecked
 
@@ -39,7 +39,7 @@ def fresh(values: Values) -> tuple[list[Any], dict[Saved, Any]]:
     return leaves, {x: leaf.clone() for x, leaf in zip(values, leaves)}
 
 
-def _own_tensors(call: Call) -> dict[Any, Saved]:
+def _own_tensors(call: ModuleCall) -> dict[Any, Saved]:
     results = (y for operation in reversed(call.operations) for y in operation.results.values())
     return {y.edge: y for y in results}
 

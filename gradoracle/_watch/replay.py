@@ -16,7 +16,16 @@ from torch.utils._pytree import tree_leaves
 
 from gradoracle._torch.randomness import LOCK, set_random_state
 from gradoracle._watch import models, ranks
-from gradoracle._watch.calls import EXPORTS, Call, Operation, Place, Saved, mapped, tensors, touched
+from gradoracle._watch.calls import (
+    EXPORTS,
+    ModuleCall,
+    Operation,
+    Place,
+    Saved,
+    mapped,
+    tensors,
+    touched,
+)
 from gradoracle._watch.results import Unchecked
 
 
@@ -39,7 +48,7 @@ class Reads(TorchFunctionMode):
         return result
 
 
-def needed(call: Call, wanted: Collection[Saved]) -> list[Operation]:
+def needed(call: ModuleCall, wanted: Collection[Saved]) -> list[Operation]:
     """The operations that some of a call's own tensors may depend on."""
     left, kept = set(wanted), list[Operation]()
     for operation in reversed(call.operations):
@@ -49,7 +58,7 @@ def needed(call: Call, wanted: Collection[Saved]) -> list[Operation]:
     return kept[::-1]
 
 
-def repeat(call: Call, wanted: list[Saved], values: Mapping[Saved, Any]) -> list[Any]:
+def repeat(call: ModuleCall, wanted: list[Saved], values: Mapping[Saved, Any]) -> list[Any]:
     """Compute some of a call's own tensors from the values of those that it has read."""
     known, found, operations = dict(values), {}, needed(call, wanted)
     with LOCK, ranks.before_collectives(ranks.refuse), warnings.catch_warnings(action="ignore"):
@@ -66,9 +75,9 @@ def repeat(call: Call, wanted: list[Saved], values: Mapping[Saved, Any]) -> list
 
 
 def forward(
-    call: Call, modules: Mapping[str, Any], values: Mapping[Saved, Any]
+    call: ModuleCall, modules: Mapping[str, Any], values: Mapping[Saved, Any]
 ) -> dict[Place, Any]:
-    """Run the module at a call's path with its children's results filled in. See `Call.outputs`."""
+    """Run the module at a call's path with its children's results filled in. See `ModuleCall.outputs`."""
     assert call.own
     outputs: dict[Place, Any] = {}
     waiting = dict(enumerate(call.children, 1))

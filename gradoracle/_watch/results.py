@@ -14,7 +14,7 @@ class Unchecked(ValueError):
 
 
 @dataclass
-class Result:
+class ModuleResult:
     """The outcome for one module, over all its calls."""
 
     path: str

@@ -18,7 +18,7 @@ from gradoracle._watch.gather import Whole, gathered
 from gradoracle._watch.intercept import unobserved
 from gradoracle._watch.judge import Judged, judge
 from gradoracle._watch.loss import Loss
-from gradoracle._watch.results import Result
+from gradoracle._watch.results import ModuleResult
 
 _NOT_FROM_ROUTING = {Cause.MISSING, Cause.SCALE, Cause.SIGN}
 
@@ -108,9 +108,11 @@ def _merged(found: list[_Share | None], scale: float) -> tuple[Report, dict[Any,
     return replace(report, findings=findings, checks=ordered, notes=tuple(notes)), sources
 
 
-def _by_module(plain: Any, report: Report, sources: dict[Any, Judged]) -> list[Result]:
+def _by_module(plain: Any, report: Report, sources: dict[Any, Judged]) -> list[ModuleResult]:
     """The result of each module's own parameters, for the page."""
-    results = {p: Result(p, type(models.layers(x)[-1]).__name__) for p, x in models.modules(plain)}
+    results = {
+        p: ModuleResult(p, type(models.layers(x)[-1]).__name__) for p, x in models.modules(plain)
+    }
     for k, check in enumerate(report.checks):
         result = results[str(check.name).rpartition(".")[0]]
         findings = tuple(found for found in report.findings if found.name == check.name)
@@ -122,7 +124,7 @@ def _by_module(plain: Any, report: Report, sources: dict[Any, Judged]) -> list[R
 
 def check(
     model: Any, loss: Any, reference: Any, gather: Any, scale: Any, precision: Any
-) -> tuple[Report, list[Result]]:
+) -> tuple[Report, list[ModuleResult]]:
     """Do the work of `check_step`. Every rank gets the same report, or an exception."""
     plain = model if reference is None else reference
     scale = scale.item() if torch.is_tensor(scale) and scale.numel() == 1 else scale

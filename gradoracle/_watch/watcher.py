@@ -14,13 +14,13 @@ from tqdm import tqdm
 from gradoracle._core.case import Part
 from gradoracle._core.report import Cause, Finding, Report, Verdict
 from gradoracle._watch import calls, models, ranks
-from gradoracle._watch.backward import Pass, Segment
-from gradoracle._watch.calls import Call, Link
+from gradoracle._watch.backward import BackwardPass, Segment
+from gradoracle._watch.calls import Link, ModuleCall
 from gradoracle._watch.check import check
-from gradoracle._watch.forward import Forward
+from gradoracle._watch.forward import ForwardRecorder
 from gradoracle._watch.grads import Grads
 from gradoracle._watch.intercept import unobserved
-from gradoracle._watch.results import OUTSIDE, Result
+from gradoracle._watch.results import OUTSIDE, ModuleResult
 from gradoracle._watch.sums import Sum
 
 
@@ -53,19 +53,21 @@ def _chosen(modules: dict[str, Any], only: Sequence[Any]) -> dict[str, Any]:
     return {path: x for path, x in modules.items() if "" in parents or _is_below(path, parents)}
 
 
-class Watcher(Forward):
+class Watcher(ForwardRecorder):
     """Everything that is watched, and the results so far."""
 
     def __init__(self, model: Any, reference: Any, only: Sequence[Any], precision: Any) -> None:
         modules = _chosen(_by_path(model), only)
-        results = {p: Result(p, type(models.layers(x)[-1]).__name__) for p, x in modules.items()}
-        results[OUTSIDE] = Result(OUTSIDE, "the loss and other code")
+        results = {
+            p: ModuleResult(p, type(models.layers(x)[-1]).__name__) for p, x in modules.items()
+        }
+        results[OUTSIDE] = ModuleResult(OUTSIDE, "the loss and other code")
         super().__init__(modules, results, is_whole="" in modules)
         self.references = None if reference is None else dict(models.modules(reference))
         self.precision, self.lock, self.grads = precision, threading.RLock(), Grads(model)
         self.model = model
-        self.passes: list[Pass] = []
-        self.waiting: list[Call] = []
+        self.passes: list[BackwardPass] = []
+        self.waiting: list[ModuleCall] = []
         """Calls that a pass may not reach, though their definitions would have it do so."""
         self.positions = itertools.count()
         shards = models.shards_of(model)
@@ -88,14 +90,14 @@ class Watcher(Forward):
                     reason = "FSDP had not yet reduced its gradient when the block ended"
                     self.leave_unchecked(self.path_of(record.sharded_param), reason)
             for call in self.calls:  # A graph that lives on must not keep our copies.
-                vars(call).update(vars(Call(call.path)))
+                vars(call).update(vars(ModuleCall(call.path)))
             self.saved.clear()
             self.results[OUTSIDE].position = next(self.positions)
 
     def met(self, module: Any) -> None:
         self.grads.meet(module)
 
-    def ended(self, call: Call) -> None:
+    def ended(self, call: ModuleCall) -> None:
         if self.results[call.path].position is None:
             self.results[call.path].position = next(self.positions)
         if (self.references or call.may_be_cut) and any(x.edge for x in call.names):
@@ -151,7 +153,7 @@ class Watcher(Forward):
             return run()  # The custom node or function that starts this pass is judged as a whole.
         followed, accumulates = None, kwargs.get("accumulate_grad")
         with self.aside(caller.path):
-            followed = Pass(self, roots, *args)
+            followed = BackwardPass(self, roots, *args)
             self.bar.total += len(followed.segments)
             holders = self._holders(followed)
             if self.passes:  # A checkpoint's own leaves stand for its arguments.
@@ -174,15 +176,15 @@ class Watcher(Forward):
                     followed.finish(result)
                     self._settle(followed)
         if not caller.own:
-            self.stack[-1] = Call(caller.path)
+            self.stack[-1] = ModuleCall(caller.path)
         return result
 
-    def _holders(self, followed: Pass) -> list[Any]:
+    def _holders(self, followed: BackwardPass) -> list[Any]:
         """For each leaf of a pass, the tensor whose `.grad` gets its gradient in the end."""
         shards = models.shards_of(self.model) if self.grads.sharded else {}
         return [shards.get(key, leaf) for key, leaf in followed.leaves.items()]
 
-    def _settle(self, followed: Pass) -> None:
+    def _settle(self, followed: BackwardPass) -> None:
         for key, holder in zip(followed.leaves, self._holders(followed)):
             if id(holder) in self.grads.accounts and key in followed.outer:
                 self.grads.add(holder, followed.outer.pop(key))

@@ -37,7 +37,7 @@ def float32_products(device: str, kind: str) -> str | None:
         return "bfloat16" if medium else None
 
 
-class Settings(torch.overrides.TorchFunctionMode):
+class SettingsReader(torch.overrides.TorchFunctionMode):
     """Reads the settings at each operator, since a function may change them for a few lines."""
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class Settings(torch.overrides.TorchFunctionMode):
 
 def narrowings(forward: Callable[[], Any]) -> list[tuple[str, str]]:
     """Run a forward pass, and return what `Adapter.narrowings` does."""
-    watcher = Settings()
+    watcher = SettingsReader()
     # The check has already run this function. One that cannot be watched shows no more settings.
     with suppress(Exception), watcher:
         forward()

@@ -23,7 +23,15 @@ from ._torch_graph import (
     would_crash,
     writable,
 )
-from ._training import DECOY_FACTOR, Outcome, Step, Usage, from_opposites, same_bits, with_aliases
+from ._training import (
+    DECOY_FACTOR,
+    StepOutcome,
+    TrainingStep,
+    Usage,
+    from_opposites,
+    same_bits,
+    with_aliases,
+)
 from .base import Adapter, Data, Job, Unsupported
 
 _OFFSET = 128
@@ -97,15 +105,15 @@ class _Session:
             return self.adapter.placed(data, _OFFSET)
         return self.adapter.array(data)
 
-    def run(self) -> list[Outcome]:
+    def run(self) -> list[StepOutcome]:
         steps, outcomes = self.usage.steps, []
         written: list[tuple[str, int]] = []
         held: Sequence[Any] = ()
         for k, step in enumerate(steps):
             if step.held:
-                outcomes.append(Outcome((), [g if g is None else self.read(g) for g in held]))
+                outcomes.append(StepOutcome((), [g if g is None else self.read(g) for g in held]))
                 continue
-            following = steps[k + 1] if k + 1 < len(steps) else Step((), fresh=True)
+            following = steps[k + 1] if k + 1 < len(steps) else TrainingStep((), fresh=True)
             if k == 0 or step.fresh or written:
                 self.forward()
             if step.interleaved:
@@ -129,7 +137,7 @@ class _Session:
                 written = self.writes(step, vectors) if self.usage.watched else []
                 held = found if steps[-1].held else ()
             del found, vectors  # The next step would otherwise run beside them.
-            outcomes.append(Outcome(values, gradients, written))
+            outcomes.append(StepOutcome(values, gradients, written))
         return outcomes
 
     def separate_views(self) -> None:
@@ -251,7 +259,7 @@ class _Session:
         data = self.adapter.raw(x)
         return Data(data.values.copy(), *data[1:])
 
-    def writes(self, step: Step, vectors: list[Any]) -> list[tuple[str, int]]:
+    def writes(self, step: TrainingStep, vectors: list[Any]) -> list[tuple[str, int]]:
         found = []
         for i, (x, data) in enumerate(zip(self.given, self.job.inputs)):
             if x._version != self.versions[i]:
@@ -301,12 +309,14 @@ def _values(adapter: Adapter, job: Job) -> Sequence[Any]:
         return call([x.requires_grad_(adapter.is_floating(x)) for x in inputs])
 
 
-def train(adapter: Adapter, job: Job, usage: Usage) -> list[Outcome]:
+def train(adapter: Adapter, job: Job, usage: Usage) -> list[StepOutcome]:
     """Run the steps of a request."""
     if not usage.steps:
         values = _values(adapter, job)
         return [
-            Outcome([adapter._shared(job, y) or adapter.raw(y.detach().clone()) for y in values])
+            StepOutcome(
+                [adapter._shared(job, y) or adapter.raw(y.detach().clone()) for y in values]
+            )
         ]
     try:
         return _Session(adapter, job, usage, None).run()

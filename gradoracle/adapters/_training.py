@@ -14,7 +14,7 @@ DECOY_FACTOR = 0.75
 """Another call's inputs are the real ones reversed and times this, which keeps most domains."""
 
 
-class Step(NamedTuple):
+class TrainingStep(NamedTuple):
     """One backward pass."""
 
     cotangents: Sequence[Data | None]
@@ -43,7 +43,7 @@ class Step(NamedTuple):
 class Usage(NamedTuple):
     """How to call a job's function. Without steps, it runs once and records no gradients."""
 
-    steps: Sequence[Step] = ()
+    steps: Sequence[TrainingStep] = ()
     aliased: Sequence[int] = ()
     """Positions that all get the array at the first of them."""
     offset: Sequence[int] = ()
@@ -55,7 +55,7 @@ class Usage(NamedTuple):
     """Above order 1, whether the first cotangents need no gradient, as in a gradient penalty."""
 
 
-class Outcome(NamedTuple):
+class StepOutcome(NamedTuple):
     """What one step gave. In bfloat16, `Data.values` may hold the bits as uint16."""
 
     values: Sequence[Data] = ()

@@ -17,7 +17,16 @@ import numpy as np
 from ._jobs import JOINT, MIXED, MIXED_COTANGENT, Data, Job, Unsupported
 from ._load import load_candidate, load_object
 from ._refusals import FORWARD, refusal, stage, wrong_result
-from ._training import Outcome, Step, Usage, decoy, leaves, same_bits, scaled, with_aliases
+from ._training import (
+    StepOutcome,
+    TrainingStep,
+    Usage,
+    decoy,
+    leaves,
+    same_bits,
+    scaled,
+    with_aliases,
+)
 
 Function = Callable[[list[Any]], list[Any]]
 
@@ -156,11 +165,11 @@ class Adapter:
             return self.share(array, job.shared[1])
         return None
 
-    def train(self, job: Job, usage: Usage) -> list[Outcome]:
+    def train(self, job: Job, usage: Usage) -> list[StepOutcome]:
         """Take the order after `job.vectors` in the ways that are `served`, once for each step."""
         if "native" not in self.served:
             job = job._replace(function=load_candidate(job.function))
-            return [self._evaluated(job, usage, step) for step in usage.steps or [Step(())]]
+            return [self._evaluated(job, usage, step) for step in usage.steps or [TrainingStep(())]]
 
         def converted(arrays: Sequence[Data | None]) -> list[Data | None]:
             return [x and self._converted(job, x) for x in arrays]
@@ -170,7 +179,7 @@ class Adapter:
             outcomes = self._train(job, usage._replace(steps=steps))
         return [found._replace(gradients=converted(found.gradients)) for found in outcomes]
 
-    def _train(self, job: Job, usage: Usage) -> list[Outcome]:
+    def _train(self, job: Job, usage: Usage) -> list[StepOutcome]:
         """`train` by the framework's own means, and in its convention for complex gradients."""
         raise NotImplementedError
 
@@ -179,7 +188,7 @@ class Adapter:
         same = job.conjugate == self.conjugate or "complex" not in data.dtype
         return data if same else data._replace(values=np.asarray(data.values.conj()))
 
-    def _evaluated(self, job: Job, usage: Usage, step: Step) -> Outcome:
+    def _evaluated(self, job: Job, usage: Usage, step: TrainingStep) -> StepOutcome:
         """Serve one step by wrapping the function, so that `evaluate` alone runs it."""
         count, seen = len(job.inputs), list[Any]()
         unused = [k for k, v in enumerate(step.cotangents) if v is None]
@@ -203,7 +212,7 @@ class Adapter:
             job = job._replace(function=wrapper, inputs=[*job.inputs, *decoys])
         if not usage.steps:
             values = [y for y in self.evaluate(job) if y is not None]
-            return Outcome(values + [self.data(y) for y in seen if not self.is_floating(y)])
+            return StepOutcome(values + [self.data(y) for y in seen if not self.is_floating(y)])
         given, made = [scaled(v, step.scale) for v in step.cotangents if v is not None], list[Any]()
         watched = usage.watched and step is usage.steps[0]
         job = job._replace(vectors=[*job.vectors, given], made=made if watched else None)
@@ -214,7 +223,7 @@ class Adapter:
             if not same_bits(self.data(v).values, self.data(self.array(data)).values)
         ]
         values = [self.data(y) for y in seen if looks and self.is_floating(y)]
-        return Outcome(values, gradients, written)
+        return StepOutcome(values, gradients, written)
 
     def _lifted(self, job: Job, usage: Usage) -> tuple[Job, Function]:
         """The job and the function whose first order is the order after `job.vectors`.

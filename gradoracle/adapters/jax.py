@@ -15,7 +15,7 @@ import numpy as np
 from ._jax_operators import OPERATORS
 from ._jax_settings import narrowings
 from ._load import device_name
-from ._training import Outcome, Step, Usage, decoy, from_opposites, scaled, with_aliases
+from ._training import StepOutcome, TrainingStep, Usage, decoy, from_opposites, scaled, with_aliases
 from .base import FLOAT8, Adapter, Data, Function, Job, as_data, dtype_name
 
 _SMALL = 2**14
@@ -129,11 +129,11 @@ class Jax(Adapter):
         device = device_of(array) if isinstance(array, jax.Array) else None
         return Data(values, dtype_name(values.dtype), None, device)
 
-    def _train(self, job: Job, usage: Usage) -> list[Outcome]:
+    def _train(self, job: Job, usage: Usage) -> list[StepOutcome]:
         job, call = self._lifted(job, usage)
         inputs = [self.array(x) for x in job.inputs]
         if not usage.steps:
-            return [Outcome([self._result(job, y) for y in call(inputs)])]
+            return [StepOutcome([self._result(job, y) for y in call(inputs)])]
 
         def linearize(inputs: list[Any], used: list[bool]) -> Any:
             whole = self._varying(job, lambda x: call(with_aliases(x, usage.aliased)), inputs)
@@ -155,7 +155,7 @@ class Jax(Adapter):
             return scaled(shared, factor)
         return _as_bits(scaled(_as_numbers(self.raw(array)), factor))
 
-    def _pull(self, job: Job, pull: Any, outputs: list[Any], step: Step) -> Outcome:
+    def _pull(self, job: Job, pull: Any, outputs: list[Any], step: TrainingStep) -> StepOutcome:
         vectors = [scaled(_as_numbers(v), step.scale) for v in step.cotangents if v is not None]
         if step.batched:
             pairs = [v.values.__array_namespace__().stack([v.values, -v.values]) for v in vectors]
@@ -165,9 +165,9 @@ class Jax(Adapter):
             rows = [g if job.shared else np.asarray(g) for g in jax.vmap(pull)(arrays)[0]]
             with np.errstate(all="ignore"):
                 found = [from_opposites(g).astype(g.dtype) for g in rows]
-            return Outcome((), [self._result(job, g) for g in found])
+            return StepOutcome((), [self._result(job, g) for g in found])
         values = [self._result(job, y) for y in outputs if step.values]
-        return Outcome(values, [self._result(job, g, 1 / step.scale) for g in pull(arrays)[0]])
+        return StepOutcome(values, [self._result(job, g, 1 / step.scale) for g in pull(arrays)[0]])
 
     def narrowings(self, job: Job) -> list[tuple[str, str]]:
         def derivative() -> Any:

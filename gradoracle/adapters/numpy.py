@@ -15,7 +15,7 @@ import numpy as np
 
 from ._load import load_candidate
 from ._refusals import FORWARD, describe_type, stage
-from ._training import Outcome, Step, Usage, same_bits, scaled
+from ._training import StepOutcome, TrainingStep, Usage, same_bits, scaled
 from .base import FLOAT8, Adapter, Data, Job, Unsupported, as_data, as_numpy
 
 _PAIR = "candidate=(forward, backward)"
@@ -48,14 +48,14 @@ class Numpy(Adapter):
             return self._backward(backward, job, [])
         return [y for y in self._values(forward, job, []) if y.floating]
 
-    def train(self, job: Job, usage: Usage) -> list[Outcome]:
+    def train(self, job: Job, usage: Usage) -> list[StepOutcome]:
         if "native" not in self.served or job.vectors:
-            return [self._evaluated(job, usage, step) for step in usage.steps or [Step(())]]
+            return [self._evaluated(job, usage, step) for step in usage.steps or [TrainingStep(())]]
         if not usage.steps:
-            return [Outcome(self._values(_pair(job)[0], job, []))]
+            return [StepOutcome(self._values(_pair(job)[0], job, []))]
         return [self._step(job, step, watched=usage.watched) for step in usage.steps]
 
-    def _step(self, job: Job, step: Step, *, watched: bool) -> Outcome:
+    def _step(self, job: Job, step: TrainingStep, *, watched: bool) -> StepOutcome:
         forward, backward = _pair(job)
         given: list[tuple[str, int, Data, Any]] = []
         values = self._values(forward, job, given)
@@ -66,7 +66,7 @@ class Numpy(Adapter):
             for kind, k, data, array in given
             if watched and not same_bits(as_data(array).values, as_data(self.array(data)).values)
         ]
-        return Outcome([y for y in values if y.floating and step.values], gradients, written)
+        return StepOutcome([y for y in values if y.floating and step.values], gradients, written)
 
     def _arguments(self, kind: str, arrays: Sequence[Data], given: list[Any]) -> list[Any]:
         """Make a kernel's arguments, and list them in `given` to be checked for writes."""

@@ -15,7 +15,7 @@ from ._torch_graph import REENTRANT, require_backward, scaled_copy, writable
 from ._torch_operators import COMPOSITIONS, OPERATORS
 from ._torch_settings import narrowings
 from ._torch_training import train
-from ._training import Outcome, Usage, from_opposites
+from ._training import StepOutcome, Usage, from_opposites
 from .base import FLOAT8, Adapter, Data, Function, Job
 
 _DUAL_LEVEL = threading.RLock()  # Forward-mode AD has one level for the whole process.
@@ -132,7 +132,7 @@ class Torch(Adapter):
         known = isinstance(array, torch.Tensor) and array.is_floating_point()
         return known or super().is_floating(array)
 
-    def _train(self, job: Job, usage: Usage) -> list[Outcome]:
+    def _train(self, job: Job, usage: Usage) -> list[StepOutcome]:
         return train(self, job, usage)
 
     def context(self, job: Job) -> AbstractContextManager[Any]:

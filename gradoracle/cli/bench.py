@@ -109,7 +109,7 @@ def bench(
     from gradoracle._api.arguments import MAX_ORDER, read_whole
     from gradoracle._api.reference import MAX_TAYLOR_ORDER
     from gradoracle._bench import output
-    from gradoracle._bench.rows import Options
+    from gradoracle._bench.rows import BenchOptions
     from gradoracle._bench.run import run
     from gradoracle._catalogue import lookup
     from gradoracle._core.formats import parse_dtype
@@ -127,7 +127,7 @@ def bench(
     if candidate and len(ops) != 1:
         raise click.UsageError("--candidate needs the one operator that it computes, in --ops")
     names = _read_frameworks(frameworks, bool(candidate))
-    how = Options(order, names, device, timeout, chosen.name, candidate, in_place)
+    how = BenchOptions(order, names, device, timeout, chosen.name, candidate, in_place)
     read_whole("order", order, 1, MAX_ORDER if how.judged else MAX_TAYLOR_ORDER)
     choose_device(device)
     if plot:

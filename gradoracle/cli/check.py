@@ -99,7 +99,7 @@ def check(
     for k, path in enumerate(named):
         if path.resolve() in map(Path.resolve, named[:k]):
             raise click.UsageError(f"two options name the file {str(path)!r}")
-    listed = known_failures.read(known) if known else known_failures.Known()
+    listed = known_failures.read(known) if known else known_failures.KnownFailures()
     earlier = known_failures.read(write_known) if write_known and write_known.is_file() else listed
 
     if settings.opinfo:

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from gradoracle._bench import run, worker
 from gradoracle._bench.plan import draw_work
-from gradoracle._bench.rows import JITTED, ORACLE, Options, Row, Work
+from gradoracle._bench.rows import JITTED, ORACLE, BenchOptions, Row, Work
 from gradoracle._bench.worker import Request
 from gradoracle._catalogue import lookup
 from gradoracle.cli import main
@@ -117,7 +117,7 @@ def test_nan_a_wrong_shape_and_zero_differ(got):
 
 
 def test_an_operator_that_is_not_elementwise_grows_and_is_checked():
-    work = draw_work(lookup("layer_norm"), 2000, Options(2, []))
+    work = draw_work(lookup("layer_norm"), 2000, BenchOptions(2, []))
     assert 1500 < work.size < 2500
     row, expected = worker.measure(request(ORACLE, None, work))
     assert row.status == "ok" and abs(expected[0]).max() > 1e-3
@@ -125,7 +125,7 @@ def test_an_operator_that_is_not_elementwise_grows_and_is_checked():
 
 
 def test_a_timeout_costs_a_row_and_spares_the_higher_orders():
-    rows = list(run.run([lookup("sin")], [10], Options(2, ["jax"], timeout=1e-3)))
+    rows = list(run.run([lookup("sin")], [10], BenchOptions(2, ["jax"], timeout=1e-3)))
     assert [row.status for row in rows] == ["timeout", "skipped", "skipped", "skipped"]
     assert rows[2].note == "timeout at order 1"
     done = invoke("--order 1 --sizes 10 --timeout 0.001")

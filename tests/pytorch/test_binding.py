@@ -9,7 +9,7 @@ import torch
 
 import gradoracle
 from gradoracle._torch import table
-from gradoracle._torch.operators import Call, overloads
+from gradoracle._torch.operators import AtenCall, overloads
 
 OVERLOADS = [
     op
@@ -23,7 +23,7 @@ OVERLOADS = [
 def bound(op, *optional):
     """Call an operator with each argument's name as its value, and see where the names arrive."""
     names = [a.name for a in op._schema.arguments if not a.has_default_value()]
-    call = Call(op, (), {name: name for name in (*names, *optional)})
+    call = AtenCall(op, (), {name: name for name in (*names, *optional)})
     for lowering in table.lowerings()[call.name]:
         args, kwargs = call.arguments(lowering.positions)
         with suppress(TypeError):

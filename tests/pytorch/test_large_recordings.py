@@ -16,7 +16,7 @@ from gradoracle import from_torch
 from gradoracle._core.op import Point
 from gradoracle._torch import half_products, storages
 from gradoracle._torch.definition import specialize
-from gradoracle._torch.operators import Call
+from gradoracle._torch.operators import AtenCall
 
 
 def normal(*shape, dtype=np.float64):
@@ -164,7 +164,7 @@ def test_widened_products_are_rounded_once(name, shapes, dtype):
     """Sums of small whole numbers are exact in float32, in any order."""
     op, options = getattr(torch.ops.aten, name).default, {"alpha": 3} if "add" in name else {}
     wide = [torch.from_numpy(normal(*shape) * 9).round() for shape in shapes]
-    call = Call(op, tuple(x.to(dtype) for x in wide), options)
+    call = AtenCall(op, tuple(x.to(dtype) for x in wide), options)
     assert half_products.is_slow(call)
     assert torch.equal(half_products.in_float32(call), op(*wide, **options).to(dtype))
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from gradoracle._core.report import Verdict
-from gradoracle._sweep.results import Result
+from gradoracle._sweep.results import TaskResult
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 300
@@ -17,7 +17,7 @@ PATIENCE = 300
 def result(op="sin", dtype="float32", order=1, verdict="pass", **more):
     """A result for tests of what is done with results."""
     more = {"mode": "reverse", "sample": "ragged", "seed": 0, **more}
-    return Result(op=op, dtype=dtype, order=order, verdict=Verdict(verdict), **more)
+    return TaskResult(op=op, dtype=dtype, order=order, verdict=Verdict(verdict), **more)
 
 
 def wait_until(condition):

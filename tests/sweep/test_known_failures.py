@@ -4,7 +4,7 @@ import tomllib
 
 import pytest
 
-from gradoracle._sweep.known_failures import Known, read
+from gradoracle._sweep.known_failures import KnownFailures, read
 from gradoracle._sweep.results import Sweep
 from tests.sweep.harness import result
 
@@ -133,7 +133,7 @@ def test_any_note_survives_a_rewrite(load):
     ],
 )
 def test_other_spellings_read_the_same(load, variant):
-    assert load(variant).entries == load(FILE).entries != Known().entries
+    assert load(variant).entries == load(FILE).entries != KnownFailures().entries
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from jax import lax
 from gradoracle._core.formats import format_of, has_format
 from gradoracle._derivatives.replay.retrace import Retracer, cast
 from gradoracle._graph.program import flatten
-from gradoracle._graph.types import Array, Equation, Jaxpr
+from gradoracle._graph.types import Array, Equation, Jaxpr, type_of
 
 Path = dict[Equation, list[np.ndarray]]
 """For each run of a `while` its number of turns, and for each run of a `cond` its branch."""
@@ -102,7 +102,7 @@ def ends_on_a_value(eqn: Equation) -> bool:
         state = part.inputs[len(part.inputs) - count :]
         places |= {k for k, slot in enumerate(state) if slot in read}
         steps += part.steps
-    types = [*(t for step in steps for t in step.types), *(eqn.outvars[k].aval for k in places)]
+    types = [*(t for step in steps for t in step.types), *(type_of(eqn.outvars[k]) for k in places)]
     return any(jnp.issubdtype(t.dtype, jnp.inexact) for t in types)
 
 
@@ -139,7 +139,7 @@ class Follower(Retracer):
         if self.is_pinned and name == "nextafter":
             return [jnp.broadcast_to(operands[0], self.types(eqn.outvars)[0].shape)]
         if not self.variation and name == "convert_element_type":
-            old, new = (var.aval.dtype for var in (*eqn.invars, *eqn.outvars))
+            old, new = (type_of(var).dtype for var in (*eqn.invars, *eqn.outvars))
             if has_format(old) and has_format(new) and format_of(new).unit > format_of(old).unit:
                 return [cast(cast(operands[0], new), self.dtype(new))]  # The kernel rounds here.
         return super().apply(eqn, *operands)

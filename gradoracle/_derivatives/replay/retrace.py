@@ -16,7 +16,7 @@ from gradoracle._derivatives import draws
 from gradoracle._derivatives.nesting import wide_type
 from gradoracle._derivatives.replay import shards
 from gradoracle._graph import jax_compat
-from gradoracle._graph.types import Array, Equation, Jaxpr, Type
+from gradoracle._graph.types import Array, Equation, Jaxpr, Type, type_of
 
 PLACEMENTS = {"device_put", "layout_constraint", "reshard", "sharding_constraint"}
 PLACEMENTS |= {"preduced", "pvary", "reduced_vary_cast"}
@@ -86,7 +86,8 @@ class Retracer:
             return list(operands)
         if name == "shard_map":
             inner = replace(self, keeps_rules=False)
-            return shards.shard_map(partial(inner.run, params["jaxpr"]), operands, eqn)
+            arrays = list(map(jnp.asarray, operands))
+            return list(shards.shard_map(partial(inner.run, params["jaxpr"]), arrays, eqn))
         if name in shards.COLLECTIVES:
             return [shards.collective(name, jnp.asarray(x), params) for x in operands]
         if jax_compat.library_name(eqn.primitive, params):
@@ -122,11 +123,11 @@ class Retracer:
         return Retracer(self.keeps_rules, self.keeps_foreign, self.is_wide)
 
     def in_own_dtypes(self, eqn: Equation, *operands: Array) -> list[Array]:
-        given = [cast(x, var.aval.dtype) for x, var in zip(operands, eqn.invars)]  # type: ignore[union-attr]
+        given = [cast(x, type_of(var).dtype) for x, var in zip(operands, eqn.invars)]
         results = jax_compat.apply(eqn.primitive, eqn.params, *given)
         return [cast(y, self.dtype(y.dtype)) for y in results]
 
-    def library_call(self, eqn: Equation, *operands: Array) -> list[Array]:
+    def library_call(self, eqn: Equation, *operands: Any) -> list[Any]:
         """A call that keeps its name, by which `rewrite` finds our rule for it."""
         if self.is_wide and draws.is_draw(eqn):
             return draws.drawn_like(eqn, self.types(eqn.outvars), *operands)

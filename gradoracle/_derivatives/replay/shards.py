@@ -10,7 +10,7 @@ from jax import Array, lax
 
 Sizes = Mapping[str, int]
 """The number of devices along each axis of a mesh."""
-Function = Callable[..., list[Array]]
+Function = Callable[..., list[Any]]
 
 
 def _names(axes: Any) -> tuple[Any, ...]:
@@ -38,7 +38,8 @@ def _layout(spec: Any, rank: int, sizes: Sizes) -> list[list[Any]]:
 
 
 def _split(x: Array, spec: Any, sizes: Sizes) -> Array:
-    labels, shape = [], []
+    labels: list[Any] = []
+    shape: list[int] = []
     for length, own in zip(x.shape, _layout(spec, x.ndim, sizes)):
         counts = [sizes[name] for name in own[:-1]]
         labels, shape = labels + own, [*shape, *counts, length // int(np.prod(counts))]

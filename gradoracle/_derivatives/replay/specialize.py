@@ -109,7 +109,7 @@ def _with_backward(
     With `compiles` it is then run under `jit` if it can be. Otherwise JAX would compile its loops
     anew for each probe, and run a `shard_map` one primitive at a time.
     """
-    function = partial(found.op.function, **point.params)
+    function: Callable[..., Any] = partial(found.op.function, **point.params)
     function = jax.jit(function) if compiles else function
 
     def varying(*varied: Array) -> list[Array]:
@@ -132,7 +132,7 @@ def _with_backward(
 def _iterates(jaxpr: Jaxpr) -> bool:
     equations = [eqn for eqn, _ in _equations(jaxpr)]
     foreign = (eqn for eqn in equations if jax_compat.is_foreign(eqn.primitive))
-    bodies = filter(None, (jax_compat.body_of(eqn, ()) for eqn in foreign))
+    bodies: Iterator[Any] = filter(None, (jax_compat.body_of(eqn, ()) for eqn in foreign))
     return any(map(paths.ends_on_a_value, equations)) or any(_iterates(b) for b, _ in bodies)
 
 

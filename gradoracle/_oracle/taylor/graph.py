@@ -11,14 +11,14 @@ from gradoracle._graph.jax_compat import CUSTOM_CALLS
 from gradoracle._graph.program import Step
 from gradoracle._graph.types import Type
 from gradoracle._oracle.taylor.formula import Formula, quotient_key
-from gradoracle._oracle.taylor.tape import Declined, Tape, step_of
+from gradoracle._oracle.taylor.tape import Declined, SeriesTape, step_of
 
 _ARITHMETIC = {"add", "add_any", "div", "mul", "select_n", "sub"}
 _NOT_HOLOMORPHIC = {"abs", "complex", "conj", "imag", "real", "sign"}
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class SeriesNode:
     """One value, and how its derivatives follow from its operands'."""
 
     slot: int
@@ -26,7 +26,7 @@ class Node:
     """Either "fixed", "variable", an arithmetic primitive's name, or "rule" if it has `slopes`."""
     sources: frozenset[int] = frozenset()
     """The variables that it depends on, by number."""
-    operands: tuple["Node", ...] = ()
+    operands: tuple["SeriesNode", ...] = ()
     step: Step | None = None
     slopes: Formula | None = None
     """The step's first partial derivatives, from `Formula.slopes`."""
@@ -37,16 +37,16 @@ class Graph:
     """The nodes for a tape's values. Equal nodes are merged, so slopes of slopes can repeat."""
 
     def __init__(self) -> None:
-        self.tape = Tape()
-        self.nodes: dict[Hashable, Node] = {}
+        self.tape = SeriesTape()
+        self.nodes: dict[Hashable, SeriesNode] = {}
         self._slopes: dict[Hashable, Formula] = {}
         self._rules: dict[Hashable, Formula] = {}
 
-    def fixed(self, slot: int) -> Node:
+    def fixed(self, slot: int) -> SeriesNode:
         """A value that is not differentiated."""
-        return self.nodes.setdefault(slot, Node(slot))
+        return self.nodes.setdefault(slot, SeriesNode(slot))
 
-    def apply(self, formula: Formula, inputs: Sequence[Node]) -> list[Node]:
+    def apply(self, formula: Formula, inputs: Sequence[SeriesNode]) -> list[SeriesNode]:
         """A formula's outputs."""
         program = formula.program
         nodes = {s: self.fixed(self.tape.constant(c)) for s, c in program.constants.items()}
@@ -56,7 +56,7 @@ class Graph:
             nodes.update(zip(step.outputs, results, strict=True))
         return [nodes[slot] for slot in program.outputs]
 
-    def _step(self, formula: Formula, k: int, operands: tuple[Node, ...]) -> list[Node]:
+    def _step(self, formula: Formula, k: int, operands: tuple[SeriesNode, ...]) -> list[SeriesNode]:
         step = formula.program.steps[k]
         active = tuple(bool(x.sources) for x in operands)
         floating = [is_floating(np.dtype(t.dtype)) for t in step.types]
@@ -98,18 +98,18 @@ class Graph:
         self,
         slot: int,
         kind: str,
-        operands: tuple[Node, ...],
+        operands: tuple[SeriesNode, ...],
         step: Step,
         slopes: Formula | None = None,
         output: int = 0,
-    ) -> Node:
+    ) -> SeriesNode:
         sources = frozenset[int]().union(*(x.sources for x in operands))
         if not sources:
             return self.fixed(slot)
-        node = Node(slot, kind, sources, operands, step, slopes, output)
+        node = SeriesNode(slot, kind, sources, operands, step, slopes, output)
         return self.nodes.setdefault((slot, kind, operands, slopes, output), node)
 
-    def _product(self, a: Node, b: Node) -> Node:
+    def _product(self, a: SeriesNode, b: SeriesNode) -> SeriesNode:
         """a · b. Powers of two are merged, so that tanh(0.5 · (2x)) is the same node as tanh(x)."""
         if b.slot in self.tape.constants:
             a, b = b, a
@@ -121,7 +121,7 @@ class Graph:
         step = step_of("mul")
         return self._node(self.tape.write(step, a.slot, b.slot)[0], "mul", (a, b), step)
 
-    def _is_power_of_two(self, node: Node) -> bool:
+    def _is_power_of_two(self, node: SeriesNode) -> bool:
         term = None if node.sources else self.tape.term(node.slot)
         return bool(term and term.slot == self.tape.one and abs(np.frexp(term.weight)[0]) == 0.5)
 

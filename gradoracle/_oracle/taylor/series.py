@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
-from gradoracle._oracle.taylor.graph import Graph, Node
+from gradoracle._oracle.taylor.graph import Graph, SeriesNode
 from gradoracle._oracle.taylor.tape import Term
 
 Index = tuple[int, ...]
@@ -34,9 +34,9 @@ def _splits(index: Index) -> list[tuple[Index, Index, float]]:
     ]
 
 
-def variable(slot: int, number: int) -> Node:
+def variable(slot: int, number: int) -> SeriesNode:
     """A value with respect to which a series differentiates."""
-    return Node(slot, "variable", frozenset([number]))
+    return SeriesNode(slot, "variable", frozenset([number]))
 
 
 class Series:
@@ -44,17 +44,17 @@ class Series:
 
     def __init__(self, graph: Graph, *, inner: bool = False) -> None:
         self.graph, self.tape, self._inner = graph, graph.tape, inner
-        self._derivatives: dict[tuple[Node, Index], Term | None] = {}
-        self._slopes: dict[Node, list[Node | None]] = {}
-        self._partials: dict[Node, tuple[_Partials, Index]] = {}
+        self._derivatives: dict[tuple[SeriesNode, Index], Term | None] = {}
+        self._slopes: dict[SeriesNode, list[SeriesNode | None]] = {}
+        self._partials: dict[SeriesNode, tuple[_Partials, Index]] = {}
 
-    def derivative(self, node: Node, index: Index) -> Term | None:
+    def derivative(self, node: SeriesNode, index: Index) -> Term | None:
         """One partial derivative."""
         if (node, index) not in self._derivatives:
             self._derivatives[node, index] = self._derive(node, index)
         return self._derivatives[node, index]
 
-    def _derive(self, node: Node, index: Index) -> Term | None:
+    def _derive(self, node: SeriesNode, index: Index) -> Term | None:
         tape, operands = self.tape, node.operands
         if any(n and k not in node.sources for k, n in enumerate(index)):
             return None
@@ -77,14 +77,14 @@ class Series:
         return Term(1.0, tape.write(node.step, operands[0].slot, *map(tape.slot, (b, *others)))[0])
 
     def _leibniz(
-        self, a: Node, b: Node, index: Index, along: int | None = None
+        self, a: SeriesNode, b: SeriesNode, index: Index, along: int | None = None
     ) -> Iterator[Term | None]:
         """The terms of a derivative of a · b, or of a · ∂b `along` one variable."""
         for first, second, weight in _splits(index):
             if factor := self.derivative(b, second if along is None else raised(second, along)):
                 yield self.tape.product(self.derivative(a, first), factor, weight)
 
-    def _quotient(self, node: Node, index: Index) -> Term | None:
+    def _quotient(self, node: SeriesNode, index: Index) -> Term | None:
         """From a = y · b. Each derivative of b is divided by b first, to avoid overflow."""
         tape, (a, b) = self.tape, node.operands
         terms = [tape.quotient(self.derivative(a, index), b.slot)]
@@ -93,7 +93,7 @@ class Series:
                 terms.append(tape.product(self.derivative(node, first), ratio, -weight))
         return tape.total(terms)
 
-    def _chain(self, node: Node, index: Index) -> Term | None:
+    def _chain(self, node: SeriesNode, index: Index) -> Term | None:
         along = next(k for k, n in enumerate(index) if n)
         lower = raised(index, along, -1)
         varied = [x for x in node.operands if x.sources]
@@ -104,7 +104,7 @@ class Series:
             for term in self._leibniz(slope, x, lower, along)
         )
 
-    def _slopes_of(self, node: Node) -> list[Node | None]:
+    def _slopes_of(self, node: SeriesNode) -> list[SeriesNode | None]:
         """A rule's slope for each operand that varies."""
         if node in self._slopes:
             return self._slopes[node]
@@ -112,7 +112,7 @@ class Series:
         share_variables = sum(map(len, sources)) > len(node.sources)
         if share_variables and not self._inner and node not in self._partials:
             self._partials[node] = _Partials(self.graph, node), (0,) * len(sources)
-        slopes: list[Node | None] = []
+        slopes: list[SeriesNode | None] = []
         if node in self._partials:
             partials, index = self._partials[node]
             for higher in (raised(index, k) for k in range(len(index))):
@@ -133,20 +133,20 @@ class _Partials:
     Going through the partial derivatives, which commute, keeps that number polynomial.
     """
 
-    def __init__(self, graph: Graph, node: Node) -> None:
+    def __init__(self, graph: Graph, node: SeriesNode) -> None:
         numbers = itertools.count()
         operands = [variable(x.slot, next(numbers)) if x.sources else x for x in node.operands]
         sources = frozenset(range(next(numbers)))
         self.series, self.outer = Series(graph, inner=True), node
-        self.root = Node(
+        self.root = SeriesNode(
             node.slot, "rule", sources, tuple(operands), node.step, node.slopes, node.output
         )
-        self.nodes: dict[Index, Node | None] = {}
+        self.nodes: dict[Index, SeriesNode | None] = {}
 
-    def node(self, index: Index) -> Node | None:
+    def node(self, index: Index) -> SeriesNode | None:
         """One partial derivative, as a function of the original operands."""
         if index not in self.nodes:
             term, outer = self.series.derivative(self.root, index), self.outer
             slot = self.series.tape.slot(term)
-            self.nodes[index] = term and Node(slot, "rule", outer.sources, outer.operands)
+            self.nodes[index] = term and SeriesNode(slot, "rule", outer.sources, outer.operands)
         return self.nodes[index]

@@ -31,7 +31,7 @@ def step_of(name: str) -> Step:
     return flatten(jax.make_jaxpr(getattr(lax, name))(np.float64(2), np.float64(2))).steps[0]
 
 
-class Tape(Builder):
+class SeriesTape(Builder):
     """A builder that also writes sums and products of terms, and folds their weights together."""
 
     def __init__(self) -> None:

@@ -26,7 +26,7 @@ import jax
 import jax.numpy as jnp
 
 from gradoracle._core.op import Op
-from gradoracle._torch.operators import Call
+from gradoracle._torch.operators import AtenCall
 
 Function = Callable[..., Any]
 
@@ -77,7 +77,7 @@ class Lowering:
             return math.inf
         return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
 
-    def accepts(self, call: Call) -> bool:
+    def accepts(self, call: AtenCall) -> bool:
         """Whether it takes all of a call's arguments into account."""
         args, kwargs = call.arguments(self.positions)
         return _binds(self, len(args), (*kwargs, *self.keywords)) and self.when(call.named)
@@ -118,7 +118,7 @@ def lowerings() -> dict[str, list[Lowering]]:
     return _TABLE
 
 
-def find(call: Call) -> Lowering | None:
+def find(call: AtenCall) -> Lowering | None:
     """The first lowering that accepts a call."""
     return next((x for x in lowerings().get(call.name, ()) if x.accepts(call)), None)
 
