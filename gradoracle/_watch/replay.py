@@ -77,7 +77,7 @@ def repeat(call: ModuleCall, wanted: list[Saved], values: Mapping[Saved, Any]) -
 def forward(
     call: ModuleCall, modules: Mapping[str, Any], values: Mapping[Saved, Any]
 ) -> dict[Place, Any]:
-    """Run the module at a call's path with its children's results filled in. See `ModuleCall.outputs`."""
+    """Run the module at a call's path on its children's results. See `ModuleCall.outputs`."""
     assert call.own
     outputs: dict[Place, Any] = {}
     waiting = dict(enumerate(call.children, 1))
