@@ -195,9 +195,9 @@ class SampledInterpreter(ErrorInterpreter):
         xp, unit = self.xp, self.arithmetic.working().unit
         before = xp.max(abs(self._runs_of(x) - x.value))
         unrounded = before + xp.maximum(x.sigma - unit * abs(x.value), 0.0)
-        error = either(
-            unit >= FLOAT16.unit, self._known_error(x.value, unrounded), before + x.sigma
-        )
+        # PyTorch's mse_loss rounds 2 / n, and never its product with the cotangent.
+        known = xp.maximum(self._known_error(x.value, unrounded), before)
+        error = either(unit >= FLOAT16.unit, known, before + x.sigma)
         return self.held(xp.where(xp.isinf(x.value), 0.0, error))
 
     def _is_correction(self, step: Step, program: Program) -> bool:
@@ -322,7 +322,7 @@ class SampledInterpreter(ErrorInterpreter):
         self, step: Step, operands: list[Tracked], program: Program, path: Hashable
     ) -> list[Tracked]:
         """Apply the rule of a branch, which takes its operands' σ."""
-        xp, measured, jumps = self.xp, {}, {}
+        xp, measured, jumps = self.xp, {}, {}  # By identity, since x > x is no open branch.
         follows_runs = self.flip and step.name in ELEMENTWISE
         for x in operands:
             rest = x
@@ -335,21 +335,20 @@ class SampledInterpreter(ErrorInterpreter):
                 floor = smoothed(xp, xp.asarray(sigma), magnitude(x.value), xp.isfinite(x.value))
                 sigma = xp.fmax(sigma, floor)
             measured[id(x)] = replace(x, sigma=sigma, runs=None)
-        given = [measured[id(x)] for x in operands]
-        results = super().step(step, given, program, path)
+
+        def in_run(k: int) -> list[Tracked]:
+            own = dict(measured)
+            for key, jump in jumps.items():
+                own[key] = replace(own[key], value=own[key].value + jump[k])
+            return [own[id(x)] for x in operands]
+
+        results = super().step(step, [measured[id(x)] for x in operands], program, path)
         if self.flip:
             chosen = [
                 ErrorInterpreter(
                     self.arithmetic, xp, True, self.track_zeros, choice, dtype=self.dtype
-                ).step(step, [jumped[id(x)] for x in operands], program, path)
+                ).step(step, in_run(k), program, path)
                 for k, choice in enumerate(self._choices)
-                for jumped in [
-                    measured
-                    | {
-                        i: replace(measured[i], value=measured[i].value + j[k])
-                        for i, j in jumps.items()
-                    }
-                ]
             ]
             for y, *each in zip(results, *chosen):
                 y.runs = self.held(

@@ -14,7 +14,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from gradoracle import Report
-from gradoracle._watch.judge import Recorded, judge
+from gradoracle._core.case import Part
+from gradoracle._watch.judge import define, judge
 from gradoracle.adapters._torch_settings import narrowings
 from tests.gpu.vendor_kernels import CASES, Case
 
@@ -73,17 +74,12 @@ def verify(path: Path) -> Report:
     cotangent = _cotangent(results["output"], seed)
     if _checksum([*inputs, cotangent]) != metadata["checksum"]:
         raise ValueError(f"{path} was recorded on other inputs than its seed now gives")
-    recorded = Recorded(
-        function=case.reference,
-        inputs=inputs,
-        names=[f"input {k}" for k in range(len(inputs))],
-        outputs=[results["output"]],
-        cotangents=[cotangent],
-        gradients={
-            k: results[f"gradient {k}"] for k, x in enumerate(inputs) if x.is_floating_point()
-        },
-    )
+    wrt = [k for k, x in enumerate(inputs) if x.is_floating_point()]
+    got = {Part(0, "reverse", "value", output=0): results["output"]}
+    got |= {Part(1, "reverse", "input", k): results[f"gradient {k}"] for k in wrt}
+    names = [f"input {k}" for k in range(len(inputs))]
     for precision in [None, *json.loads(metadata["allowed"])]:
-        if (report := judge(recorded, case.name, precision).report).ok:
+        defined = define(case.reference, case.name, inputs, wrt=wrt, precision=precision)
+        if (report := judge(defined, names, [[cotangent]], got).report).ok:
             break
     return report

@@ -54,7 +54,7 @@ SOUND = {
     ),
     "saturated tanh": ("tanh", [t([25.0, 0.5], F64)], None),
     "gelu tail": (exact_gelu, [t([-10.0, -6.0, 0.5])], erf_gelu),
-    "logsumexp": (jax.nn.logsumexp, [t([100.0, 100], BF16)], lambda x: x.logsumexp(0)),
+    "logsumexp": (jax.nn.logsumexp, [t([20.0, 20], BF16)], lambda x: x.logsumexp(0)),
     "stationary point": (
         lambda x: (jnp.sqrt(x) * jnp.sqrt(x) - x) ** 2,
         [t([2.0])],
@@ -78,6 +78,12 @@ def test_a_sound_kernel_passes(name):
     for seed in range(1 if name == "long dot" else 5):
         report = compare(op, inputs, candidate=candidate, seed=seed)
         assert report.ok, report
+
+
+def test_a_saved_logsumexp_that_has_lost_its_fraction_is_not_blamed_and_proves_nothing():
+    x = t([100.0, 100], BF16)  # The output is stored as 100.5, so the gradient 0.5 becomes 0.61.
+    report = compare(jax.nn.logsumexp, [x], candidate=lambda x: x.logsumexp(0))
+    assert report.verdict == "inconclusive"
 
 
 def test_a_sequential_float32_sum_of_like_terms_passes():
