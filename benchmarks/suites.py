@@ -21,7 +21,8 @@ class Comparison:
     """A pytest plugin that keeps a row for each call."""
 
     def __init__(self, every):
-        self.every, self.test, self.rows, self.is_warm = every, "", [], False
+        self.every, self.test, self.is_warm = every, "", False
+        self.rows, self.listed = [], 0
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
@@ -29,6 +30,18 @@ class Comparison:
 
     def pytest_runtest_logstart(self, nodeid):
         self.test = nodeid
+
+    def pytest_configure(self, config):
+        self.config = config
+
+    def pytest_runtest_logfinish(self):
+        """List the calls on which the checkers differ, or with -v all."""
+        reporter = self.config.pluginmanager.get_plugin("terminalreporter")
+        for passes, verdict, ours, theirs, test, reason in self.rows[self.listed :]:
+            if passes != (verdict == "pass") or reporter.verbosity > 0:
+                own = f"own {'passes' if passes else 'fails'} ({theirs:.3f} s)"
+                reporter.write_line(f"\n{verdict} ({ours:.3f} s), {own}: {test} {reason}")
+        self.listed = len(self.rows)
 
     def compare(self, call):
         if not self.is_warm:
@@ -49,10 +62,6 @@ class Comparison:
     def pytest_terminal_summary(self, terminalreporter):
         write = terminalreporter.line
         terminalreporter.section("gradoracle against the suite's own checker")
-        for passes, verdict, ours, theirs, test, reason in self.rows:
-            if passes != (verdict == "pass") or terminalreporter.verbosity > 0:
-                own = "passes" if passes else "fails"
-                write(f"{verdict} ({ours:.3f} s), own {own} ({theirs:.3f} s): {test} {reason}")
         for passes, word in (True, "passes"), (False, "fails"):
             counts = Counter(row[1] for row in self.rows if row[0] == passes)
             write(f"Its own checker {word} {counts.total()} calls; gradoracle: {dict(counts)}")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import gradoracle
+from gradoracle._bench.plan import load_op, own_frameworks
 from gradoracle._bench.rows import JITTED, ORACLE, Row, Work
 from gradoracle._core.arrays import to_data
 from gradoracle.adapters._load import load_candidate
@@ -18,12 +19,12 @@ Call = Callable[[], list[np.ndarray]]
 def make_call(row: Row, work: Work, device: str | None) -> Call:
     """A function that gives the gradients of the row's order, for each input in `wrt`."""
     if row.framework == ORACLE:
-        return partial(_oracle, work, row.order, device)
+        return partial(_oracle, load_op(work.op), work, row.order, device)
     adapter = _adapter(row, device)
     ones = (np.ones(work.inputs[0].shape),)
     vectors = (work.cotangents or (ones, *[ones * len(work.wrt)] * (row.order - 1)))[: row.order]
     job = Job(
-        load_candidate(row.candidate or work.op),
+        _function(row, work) or work.op,
         list(map(to_data, _in_dtype(work, work.inputs))),
         _params(row, work),
         work.wrt,
@@ -43,14 +44,14 @@ def make_call(row: Row, work: Work, device: str | None) -> Call:
 
 def judge(row: Row, work: Work, device: str | None) -> gradoracle.Report:
     """Check what a row times, on the same inputs and cotangents."""
-    adapter, candidate = _adapter(row, device), load_candidate(row.candidate)
+    adapter, candidate = _adapter(row, device), _function(row, work)
     if row.framework == JITTED:
         import jax
 
         compiled = jax.jit(partial(candidate or adapter.operators[work.op], **_params(row, work)))
         candidate = lambda *inputs, **_: compiled(*inputs)  # noqa: E731
     return gradoracle.compare(
-        work.op,
+        load_op(work.op),
         _in_dtype(work, work.inputs),
         candidate=candidate,
         framework=adapter,
@@ -60,6 +61,15 @@ def judge(row: Row, work: Work, device: str | None) -> gradoracle.Report:
         seed=0,
         in_place=work.in_place,
     )
+
+
+def _function(row: Row, work: Work) -> Any:
+    """The user's kernel or definition. None stands for the framework's own operator."""
+    if row.candidate or ":" not in work.op:
+        return load_candidate(row.candidate)
+    if row.framework not in own_frameworks(op := load_op(work.op)):
+        raise Unsupported(f"the definition is not written in {row.framework}")
+    return op.function
 
 
 def _adapter(row: Row, device: str | None) -> gradoracle.Adapter:
@@ -79,10 +89,10 @@ def _in_dtype(work: Work, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [x.astype(work.dtype, copy=False) if x.dtype == np.float64 else x for x in arrays]
 
 
-def _oracle(work: Work, order: int, device: str | None) -> list[np.ndarray]:
+def _oracle(op: gradoracle.Op, work: Work, order: int, device: str | None) -> list[np.ndarray]:
     try:
         found = gradoracle.reference(
-            work.op,
+            op,
             work.inputs,
             order=order,
             params=work.params,

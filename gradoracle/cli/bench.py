@@ -1,6 +1,8 @@
 """`gradoracle bench`."""
 
 import math
+import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +14,18 @@ from gradoracle.cli import options
 if TYPE_CHECKING:
     from gradoracle._bench.rows import Row
     from gradoracle._core.op import Op
+
+
+def _read_ops(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> "list[Op]":
+    from gradoracle._bench.plan import load_op
+
+    sys.path.append(os.getcwd())  # A definition's module may be there.
+    try:
+        return list(map(load_op, dict.fromkeys(options.split_names(texts))))
+    except (ImportError, OSError, SyntaxError, TypeError, ValueError) as error:
+        raise click.BadParameter(str(error)) from None
+    finally:
+        sys.path.remove(os.getcwd())
 
 
 def _read_sizes(ctx: click.Context, parameter: click.Parameter, text: str) -> list[int]:
@@ -35,8 +49,8 @@ def _read_shapes(
     return [tuple(map(int, shape)) for shape in shapes]
 
 
-def _read_frameworks(text: str | None, has_candidate: bool) -> list[str]:
-    from gradoracle._bench.plan import installed
+def _read_frameworks(text: str | None, ops: "list[Op]", *, has_candidate: bool) -> list[str]:
+    from gradoracle._bench.plan import installed, own_frameworks
 
     known = installed() + ["numpy"] * has_candidate
     names = list(dict.fromkeys((text or "").lower().replace(",", " ").split()))
@@ -49,11 +63,19 @@ def _read_frameworks(text: str | None, has_candidate: bool) -> list[str]:
         raise click.UsageError(
             "--candidate needs the one framework that it is written in, as in --frameworks torch"
         )
+    if ops and all(":" in op.name for op in ops):
+        known = [name for name in known if any(name in own_frameworks(op) for op in ops)]
     return known if text is None else names
 
 
 @click.command()
-@options.ops
+@click.option(
+    "--ops",
+    multiple=True,
+    callback=_read_ops,
+    metavar="A,B",
+    help="Operators that `gradoracle ops` lists, or your own definitions as MODULE:FUNCTION.",
+)
 @click.option("--order", default=3, metavar="N", help="Time every order up to N.  [default: 3]")
 @click.option(
     "--sizes",
@@ -126,7 +148,7 @@ def bench(
         raise ValueError(f"--candidate must be module:function or file.py:function: {candidate!r}")
     if candidate and len(ops) != 1:
         raise click.UsageError("--candidate needs the one operator that it computes, in --ops")
-    names = _read_frameworks(frameworks, bool(candidate))
+    names = _read_frameworks(frameworks, ops, has_candidate=bool(candidate))
     how = BenchOptions(order, names, device, timeout, chosen.name, candidate, in_place)
     read_whole("order", order, 1, MAX_ORDER if how.judged else MAX_TAYLOR_ORDER)
     choose_device(device)

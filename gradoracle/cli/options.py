@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gradoracle._core.op import Op
 
 
-def _names(values: tuple[str, ...]) -> list[str]:
+def split_names(values: tuple[str, ...]) -> list[str]:
     names = " ".join(values).replace(",", " ").split()
     if values and not names:
         raise ValueError("the list is empty")
@@ -22,7 +22,7 @@ def _names(values: tuple[str, ...]) -> list[str]:
 
 
 def _read_ops(values: tuple[str, ...]) -> "list[Op] | list[str]":
-    if not (names := _names(values)) or click.get_current_context().params.get("opinfo"):
+    if not (names := split_names(values)) or click.get_current_context().params.get("opinfo"):
         return names
     from gradoracle._catalogue import lookup
 
@@ -32,7 +32,7 @@ def _read_ops(values: tuple[str, ...]) -> "list[Op] | list[str]":
 def _read_dtypes(values: tuple[str, ...]) -> list[str]:
     from gradoracle._core.formats import parse_dtype
 
-    return list(dict.fromkeys(parse_dtype(name).name for name in _names(values)))
+    return list(dict.fromkeys(parse_dtype(name).name for name in split_names(values)))
 
 
 def _read_order(value: int) -> int:

@@ -86,6 +86,43 @@ def test_a_candidate_is_timed_beside_the_framework_with_a_verdict_for_each_order
     assert re.search(r"2 +sine \(jax.jit\) +wrong +[\d.]+ m?s", done.output)
 
 
+DEFINITIONS = """
+import gradoracle, jax.numpy as jnp, torch
+
+def snake(x, a):
+    return x + jnp.sin(a * x) ** 2
+
+def plain(x):
+    return torch.cumsum(x.sin(), 0)
+
+recorded = gradoracle.from_torch(plain)
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "frameworks"),
+    [("snake", [ORACLE, JITTED, "jax"]), ("recorded --dtype float32", [ORACLE, "torch"])],
+)
+@pytest.mark.usefixtures("kernels")
+def test_a_definition_is_timed_in_its_own_framework(options, frameworks, monkeypatch):
+    monkeypatch.setattr(run, "ask", lambda request, _: worker.measure(request))
+    Path("own.py").write_text(DEFINITIONS)
+    done = invoke(f"--ops own.py:{options} --order 2 --sizes 9 --json rows.json")
+    assert done.exit_code == 0, done.output
+    rows = json.loads(Path("rows.json").read_text())["results"]
+    assert [(row["framework"], row["status"]) for row in rows] == [
+        (f, "ok") for f in frameworks
+    ] * 2
+
+
+@pytest.mark.parametrize(("name", "message"), [("plain", "from_torch"), ("b", "defines no 'b'")])
+@pytest.mark.usefixtures("kernels")
+def test_an_unusable_definition_is_explained(name, message):
+    Path("own.py").write_text(DEFINITIONS)
+    done = invoke(f"--ops own.py:{name}")
+    assert done.exit_code == 2 and message in done.output
+
+
 @pytest.mark.usefixtures("kernels")
 def test_a_candidate_is_found_in_the_working_directory():
     done = invoke("--ops sin --candidate my_kernels:pair --frameworks numpy --order 1 --sizes 9")
