@@ -207,7 +207,7 @@ def interpret_triton() -> None:
     never uses TF32.
 
     Raises:
-        RuntimeError: If the installed Triton is not 3.9, whose private names this relies on.
+        RuntimeError: If the installed Triton is not from 3.2 to 3.9, whose private names this uses.
 
     Example:
         >>> import gradoracle.testing, torch

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 from scipy import special
 
-SUPPORTED = ("3.9",)
+SUPPORTED = ("3.2", "3.3", "3.4", "3.5", "3.6", "3.7", "3.8", "3.9")
 """The releases of Triton whose private names are the ones replaced here."""
 
 _SAME_IN_NUMPY = """
@@ -40,14 +40,15 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 @cache
 def interpret() -> None:
     """Check Triton's version, switch it to its interpreter, and complete that."""
-    wanted = f"install a supported release with: pip install 'triton=={SUPPORTED[-1]}.*'"
+    wanted = "install a supported release with: pip install 'gradoracle[triton]'"
     try:
         version = metadata.version("triton")
     except metadata.PackageNotFoundError:
         raise ModuleNotFoundError(f"Triton is not installed; {wanted}", name="triton") from None
     if ".".join(version.split(".")[:2]) not in SUPPORTED:
         raise RuntimeError(
-            f"interpret_triton() supports Triton {', '.join(SUPPORTED)}, not {version}; {wanted}"
+            f"interpret_triton() supports Triton {SUPPORTED[0]} to {SUPPORTED[-1]}, not {version}; "
+            + wanted
         )
     os.environ["TRITON_INTERPRET"] = "1"
     interpreter = import_module("triton.runtime.interpreter")
@@ -63,6 +64,11 @@ def _launches(interpreter: Any) -> None:
     runtime.JITFunction.__call__ = lambda self, *args, **kw: interpreted(self.fn)(*args, **kw)
     prune = runtime.Autotuner.prune_configs
     runtime.Autotuner.prune_configs = lambda self, kwargs: prune(self, kwargs)[:1]
+    # Before Triton 3.8, it asks a GPU's driver for a timer even if one configuration is left.
+    runtime.Autotuner._bench = lambda self, *args, **kw: [0.0]
+    runtime.Autotuner.check_disk_cache = lambda self, key, configs, choose: choose()
+    create, untimed = runtime.Autotuner.__init__, {"do_bench": lambda *args, **kw: [0.0]}
+    runtime.Autotuner.__init__ = lambda self, *args, **kw: create(self, *args, **kw | untimed)
 
     # Every call of a device function, such as tl.sum, patches the whole language again, which
     # takes most of a kernel's time. Once for each module and launch is enough.
@@ -128,6 +134,7 @@ def _arithmetic(interpreter: Any) -> None:
     """Compute sums, products, atomic additions and exp with a GPU's roundings."""
     tl, builder, handle = interpreter.tl, interpreter.InterpreterBuilder, interpreter.TensorHandle
     dot, atomic = builder.create_dot, builder.create_atomic_rmw
+    hints = [None] * (builder.create_store.__code__.co_argcount - 3)  # Two before Triton 3.9
 
     def wide(data: np.ndarray) -> np.ndarray:
         return data.astype(np.float32) if data.dtype.name in ("bfloat16", "float16") else data
@@ -146,8 +153,8 @@ def _arithmetic(interpreter: Any) -> None:
         before = np.zeros(x.data.shape, x.data.dtype)
         for index in zip(*np.nonzero(mask.data)):  # One at a time, since addresses may repeat.
             pointer = handle(np.array([pointers.data[index]]), pointers.dtype)
-            old = self.create_load(pointer, None, False).data
-            self.create_store(pointer, handle(old + x.data[index], x.dtype), None)
+            old = self.create_load(pointer, *hints, False).data
+            self.create_store(pointer, handle(old + x.data[index], x.dtype), *hints)
             before[index] = old[0]
         return handle(before, x.dtype)
 
@@ -188,9 +195,9 @@ def _scalars(interpreter: Any) -> None:
             bounds = (0, *bounds, step)[-3:]
         return map(Counter, builtins.range(*bounds))
 
-    def patch_core(language: Any, scope: Any) -> None:
-        patch(language, scope)
-        scope.set_attr(language, "range", count)
+    def patch_core(language: Any, *scope: Any) -> None:
+        patch(language, *scope)  # From Triton 3.6, a scope undoes the patches after a launch.
+        (scope[0].set_attr if scope else setattr)(language, "range", count)
 
     def visit_for(self: Any, node: Any) -> Any:
         call = self.generic_visit(node).iter
@@ -211,13 +218,18 @@ def _scalars(interpreter: Any) -> None:
 
 def _libdevice(interpreter: Any) -> None:
     """Give libdevice's functions a body. In the interpreter they would return None."""
-    tl, semantic = interpreter.tl, interpreter.interpreter_semantic
+    tl = interpreter.tl
+
+    def semantic(name: str, *arguments: Any) -> Any:
+        if hasattr(interpreter, "interpreter_semantic"):  # From Triton 3.4
+            return getattr(interpreter.interpreter_semantic, name)(*arguments)
+        return getattr(tl.semantic, name)(*arguments, interpreter.interpreter_builder)
 
     def call(name: str, arguments: tuple[Any, ...]) -> Any:
         if name not in _LIBDEVICE:
             raise NotImplementedError(f"libdevice.{name} cannot run on the CPU")
-        tensors = [semantic.to_tensor(x) for x in arguments]
-        like = reduce(lambda a, b: semantic.binary_op_type_checking_impl(a, b)[0], tensors)
+        tensors = [semantic("to_tensor", x) for x in arguments]
+        like = reduce(lambda a, b: semantic("binary_op_type_checking_impl", a, b)[0], tensors)
         found = _LIBDEVICE[name](*(x.handle.data.astype(np.float64) for x in tensors))
         kind = tl.int1 if found.dtype == bool else like.dtype
         data = found.astype(interpreter._get_np_dtype(kind))

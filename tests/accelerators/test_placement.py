@@ -108,5 +108,5 @@ assert os.environ[{name!r}] == "false"
 
 def test_an_unsupported_triton_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda name: "2.1.0")
-    with pytest.raises(RuntimeError, match=r"supports Triton 3\.9, not 2\.1\.0"):
+    with pytest.raises(RuntimeError, match=r"supports Triton 3\.2 to 3\.9, not 2\.1\.0"):
         testing.interpret_triton()
