@@ -25,12 +25,21 @@ _PER_ELEMENT = ("value", "sigma", "unchecked", "no_reference", "may_be_nonfinite
 _PER_ELEMENT += ("low", "high", "endpoints_only", "nonzero")  # type: ignore[assignment]
 
 
+def run_groups(count: int) -> int:
+    """Into how many equal groups some runs fall, by the sign that a constant's error has in them.
+
+    With one sign only, σ would be small just where an element's own rounding opposes that error,
+    and a slope would weigh those elements most. PyTorch's mse_loss would then be blamed.
+    """
+    return 2 if count >= 8 and count % 2 == 0 else 1
+
+
 class Drifts(NamedTuple):
     """How far rounding has moved the oracle's runs in a few directions, in units of σ."""
 
     along: tuple[np.ndarray, ...]
-    """Σ error · value / σ, with the axes (formula, run, group). In the first array the only group
-    is the whole, and in any others the groups are the slices along one axis."""
+    """Σ error · value / σ, with the axes (formula and sign, run, group). In the first array the
+    only group is the whole, and in any others the groups are the slices along one axis."""
     rows: np.ndarray | None = None
     """For each of the `row_sums`, the sum over the rows of its mean square. None if a part has
     no terms of that form."""

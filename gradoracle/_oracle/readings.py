@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradoracle._core import arrays
-from gradoracle._core.answers import Drifts, row_sums, signal, slice_sums
+from gradoracle._core.answers import Drifts, row_sums, run_groups, signal, slice_sums
 from gradoracle._core.arrays import Array, Place, Shape
 from gradoracle._core.blocks import block_size, blocks
 from gradoracle._core.thresholds import ELEMENT_SIGMAS
@@ -59,7 +59,8 @@ class Reading(NamedTuple):
             (lost, *sizes), along, rows = arrays.measure(_overview, *given, own)
             overview += Overview(not lost, *map(float, sizes))
             if along:
-                along = tuple(x.reshape(len(x) // count, count, x.shape[-1]) for x in along)
+                alike = count // run_groups(count)
+                along = tuple(x.reshape(len(x) // alike, alike, x.shape[-1]) for x in along)
                 rows = rows if rows is None else rows.reshape(2, -1, count).mean(-1).max(-1)
                 drifts = Drifts(along, rows).added_to(drifts, block, shape)
         return self._replace(overview=overview, drifts=drifts)

@@ -13,7 +13,7 @@ from functools import cached_property, reduce
 import numpy as np
 
 from gradoracle._core import thresholds
-from gradoracle._core.answers import TYPICAL_ERROR
+from gradoracle._core.answers import TYPICAL_ERROR, run_groups
 from gradoracle._core.formats import FLOAT16, has_format
 from gradoracle._graph.evaluate import evaluate_stacked
 from gradoracle._graph.lapack import aligned
@@ -180,7 +180,13 @@ class SampledInterpreter(ErrorInterpreter):
         xp, size = self.xp, abs(x.value)
         own = xp.max(abs(self._runs_of(x) - x.value)) / size
         error = xp.fmax(own, self._known_error(1 / size, 0.0) * size)
-        return replace(x, runs=self._runs_of(replace(x, value=x.value * (1 - error), runs=None)))
+        return replace(x, runs=self._moved(x.value, -x.value * error))
+
+    def _moved(self, value: Array, error: Array) -> Array:
+        """The runs of one number that has this error, with the sign of each run's group."""
+        groups = run_groups(self.count)
+        signs = np.repeat(np.float32([1, -1][:groups]), self.count // groups)
+        return value + error * signs.reshape(-1, *[1] * value.ndim)
 
     def _known_error(self, value: Array, before: Array | float) -> Array:
         unit = self.arithmetic.working().unit
@@ -252,10 +258,10 @@ class SampledInterpreter(ErrorInterpreter):
             return
         xp = self.xp
         if _is_shared(x, self.arithmetic):
-            # All runs get this error, so that it moves their mean and not their spread. It points
-            # away from 0, so that those of several factors add up.
-            moved = x.value + xp.sign(x.value) * self._shared_error(x)
-            x.runs, x.sigma = self._runs_of(Tracked(moved)), None
+            # All runs of a group get this error, so that it moves their mean and not their spread.
+            # It has the factor's sign, so that those of several factors add up.
+            error = xp.sign(x.value) * self._shared_error(x)
+            x.runs, x.sigma = self._moved(x.value, error), None
             return
         error = self._errors(x, x.value, slot)
         error += x.value if x.runs is None else x.runs

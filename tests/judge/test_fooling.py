@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gradoracle import compare
+from gradoracle import compare, define
 from tests.kernels import DTYPES, causes, kernel, tampered
 
 BF16, F16, F32, F64 = DTYPES
@@ -78,6 +78,15 @@ def test_a_sound_kernel_passes(name):
     for seed in range(1 if name == "long dot" else 5):
         report = compare(op, inputs, candidate=candidate, seed=seed)
         assert report.ok, report
+
+
+@pytest.mark.parametrize("size", [99, 99 * 32])
+def test_a_rounded_reciprocal_is_not_blamed_beside_a_rounded_difference(size):
+    op = define(lambda a, b: ((a - b) ** 2).mean())
+    for seed in range(8):
+        torch.manual_seed(seed)
+        inputs = [torch.randn(size).bfloat16() for _ in "ab"]
+        assert compare(op, inputs, candidate=F.mse_loss, seed=seed)
 
 
 def test_a_saved_logsumexp_that_has_lost_its_fraction_is_not_blamed_and_proves_nothing():
