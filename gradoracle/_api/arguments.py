@@ -66,7 +66,8 @@ def check_signature(op: Op, inputs: list[Any], params: dict[str, Any]) -> None:
         count = least if least == most else f"{least} to {most}".replace("to inf", "or more")
         names = ", ".join(p.name for p in positional)
         raise ValueError(
-            f"{op.name} takes {count} input{'s' * (count != 1)} ({names}), but got {len(inputs)}; "
+            f"{op.name} takes {count} input{'' if count == 1 else 's'} ({names}), "
+            f"but got {len(inputs)}; "
             "pass one array per argument, so a single vector is written [[0.5, -0.3]]"
         )
     for p in parameters:

@@ -81,7 +81,9 @@ def _opaque_oracle(case: Case, found: Specialized) -> Oracle:
             return _of_iteration(_oracle.definition.Forward(found.op, case), found)
         return jumps.gradient_error(run, inputs, case.wrt), False
 
-    box = BlackBox(run, found.differentiated, found.problem or "", True, tolerance=tolerance)
+    box = BlackBox(
+        run, found.differentiated, found.problem or "", is_opaque=True, tolerance=tolerance
+    )
     return Oracle(
         [y.shape for y in outputs],
         lambda asked: answers() if asked.precision == case.claimed else None,

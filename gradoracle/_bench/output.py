@@ -27,7 +27,7 @@ def hardware() -> str:
         found = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
         name = found[1] if found else name
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{name}, {cores} core{'s' * (cores != 1)}"
+    return f"{name}, {cores} core{'' if cores == 1 else 's'}"
 
 
 def duration(seconds: float | None) -> str:

@@ -73,7 +73,8 @@ class Use(NamedTuple):
     """Whether the caller asked for it, so that a check which cannot make it does not pass."""
 
     def __str__(self) -> str:
-        positions, s = ", ".join(map(str, self.positions)), "s" * (len(self.positions) > 1)
+        positions = ", ".join(map(str, self.positions))
+        s = "s" if len(self.positions) > 1 else ""
         return self.way.title.format(how=self.how, positions=positions, s=s)
 
 

@@ -6,7 +6,6 @@ both is a function `f(xp, *arrays)` without branches on values, where `xp` is `n
 """
 
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
 from types import EllipsisType, ModuleType
 from typing import Any, TypeAlias
 
@@ -49,12 +48,6 @@ def device_of(*arrays: Any) -> str | None:
         if is_jax(array):
             return on_devices().device_of(array)
     return None
-
-
-def working_with(*arrays: Any) -> AbstractContextManager[Any]:
-    """The settings for computing on some arrays one operation at a time."""
-    device = device_of(*arrays)
-    return on_devices().working_on(device) if device else nullcontext()
 
 
 def run(function: Callable[..., Any], *arguments: Any, **static: Hashable) -> Any:

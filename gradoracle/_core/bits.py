@@ -37,7 +37,7 @@ _extents: dict[int, Extent] = {}
 def extent(array: Array) -> Extent:
     """Measure a floating-point array."""
     if not array.size:
-        return Extent(0.0, np.inf, False, True)
+        return Extent(0.0, np.inf, has_zero=False, is_finite=True)
     if id(array) in _extents:
         return _extents[id(array)]
     real, unsigned, most = _layout(array.dtype)

@@ -89,7 +89,8 @@ class Rewriter:
         self.program, self.textbook, self.nested = program, textbook, nested
         self.tables = [STABLE]
         if textbook:
-            self.tables = [COMPOSED] * (len(program.steps) > 1) + [TEXTBOOK, STABLE]
+            composed = [COMPOSED] if len(program.steps) > 1 else []
+            self.tables = [*composed, TEXTBOOK, STABLE]
         self.differs = False
         """Whether a textbook rule has been used."""
 

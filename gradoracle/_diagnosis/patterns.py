@@ -79,7 +79,7 @@ def special_value(case: Case, window: Window, failing: np.ndarray) -> str | None
         there = (x == value) | ((x == -value) & (window.ratio > LIKELY_SIGMAS))
         simple = not np.isfinite(value) or (4 * value).is_integer() or len(failing) > 1
         if simple and there[failing].all() and there.sum() <= 2 * len(failing) and not there.all():
-            return f"wrong only where {name} is {'±' * (len({*x[there]}) > 1)}{value:.6g}"
+            return f"wrong only where {name} is {'±' if len({*x[there]}) > 1 else ''}{value:.6g}"
     return None
 
 

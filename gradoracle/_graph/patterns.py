@@ -97,7 +97,8 @@ def _inlined_call(eqns: Sequence[Equation], start: int) -> tuple[int, Equation] 
     """If a known function starts here, the index of its last equation, and the replacement."""
     callers = [] if eqns[start].primitive.name in _CONVERSIONS else jax_compat.callers(eqns[start])
     for function in filter(None, map(_INLINED.get, callers)):
-        for dtype in (np.float64, np.float32, *[np.complex128] * (function is special.gamma)):
+        others = [np.complex128] if function is special.gamma else []
+        for dtype in (np.float64, np.float32, *others):
             pattern, count, first_uses = _traced_pattern(function, dtype)
             *_, end = islice(_computing(eqns, start), count)
             expression, uses = _expression(eqns[start : end + 1], {})

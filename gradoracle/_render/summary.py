@@ -57,7 +57,7 @@ def clearest(failures: list[TaskResult]) -> TaskResult:
 
 def count(number: int, noun: str) -> str:
     """A number with its noun, as in "1 case" or "2,000 cases"."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def headline(sweep: Sweep) -> str:

@@ -141,7 +141,7 @@ def _table(sweep: Sweep, short: dict[str, str]) -> tuple[Table, list[str]]:
             first, *rest = (order for (_, order), _ in merged)
             orders = f"{first}-{rest[-1]}" if rest else str(first)
             name = Text("" if k else printable(op))
-            table.add_row(name, orders + " forward" * (mode == "forward"), *words)
+            table.add_row(name, f"{orders} forward" if mode == "forward" else orders, *words)
     remarks = ["pass 3/4: the other inputs were inconclusive or unsupported."] * partial
     if quiet:
         remarks.append(f"Operators not shown: {', '.join(f'{n} {w}' for w, n in quiet.items())}.")

@@ -352,7 +352,11 @@ class SampledInterpreter(ErrorInterpreter):
         if self.flip:
             chosen = [
                 ErrorInterpreter(
-                    self.arithmetic, xp, True, self.track_zeros, choice, dtype=self.dtype
+                    self.arithmetic,
+                    xp,
+                    track_zeros=self.track_zeros,
+                    branch_choice=choice,
+                    dtype=self.dtype,
                 ).step(step, in_run(k), program, path)
                 for k, choice in enumerate(self._choices)
             ]

@@ -143,7 +143,7 @@ def _bilinear(ctx: StepContext, a: Tracked, b: Tracked) -> Tracked:
     y, zero = product(left, right), None
     if ctx.track_zeros:
         # An infinity or NaN affects the result only if it is not multiplied by a structural zero.
-        live_a, live_b = (~_full(xp, x.zero, x, False) for x in (a, b))
+        live_a, live_b = (~_full(xp, x.zero, x, absent=False) for x in (a, b))
         bad_a, bad_b = ~xp.isfinite(left), ~xp.isfinite(right)
         poisoned = product(bad_a, live_b) + product(live_a, bad_b) > 0
         left, right = xp.where(bad_a, 0.0, left), xp.where(bad_b, 0.0, right)

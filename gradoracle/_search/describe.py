@@ -16,8 +16,8 @@ def needs(trials: Trials, recipe: Recipe) -> str:
     found = [_size_rule(trials, recipe, axis) for axis in range(len(trials.space.names))]
     for position, (kind, level) in enumerate(trials.space.values_of(recipe)):
         scale = 2.0 ** (EXPONENTS[level] * (-1 if "small" in kind else 1))
-        strength = f" (on the scale of {scale:.3g})" * (kind in GRADED)
-        found.append(f"{kind}{strength} in input {position}" * (kind != REAL_KINDS[0]))
+        strength = f" (on the scale of {scale:.3g})" if kind in GRADED else ""
+        found.append(f"{kind}{strength} in input {position}" if kind != REAL_KINDS[0] else "")
     if not any(found):
         return "the failure needs no special size, and no rare kind of values"
     return f"the failure needs {'; '.join(dict.fromkeys(filter(None, found)))}"

@@ -64,7 +64,8 @@ def _values(space: Space, random: np.random.Generator) -> Iterator[Recipe]:
     base, first = _squeezed(space, space.recipe(_small(space, 131))), len(space.names)
     groups = [[k] for k in range(len(space.kinds))]
     alike = [k for k, kinds in enumerate(space.kinds) if kinds == space.kinds[0]]
-    groups += [alike] * (len(alike) > 1)
+    if len(alike) > 1:
+        groups.append(alike)
     for level in _LEVELS:
         for group in groups:
             for number, kind in list(enumerate(space.kinds[group[0]]))[1:]:

@@ -201,7 +201,8 @@ def _summary(searched: list[Trials], blank: Found) -> Found:
         size, checked = sum(c.size for c in group), sum(c.checked for c in group)
         power = powers[len(powers) // 2] if powers else None
         checks.append(replace(group[0], size=size, checked=checked, power=power))
-    notes += ["the power is the median over the inputs that passed"] * bool(checks)
+    if checks:
+        notes.append("the power is the median over the inputs that passed")
     dtypes = tuple(trials.space.dtype.name for trials in searched)
     found = replace(blank, verdict=worst(verdicts), checks=tuple(checks), notes=tuple(notes))
     return replace(found, dtypes=dtypes)

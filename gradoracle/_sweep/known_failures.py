@@ -94,7 +94,7 @@ class KnownFailures:
         stale = []
         for entry in () if sweep.stopped else self.entries:
             if dtypes := entry.fixed_dtypes(sweep.results):
-                orders = f" at order {', '.join(map(str, entry.orders))}" * bool(entry.orders)
+                orders = f" at order {', '.join(map(str, entry.orders))}" if entry.orders else ""
                 stale.append(f"{entry.op}{orders} in {', '.join(dtypes)}")
         return replace(sweep, results=list(map(mark, sweep.results)), stale=stale)
 

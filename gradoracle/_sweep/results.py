@@ -45,7 +45,7 @@ class TaskResult:
     @property
     def derivative(self) -> str:
         """The order and, unless it is the usual one, the mode."""
-        return f"order {self.order}" + " forward" * (self.mode == "forward")
+        return f"order {self.order}" + (" forward" if self.mode == "forward" else "")
 
     def diagnosis(self) -> str:
         """The findings and notes, as text."""

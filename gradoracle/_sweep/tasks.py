@@ -52,9 +52,10 @@ class Task(NamedTuple):
     def command(self, settings: Settings, order: int, mode: str) -> str:
         """A command line that runs this task, along with the operator's other samples."""
         words = ["gradoracle", "check", settings.framework, "--ops", self.op]
-        words += ["--opinfo"] * self.op.startswith(OPINFO)
+        words += ["--opinfo"] if self.op.startswith(OPINFO) else []
         words += ["--dtypes", self.dtype, "--order", str(order), "--seed", str(self.seed)]
-        words += ["--mode", mode] * (mode != "reverse") + ["--strict"] * settings.strict
+        words += ["--mode", mode] if mode != "reverse" else []
+        words += ["--strict"] if settings.strict else []
         words += ["--precision", settings.precision] if settings.precision else []
         words += ["--python", settings.python] if settings.python else []
         words += ["--device", settings.device] if settings.device else []

@@ -71,7 +71,7 @@ class Memory:
         self.nodes.append(TapeNode((function,), args, {}, (y,), (wanted,), origin="a view or copy"))
         return y
 
-    def freeze(self, tensor: Any, derived: bool) -> Value:
+    def freeze(self, tensor: Any, *, derived: bool) -> Value:
         """A tensor's present elements, as a constant."""
         self.specific |= derived
         y = self.apply(jnp.asarray, tensor, Constant(tensor))
@@ -83,7 +83,7 @@ class Memory:
 
     def read(self, tensor: Any) -> Value:
         if not is_plain(tensor):
-            return self.freeze(tensor, False)
+            return self.freeze(tensor, derived=False)
         if not tensor.numel():
             return self.apply(jnp.zeros, tensor, tuple(tensor.shape))
         if not (storage := self.storages.get(tensor.untyped_storage())):
@@ -155,13 +155,13 @@ class Memory:
         if self.leak and is_floating(tensor):
             return self.unknown(self.leak)
         if not is_unchanged:
-            return self.freeze(tensor, False)
+            return self.freeze(tensor, derived=False)
         if (layout := layout_of(tensor)) not in captured.views:
             if covers_storage(tensor) and not (layout.conjugated or layout.negated):
                 same = flat(captured.before, tensor.dtype).as_strided(layout.shape, layout.strides)
                 captured.views[layout] = self.apply(jnp.asarray, tensor, Constant(same, copy=False))
             else:
-                captured.views[layout] = self.freeze(tensor, False)
+                captured.views[layout] = self.freeze(tensor, derived=False)
         return captured.views[layout]
 
     def _check(self, storage: _Storage, tensor: Any) -> None:
@@ -170,12 +170,12 @@ class Memory:
             return
         elements = flat(tensor, storage.layout.dtype)
         if tensor.untyped_storage() in self.literals:
-            storage.whole = self.freeze(elements, False)
+            storage.whole = self.freeze(elements, derived=False)
         elif is_floating(elements):
             text = f"a kernel outside PyTorch wrote the tensor that is used{self.where()}"
             storage.whole = self.unknown(Obstacle(text, opaque=True))
         else:
-            storage.whole = self.freeze(elements, True)  # Whole numbers have no gradient to lose.
+            storage.whole = self.freeze(elements, derived=True)  # Integers lose no gradient.
         storage.layout, storage.fingerprint = layout_of(elements), now
         storage.views = {storage.layout: storage.whole}
 

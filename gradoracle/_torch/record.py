@@ -112,7 +112,7 @@ class Recorder(TorchDispatchMode):
         if value.problem and value.problem.opaque:
             stopped = value
         elif value.problem:
-            stopped = self.memory.freeze(tensor, True)
+            stopped = self.memory.freeze(tensor, derived=True)
             if not self.keeps_stops:
                 self.frozen[stopped] = value.problem.text
         elif self.keeps_stops:
@@ -125,7 +125,7 @@ class Recorder(TorchDispatchMode):
     def without_gradient(self, tensor: Any, value: Value) -> Value:
         """The same numbers, from which no gradient flows."""
         if value.problem and not value.problem.opaque:
-            return self.memory.freeze(tensor, True)
+            return self.memory.freeze(tensor, derived=True)
         stopped = self.memory.apply(lax.stop_gradient, tensor, value)
         stopped.active = False
         return stopped
@@ -163,7 +163,7 @@ class Recorder(TorchDispatchMode):
             # An in-place operator is its functional twin and a copy.
             with self.recording(call.op):
                 results = _tensors(twin())
-            written = [self._write(*pair, True) for pair in zip(call.written, results)]
+            written = [self._write(*pair, computed=True) for pair in zip(call.written, results)]
             return call.returned(written)
         return self._compute(call)
 
@@ -266,9 +266,9 @@ class Recorder(TorchDispatchMode):
             text = f"gradoracle has no derivative for {self._origin(call.op)}"
             value.problem = known.problem or Obstacle(text, opaque=False)
         if value.problem and not value.problem.opaque and not value.active:
-            return self.memory.freeze(y, known.derived or call.draws)
+            return self.memory.freeze(y, derived=known.derived or call.draws)
         if not (self.keeps_stops or value.derived) and self.is_narrow(y.dtype):
-            return self.memory.freeze(y, call.draws)  # The kernel has this very constant.
+            return self.memory.freeze(y, derived=call.draws)  # The kernel has this very constant.
         return value
 
     def _decompose(self, call: operators.AtenCall, outputs: list[Any]) -> list[Value | None]:

@@ -88,4 +88,4 @@ def wrong_result(framework: str, result: object) -> str:
         return f"{message}; no gradient can flow through it, so check framework= and the kernel"
     if hasattr(result, "save_for_backward"):
         return f"{message}; for a torch.autograd.Function, pass its .apply"
-    return message + "; is a return statement missing?" * (result is None)
+    return f"{message}; is a return statement missing?" if result is None else message

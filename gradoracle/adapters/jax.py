@@ -41,7 +41,7 @@ def find_device(name: str, user: str = "JAX") -> Any:
     try:
         return jax.devices(cpu if platform == "cpu" else platform)[int(number or 0)]
     except (IndexError, RuntimeError, ValueError) as error:
-        cure = "; a GPU needs a driver, and jax[cuda12] or jax[cuda13]" * (platform != "cpu")
+        cure = "; a GPU needs a driver, and jax[cuda12] or jax[cuda13]" if platform != "cpu" else ""
         raise ValueError(f"{user} cannot use the device {name!r}{cure} ({error})") from None
 
 

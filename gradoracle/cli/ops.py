@@ -16,7 +16,7 @@ def _describe(op: "Op") -> dict[str, Any]:
         "name": op.name,
         "aliases": list(op.aliases),
         "inputs": [
-            "*" * (p.kind is p.VAR_POSITIONAL) + p.name
+            f"*{p.name}" if p.kind is p.VAR_POSITIONAL else p.name
             for p in parameters
             if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)
         ],

@@ -53,7 +53,7 @@ def _joined(y: Array, spec: Any, sizes: Sizes, shape: tuple[int, ...]) -> Array:
     labels = [*sizes, *range(len(shape))]
     for name in (name for name in sizes if name not in wanted):
         axis = labels.index(name)
-        y = y.sum(axis) if name in spec.unreduced else lax.index_in_dim(y, 0, axis, False)
+        y = y.sum(axis) if name in spec.unreduced else lax.index_in_dim(y, 0, axis, keepdims=False)
         labels.remove(name)
     return y.transpose([labels.index(label) for label in wanted]).reshape(shape)
 
