@@ -1,5 +1,6 @@
 """`compare` and `assert_gradients`."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -13,12 +14,14 @@ from gradoracle._api.call import Call, ReadFromOutside, prepare
 from gradoracle._api.candidate import adapter_for, integers_by_running, source_name, try_candidate
 from gradoracle._api.inputs import shardings_of
 from gradoracle._catalogue import is_listed
-from gradoracle._core.op import Op, Specialized, Untraceable
+from gradoracle._core.op import TOO_LONG, Op, Specialized, Untraceable
 from gradoracle._core.report import GradientError, Report, Verdict
 from gradoracle._torch import from_torch
 from gradoracle.adapters.base import Adapter
 
 P = ParamSpec("P")
+_SHARP = 1e-6
+"""Differences spare a trace only if they would have seen this relative error."""
 
 
 def compare(
@@ -124,6 +127,16 @@ def compare_with(
     """`compare`, with any options of `prepare`."""
 
     def run(bound: Binding, lendable: Sequence[int] = ()) -> Report:
+        """Differences may pass what is slow to trace or has no useful bound. They never blame."""
+        report, found = attempt(bound, lendable)
+        if found.problem == TOO_LONG:
+            return report if _is_sharp(report) else attempt(_limited(bound, math.inf), lendable)[0]
+        may_differ = found.suits_differences and bound.op._most_steps < math.inf
+        if report.verdict is Verdict.INCONCLUSIVE and may_differ:
+            return attempt(_limited(bound, 0), lendable)[0] or report
+        return report
+
+    def attempt(bound: Binding, lendable: Sequence[int]) -> tuple[Report, Specialized]:
         is_torch = (candidate is None and bound.op._specialize) or is_module(candidate)
         chosen = framework or ("torch" if is_torch else None)
         adapter = adapter_for(bound.candidate, chosen, bound.inputs, device)
@@ -140,7 +153,7 @@ def compare_with(
             **options,
         )
         report = _check(call, bound, found[-1], adapter, device)
-        return bound.labelled(report._with_notes(*_advice(report, found[-1])))
+        return bound.labelled(report._with_notes(*_advice(report, found[-1]))), found[-1]
 
     try:
         with bind(op, inputs, wrt, candidate) as bound:
@@ -152,6 +165,14 @@ def compare_with(
         options |= {"device": device, "cotangents": None}
         return _with_own_parameters(report, bound.unmatched, candidate, inputs, options)
     return report
+
+
+def _limited(bound: Binding, steps: float) -> Binding:
+    return replace(bound, op=replace(bound.op, _most_steps=steps))
+
+
+def _is_sharp(report: Report) -> bool:
+    return report.ok and not report.unchecked and (report.power or 0.0) <= _SHARP
 
 
 def _with_own_parameters(
@@ -210,6 +231,9 @@ def _check(
         from gradoracle.adapters.jax import with_shardings
 
         candidate = with_shardings(candidate, shardings)
+    if specialized.differentiates:
+        adapter = copy(adapter)  # Under these probes it would be another function.
+        adapter.usages -= {"aliased", "frozen"}
     if specialized.loops and adapter.name == "jax":
         adapter = copy(adapter)  # Each of these probes would compile the solver again.
         adapter.usages -= {"aliased", "batched", "frozen", "unused"}

@@ -21,6 +21,8 @@ from gradoracle._torch import from_torch
 _NEEDLESS = {"eps", "atol", "rtol", "nondet_tol", "fast_mode"}
 _NEEDLESS |= {"check_grad_dtypes", "check_rev_over_rev", "check_sparse_nnz", "masked"}
 """PyTorch's options that change nothing: tolerances, and tests that always run or never fail."""
+_MOST_STEPS = 128
+"""A longer function takes a second or more to trace, and differences are then quicker."""
 _PROBES = {
     "check_undefined_grad": "undefined",
     "check_batched_grad": "batched",
@@ -87,6 +89,8 @@ def gradcheck(
         op = replace(op, _forward_only=True, _keeps_stops=reference is not None)
         if not op._specialize:
             op = replace(op, _specialize=_oracle.replay.specialize)
+        elif reference is None and not (options.get("strict") or options.get("precision")):
+            op = replace(op, _most_steps=_MOST_STEPS)
     report = compare_with(op, arguments, candidate=func, **options)
     # The caller's own line reproduces a failure, with the seed that the report names.
     report = replace(report, reproducer="")

@@ -1,6 +1,7 @@
 """`Op` and `define`: an operator is one jax.numpy function and a description of its inputs."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,10 @@ class Untraceable(ValueError):
 
     problem: str | None = None
     """What it does, if the message also gives advice."""
+
+
+TOO_LONG = "it has too many steps to trace quickly"
+"""The `problem` of a definition that exceeds its `_most_steps`."""
 
 
 class Point(NamedTuple):
@@ -55,6 +60,10 @@ class Specialized(NamedTuple):
     """Whether the inputs' values decide when a loop ends."""
     iterates: bool = False
     """Whether its backward pass has such a loop too, so that it is linear only to a tolerance."""
+    suits_differences: bool = False
+    """Whether it is in float64 throughout, and has few inputs."""
+    differentiates: bool = False
+    """Whether it takes gradients itself, and so sees which inputs are one tensor or are frozen."""
     tolerance: Callable[[], float] | None = None
     most_tolerance: float = 0.0
     """As in `BlackBox`, if it has its own way to estimate that."""
@@ -90,6 +99,7 @@ class Op:
     _module: Any = None  # The `torch.nn.Module` that `function` runs, if there is one.
     _forward_only: bool = False  # Whether it is a candidate's own forward, less any custom rules.
     _keeps_stops: bool = True  # Whether `detach` and `stop_gradient` are part of the definition.
+    _most_steps: float = math.inf  # With more steps, it is left to differences if it suits them.
     _tolerance: float = 0.0  # The least relative error that a solver in it is allowed.
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:

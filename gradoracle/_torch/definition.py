@@ -12,7 +12,7 @@ import numpy as np
 
 from gradoracle._core.formats import is_floating as is_floating_dtype
 from gradoracle._core.formats import widen
-from gradoracle._core.op import Op, Point, Specialized, Untraceable
+from gradoracle._core.op import TOO_LONG, Op, Point, Specialized, Untraceable
 from gradoracle._torch.randomness import seeded, set_random_state
 from gradoracle._torch.recording import Recording, floating_outputs, record, running
 from gradoracle._torch.tape import Tape
@@ -113,12 +113,22 @@ def _traced(tape: Tape, name: str, formulas: tuple[Function, ...]) -> Op:
     return Op(name, first, formulas=(*others, *formulas))
 
 
+def _is_small(point: Point) -> bool:
+    """Whether differences take few calls. An input of many elements is measured in groups."""
+    sizes = [point.inputs[k].size for k in point.wrt]
+    return sum(sizes) <= 2**14 and sum(min(size, 64) for size in sizes) <= 256
+
+
 def specialize(op: Op, point: Point) -> Specialized:
     """The jax.numpy operator that computes what a PyTorch one does near a point."""
     found = _record_at_point(op.function, point, keeps_stops=op._keeps_stops)
-    found = _with_second_look(found, op.function, point, keeps_stops=op._keeps_stops)
     is_wide = all(widen(x[:0] if x.ndim else x).dtype == x.dtype for x in point.inputs)
-    can_run = (is_wide and not found.narrows) or not (found.is_opaque or found.has_pointers)
+    is_wide &= not found.narrows
+    suits_differences = is_wide and not found.problem and _is_small(point)
+    if suits_differences and len(found.tape.nodes) > op._most_steps:
+        found = found._replace(problem=TOO_LONG)
+    found = _with_second_look(found, op.function, point, keeps_stops=op._keeps_stops)
+    can_run = is_wide or not (found.is_opaque or found.has_pointers)
     # Code that got an address may have computed anything, and so may a reference that leaves
     # PyTorch for good. The tape then gives not even a bound.
     is_foreign = found.has_pointers or (op._keeps_stops and not any(found.marked))
@@ -136,6 +146,8 @@ def specialize(op: Op, point: Point) -> Specialized:
         hidden=found.hidden,
         branches=found.reads,
         loops=found.loops,
+        suits_differences=suits_differences,
+        differentiates=found.differentiates,
         stops=[] if op._keeps_stops else list(dict.fromkeys(stops)),
         values=found.values if stops else [],
         captured=found.captured,

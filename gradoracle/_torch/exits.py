@@ -35,6 +35,8 @@ class Exits(Inlining):
         """The numbers that each line has read, and that depend on the inputs."""
         self.passed: dict[float, Value] = {}
         """The arguments of the running call that are the very objects which `item` returned."""
+        self.differentiates = False
+        """Whether the function itself asks autograd for a gradient."""
         self._items: dict[int, tuple[float, Value]] = {}
         self._last: Value | None = None
         self._in_library = False
@@ -45,6 +47,8 @@ class Exits(Inlining):
             self.flow.note(args[0], Origin.FORWARD, where())
         elif name in _ARRAYS or name in _POINTERS or name in ("tolist", "__repr__"):
             self._leave(args[0], name)
+        elif func is torch.autograd.grad:
+            self.differentiates |= not in_custom_forward()
         elif name in _CONSTRUCTORS:
             for x in leaves([given for given in args if isinstance(given, list | tuple)]):
                 if isinstance(x, torch.Tensor):

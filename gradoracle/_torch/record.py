@@ -28,6 +28,7 @@ from gradoracle._torch.tape import (
     leaves,
     map_leaves,
 )
+from gradoracle._torch.widening import may_be_conventional
 
 _ARITHMETIC = {"add", "div", "full", "full_like", "mul", "new_full", "rsub", "sub"}
 
@@ -63,8 +64,8 @@ class Recorder(TorchDispatchMode):
         """The values whose gradient is stopped, each with the line that stopped it."""
         self.frozen: dict[Value, str] = {}
         """Those of them that became constants, because the steps before them are unknown."""
-        self.names: set[str] = set()
-        """The operators that have run."""
+        self.has_conventions = False
+        """Whether some operator's gradient may not be its slope."""
         self.generators: list[tuple[Any, Any]] = []
         """The user's own generators, each with its state before a draw."""
         self.failure = ""
@@ -189,7 +190,7 @@ class Recorder(TorchDispatchMode):
         lowering, operands = table.find(call), call.operands()
         values = {id(x): self.read(x) for x in operands}
         known = self.memory.value(*values.values())
-        self.names.add(call.name)
+        self.has_conventions |= may_be_conventional(call)
 
         def load(name: str, x: Any) -> Any:
             if not isinstance(x, torch.Tensor):
@@ -268,7 +269,9 @@ class Recorder(TorchDispatchMode):
         if value.problem and not value.problem.opaque and not value.active:
             return self.memory.freeze(y, derived=known.derived or call.draws)
         if not (self.keeps_stops or value.derived) and self.is_narrow(y.dtype):
-            return self.memory.freeze(y, derived=call.draws)  # The kernel has this very constant.
+            return self.memory.freeze(
+                y, derived=known.derived or call.draws
+            )  # As the kernel has it.
         return value
 
     def _decompose(self, call: operators.AtenCall, outputs: list[Any]) -> list[Value | None]:

@@ -16,7 +16,6 @@ from gradoracle._torch.randomness import RandomState, seeded, set_random_state
 from gradoracle._torch.record import Recorder, cannot_record
 from gradoracle._torch.storages import axis_order
 from gradoracle._torch.tape import Obstacle, Tape, Type, Value, is_floating
-from gradoracle._torch.widening import CONVENTIONAL
 from gradoracle.adapters._training import leaves
 from gradoracle.adapters.torch import Torch
 
@@ -40,8 +39,9 @@ class Recording(NamedTuple):
     """The lines that stop the gradient of a tensor on the tape."""
     number_stop: str
     escape: str
+    differentiates: bool
     has_pointers: bool
-    """These three are as in `Exits`."""
+    """These four are as in `Exits`."""
     reads: int
     """How many numbers Python has read, to branch on them or to compute with them."""
     loops: bool
@@ -148,7 +148,8 @@ def _summed_up(
     stops = list(dict.fromkeys(filter(None, lines)))
     captured = [each.tensor for each in memory.captured.values()]
     captured += [x._base for x in captured if x._base is not None]
-    narrows = any(node.narrow for node in memory.nodes)
+    casts = [node.outputs[0] for node in memory.nodes if node.narrow]
+    narrows = any(y.active or recorder.keeps_stops for y in casts)  # The others are constants.
     narrows |= any(recorder.is_narrow(y.dtype) for y in outputs)
     is_wide = all(dtype.to_real() == torch.float64 for dtype in recorder.dtypes)
     return Recording(
@@ -162,12 +163,13 @@ def _summed_up(
         stops=stops,
         number_stop=exits.stop,
         escape=exits.escape,
+        differentiates=exits.differentiates,
         has_pointers=exits.has_pointers,
         reads=sum(map(len, exits.reads.values())),
         loops=exits.ends_a_loop(),
         specific=memory.specific,
         narrows=narrows,
-        needs_widening=narrows or not is_wide or bool(recorder.names & CONVENTIONAL),
+        needs_widening=narrows or not is_wide or recorder.has_conventions,
         has_higher_order=exits.has_inlined,
         random=recorder.random,
         orders=orders,

@@ -76,6 +76,8 @@ def _launches(interpreter: Any) -> None:
 
     def run(self: Any, *args: Any, **kwargs: Any) -> None:
         patched.clear()
+        if hasattr(interpreter, "RESERVED_KWS"):  # Triton 3.2 lists too few of its launch options.
+            kwargs = {k: x for k, x in kwargs.items() if k in (*self.arg_names, "warmup")}
         with np.errstate(all="ignore"):  # Masked lanes may hold anything.
             launch(self, *args, **kwargs)
 
@@ -141,7 +143,7 @@ def _arithmetic(interpreter: Any) -> None:
 
     def total(self: Any, x: Any) -> Any:
         found = np.sum(wide(x.handle.data), self.axis, keepdims=self.keep_dims)
-        return self.to_tensor(found, x.dtype)
+        return self.to_tensor(found.astype(x.handle.data.dtype), x.dtype)
 
     def product(self: Any, a: Any, b: Any, *rest: Any) -> Any:
         a, b = (self.cast_impl(x, tl.float32) if x.dtype.is_bf16() else x for x in (a, b))
@@ -197,7 +199,10 @@ def _scalars(interpreter: Any) -> None:
 
     def patch_core(language: Any, *scope: Any) -> None:
         patch(language, *scope)  # From Triton 3.6, a scope undoes the patches after a launch.
-        (scope[0].set_attr if scope else setattr)(language, "range", count)
+        assign = scope[0].set_attr if scope else setattr
+        assign(language, "range", count)
+        # Before Triton 3.7, a scalar becomes an index in a way that NumPy 2.4 refuses.
+        assign(language.tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     def visit_for(self: Any, node: Any) -> Any:
         call = self.generic_visit(node).iter

@@ -11,7 +11,7 @@ from gradoracle._torch.operators import AtenCall
 from gradoracle._torch.tape import is_floating
 
 _ONE_TRIANGLE = {"_linalg_eigh", "linalg_cholesky_ex"}
-CONVENTIONAL = {"embedding", "linalg_pinv", "nextafter", *_ONE_TRIANGLE}
+_CONVENTIONAL = {"embedding", "linalg_pinv", "nextafter", *_ONE_TRIANGLE}
 """The operators whose gradient is not always meant to be their slope."""
 
 
@@ -20,8 +20,15 @@ def _is_conventional(call: AtenCall) -> bool:
     if call.name in _ONE_TRIANGLE or (call.name == "linalg_pinv" and named.get("hermitian")):
         a = call.args[0]  # The gradient is shared between both triangles, but only one is read.
         return bool(a.numel() and (a - a.mH).abs().max() > 1e-12 * a.abs().max())
+    if call.name == "nextafter":  # Its gradient is 0 where it takes no step.
+        return bool((call.args[0] == call.args[1]).any())
     padded = call.name == "embedding" and named.get("padding_idx", -1) >= 0
-    return bool(padded or named.get("scale_grad_by_freq") or call.name == "nextafter")
+    return bool(padded or named.get("scale_grad_by_freq"))
+
+
+def may_be_conventional(call: AtenCall) -> bool:
+    """Whether an operator's gradient may not be its slope, at this point or one nearby."""
+    return _is_conventional(call) if call.name == "nextafter" else call.name in _CONVENTIONAL
 
 
 def _wide(x: Any) -> Any:
@@ -54,7 +61,7 @@ class Widening(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
             call = AtenCall(op, args, kwargs or {})
-            if call.name in CONVENTIONAL and _is_conventional(call):
+            if call.name in _CONVENTIONAL and _is_conventional(call):
                 raise ValueError(f"the gradient of {op} is not its slope")
             if call.is_view and call.name != "lift_fresh":
                 return call.run()

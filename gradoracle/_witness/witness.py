@@ -18,6 +18,7 @@ from gradoracle._candidate.results import Result, Results
 from gradoracle._core.answers import BlackBox, Oracle, Target
 from gradoracle._core.case import Part
 from gradoracle._core.formats import FLOAT32, FLOAT64, Format, coarsest, format_of, is_floating
+from gradoracle._core.op import TOO_LONG
 from gradoracle._core.precision import Precision
 from gradoracle._core.report import Verdict
 from gradoracle._core.thresholds import ELEMENT_SIGMAS
@@ -324,7 +325,8 @@ class Witness:
         return self._lines_for(result).converted(result.part, np.array(got, like.dtype))
 
     def _measure(self, result: Result, chosen: np.ndarray) -> targets.Measured:
-        most = _SINGLY_IF_OPAQUE if self.box.is_opaque else _SINGLY
+        is_only_witness = self.box.is_opaque and self.box.problem != TOO_LONG
+        most = _SINGLY_IF_OPAQUE if is_only_witness else _SINGLY
         got = self._got(self.plain.get(result.part, result))
         return targets.measure(self._lines_for(result), result.part, got, chosen, most)
 

@@ -183,6 +183,7 @@ class _Session:
         ]
         self.given = with_aliases(given, self.usage.aliased)
         self.versions = [x._version for x in self.given]
+        self.dtypes = [x.dtype for x in self.given]  # `Module.to` converts parameters in place.
         try:
             if self.usage.checkpointed:
                 self.outputs = list(_Checkpoint.apply(self.floating, self.pull, *self.given))
@@ -262,7 +263,7 @@ class _Session:
     def writes(self, step: TrainingStep, vectors: list[Any]) -> list[tuple[str, int]]:
         found = []
         for i, (x, data) in enumerate(zip(self.given, self.job.inputs)):
-            if x._version != self.versions[i]:
+            if x._version != self.versions[i] or x.dtype != self.dtypes[i]:
                 found.append(("declared", i))
             elif self.differs(x, data):
                 found.append(("input", i))

@@ -48,6 +48,8 @@ def count(out_ptr):
 
 
 def test_atomic_additions_round_every_partial_sum(dtype, device):
+    if dtype == "bfloat16" and triton.__version__.startswith(("3.2.", "3.3.")):
+        pytest.skip("Triton adds bfloat16 atomically from 3.4")
     out = torch.zeros(2, dtype=getattr(torch, dtype), device=device)
     count[(3,)](out)
     assert out.tolist() == [256 if dtype == "bfloat16" else 384, 0]
