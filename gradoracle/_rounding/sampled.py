@@ -185,7 +185,7 @@ class SampledInterpreter(ErrorInterpreter):
     def _moved(self, value: Array, error: Array) -> Array:
         """The runs of one number that has this error, with the sign of each run's group."""
         groups = run_groups(self.count)
-        signs = np.repeat(np.float32([1, -1][:groups]), self.count // groups)
+        signs = np.repeat(np.array([1, -1][:groups], np.float32), self.count // groups)
         return value + error * signs.reshape(-1, *[1] * value.ndim)
 
     def _known_error(self, value: Array, before: Array | float) -> Array:
