@@ -233,10 +233,10 @@ def _check(
         candidate = with_shardings(candidate, shardings)
     if specialized.differentiates:
         adapter = copy(adapter)  # Under these probes it would be another function.
-        adapter.usages -= {"aliased", "frozen"}
+        adapter.served -= {"aliased", "frozen"}
     if specialized.loops and adapter.name == "jax":
         adapter = copy(adapter)  # Each of these probes would compile the solver again.
-        adapter.usages -= {"aliased", "batched", "frozen", "unused"}
+        adapter.served -= {"aliased", "batched", "frozen", "unused"}
     place = _oracle.devices.choose_device(device, devices, adapter.device)
     if is_listed(op):
         oracle = _oracle.answer.oracle(definition, case, place)

@@ -31,7 +31,7 @@ def integrate(y):
 
 
 def test_a_long_function_passes_without_a_trace(monkeypatch):
-    monkeypatch.setattr("gradoracle._torch.tape.Tape.replay", None)
+    monkeypatch.setattr("gradoracle._torch.tape.Tape.replay", lambda *_: pytest.fail("traced"))
     for check in gradcheck, gradgradcheck:
         report = check(integrate, leaf(3))
         assert report.power < 1e-7 and not report.unchecked
