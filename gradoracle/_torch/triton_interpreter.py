@@ -150,7 +150,7 @@ def _arithmetic(interpreter: Any) -> None:
         return dot(self, a, b, *rest)
 
     def update(self: Any, kind: Any, pointers: Any, x: Any, mask: Any, *rest: Any) -> Any:
-        if not x.dtype.is_bf16() or kind != interpreter._ir.ATOMIC_OP.FADD:
+        if x.dtype not in (tl.bfloat16, tl.float16) or kind != interpreter._ir.ATOMIC_OP.FADD:
             return atomic(self, kind, pointers, x, mask, *rest)
         before = np.zeros(x.data.shape, x.data.dtype)
         for index in zip(*np.nonzero(mask.data)):  # One at a time, since addresses may repeat.
