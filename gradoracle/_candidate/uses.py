@@ -92,8 +92,8 @@ def laid_out(data: Data, layout: str) -> Data:
         axes, step = axes[::-1], 2
     elif layout == "permuted" and len(long) > 2:  # As attention's heads and tokens often are.
         axes[long[-3]], axes[long[-2]] = long[-2], long[-3]
-    elif len(long) == 4:  # Channels last.
-        axes.append(axes.pop(long[1]))
+    elif len(shape) >= 4 and 1 in long[:-1]:  # Channels last, also for a batch of one image.
+        axes.append(axes.pop(1))
     else:
         axes[long[-2]], axes[long[-1]] = long[-1], long[-2]
     strides = dict(zip(axes[::-1], accumulate((shape[k] for k in axes[::-1]), mul, initial=step)))
