@@ -70,13 +70,20 @@ def _help(words):
 
 
 def _faults(framework):
-    lines = ["| Call | dtype | Order | Gives | Right | Cause |", "|---|---|---|---|---|---|"]
+    lines = ["| Severity | Call | dtype | Order | Gives | Right | Cause |", "|---" * 7 + "|"]
     for fault in tomllib.loads((ROOT / "docs/faults-found.toml").read_text("utf-8"))[framework]:
         order = f"{fault['order']}, forward" if "mode" in fault else str(fault["order"])
-        gives = "an error" if isinstance(fault["gives"], str) else f"{fault['gives']:.12g}"
-        cells = [fault["what"], fault["dtype"], order, gives, f"{fault['right']:.12g}"]
-        lines.append("| " + " | ".join([*cells, fault["cause"]]) + " |")
+        report = f" [Report]({fault['report']})" if "report" in fault else ""
+        cells = [fault["severity"], fault["what"], fault["dtype"], order]
+        cells += [_result(fault["gives"]), _result(fault["right"]), fault["cause"] + report]
+        lines.append("| " + " | ".join(cells) + " |")
     return "\n".join(lines)
+
+
+def _result(value):
+    if isinstance(value, str):
+        return "a crash" if value == "SIGSEGV" else "an error"
+    return f"{value:.12g}"
 
 
 def _operators():

@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 import subprocess
 import sys
 import tempfile
@@ -52,14 +53,19 @@ def reproduce(codes, python):
     with tempfile.TemporaryDirectory() as folder:
         options = {"input": json.dumps(codes), "cwd": folder, "text": True, "capture_output": True}
         done = subprocess.run([python, "-c", _RUN_EACH], check=False, **options)
+    if done.returncode == -signal.SIGSEGV and len(codes) == 1:
+        return ["SIGSEGV"]
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
 
 @cache
 def _results(framework, python):
-    codes = [fault["code"] for fault in FAULTS[framework]]
-    return dict(zip(codes, reproduce(codes, python)))
+    """Reproducers share a process, except those that end it."""
+    crashing = [fault["code"] for fault in FAULTS[framework] if fault["gives"] == "SIGSEGV"]
+    others = [fault["code"] for fault in FAULTS[framework] if fault["code"] not in crashing]
+    results = dict(zip(others, reproduce(others, python)))
+    return results | {code: reproduce([code], python)[0] for code in crashing}
 
 
 def confirm(framework, fault, python=sys.executable):

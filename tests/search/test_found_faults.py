@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import Counter
 from importlib.util import find_spec
 
 import ml_dtypes  # noqa: F401 (It gives NumPy the name "bfloat16".)
@@ -28,11 +29,18 @@ def test_the_page_counts_the_faults_and_shows_every_table():
     page = DATA.with_suffix(".md").read_text("utf-8")
     assert re.findall(r"<!-- faults: (\w+) -->", page) == list(FAULTS)
     for faults in FAULTS.values():
-        orders = [min(fault["order"], 2) for fault in faults]
-        assert " | ".join(map(str, [len(orders), *map(orders.count, range(3))])) in page
-    retired = len(FAULTS["mxnet"])
-    current = sum(map(len, FAULTS.values())) - retired
-    assert f"{current} faults in current releases, and {retired} in MXNet" in page
+        counts = Counter(fault["severity"] for fault in faults)
+        assert set(counts) <= {"high", "medium", "low"}
+        reported = sum("report" in fault for fault in faults)
+        assert f"| {counts['high']} | {counts['medium']} | {counts['low']} | {reported} |" in page
+
+
+def test_the_headline_counts_only_wrong_gradients_in_current_releases():
+    current = [fault for name in FAULTS if name != "mxnet" for fault in FAULTS[name]]
+    serious = [fault for fault in current if fault["severity"] == "high"]
+    assert all(fault["order"] == 1 and isinstance(fault["gives"], float) for fault in serious)
+    page = DATA.with_suffix(".md").read_text("utf-8")
+    assert f"{len(serious)} wrong gradients at ordinary inputs" in page
 
 
 @pytest.mark.slow
