@@ -13,7 +13,7 @@ from functools import cached_property, reduce
 import numpy as np
 
 from gradoracle._core import thresholds
-from gradoracle._core.answers import TYPICAL_ERROR
+from gradoracle._core.answers import TYPICAL_ERROR, run_groups
 from gradoracle._core.formats import FLOAT16, has_format
 from gradoracle._graph.evaluate import evaluate_stacked
 from gradoracle._graph.lapack import aligned
@@ -180,7 +180,13 @@ class SampledInterpreter(ErrorInterpreter):
         xp, size = self.xp, abs(x.value)
         own = xp.max(abs(self._runs_of(x) - x.value)) / size
         error = xp.fmax(own, self._known_error(1 / size, 0.0) * size)
-        return replace(x, runs=self._runs_of(replace(x, value=x.value * (1 - error), runs=None)))
+        return replace(x, runs=self._moved(x.value, -x.value * error))
+
+    def _moved(self, value: Array, error: Array) -> Array:
+        """The runs of one number that has this error, with the sign of each run's group."""
+        groups = run_groups(self.count)
+        signs = np.repeat(np.float32([1, -1][:groups]), self.count // groups)
+        return value + error * signs.reshape(-1, *[1] * value.ndim)
 
     def _known_error(self, value: Array, before: Array | float) -> Array:
         unit = self.arithmetic.working().unit
@@ -195,9 +201,9 @@ class SampledInterpreter(ErrorInterpreter):
         xp, unit = self.xp, self.arithmetic.working().unit
         before = xp.max(abs(self._runs_of(x) - x.value))
         unrounded = before + xp.maximum(x.sigma - unit * abs(x.value), 0.0)
-        error = either(
-            unit >= FLOAT16.unit, self._known_error(x.value, unrounded), before + x.sigma
-        )
+        # PyTorch's mse_loss rounds 2 / n, and never its product with the cotangent.
+        known = xp.maximum(self._known_error(x.value, unrounded), before)
+        error = either(unit >= FLOAT16.unit, known, before + x.sigma)
         return self.held(xp.where(xp.isinf(x.value), 0.0, error))
 
     def _is_correction(self, step: Step, program: Program) -> bool:
@@ -252,10 +258,10 @@ class SampledInterpreter(ErrorInterpreter):
             return
         xp = self.xp
         if _is_shared(x, self.arithmetic):
-            # All runs get this error, so that it moves their mean and not their spread. It points
-            # away from 0, so that those of several factors add up.
-            moved = x.value + xp.sign(x.value) * self._shared_error(x)
-            x.runs, x.sigma = self._runs_of(Tracked(moved)), None
+            # All runs of a group get this error, so that it moves their mean and not their spread.
+            # It has the factor's sign, so that those of several factors add up.
+            error = xp.sign(x.value) * self._shared_error(x)
+            x.runs, x.sigma = self._moved(x.value, error), None
             return
         error = self._errors(x, x.value, slot)
         error += x.value if x.runs is None else x.runs
@@ -322,7 +328,7 @@ class SampledInterpreter(ErrorInterpreter):
         self, step: Step, operands: list[Tracked], program: Program, path: Hashable
     ) -> list[Tracked]:
         """Apply the rule of a branch, which takes its operands' σ."""
-        xp, measured, jumps = self.xp, {}, {}
+        xp, measured, jumps = self.xp, {}, {}  # By identity, since x > x is no open branch.
         follows_runs = self.flip and step.name in ELEMENTWISE
         for x in operands:
             rest = x
@@ -335,21 +341,24 @@ class SampledInterpreter(ErrorInterpreter):
                 floor = smoothed(xp, xp.asarray(sigma), magnitude(x.value), xp.isfinite(x.value))
                 sigma = xp.fmax(sigma, floor)
             measured[id(x)] = replace(x, sigma=sigma, runs=None)
-        given = [measured[id(x)] for x in operands]
-        results = super().step(step, given, program, path)
+
+        def in_run(k: int) -> list[Tracked]:
+            own = dict(measured)
+            for key, jump in jumps.items():
+                own[key] = replace(own[key], value=own[key].value + jump[k])
+            return [own[id(x)] for x in operands]
+
+        results = super().step(step, [measured[id(x)] for x in operands], program, path)
         if self.flip:
             chosen = [
                 ErrorInterpreter(
-                    self.arithmetic, xp, True, self.track_zeros, choice, dtype=self.dtype
-                ).step(step, [jumped[id(x)] for x in operands], program, path)
+                    self.arithmetic,
+                    xp,
+                    track_zeros=self.track_zeros,
+                    branch_choice=choice,
+                    dtype=self.dtype,
+                ).step(step, in_run(k), program, path)
                 for k, choice in enumerate(self._choices)
-                for jumped in [
-                    measured
-                    | {
-                        i: replace(measured[i], value=measured[i].value + j[k])
-                        for i, j in jumps.items()
-                    }
-                ]
             ]
             for y, *each in zip(results, *chosen):
                 y.runs = self.held(

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gradoracle import compare
+from gradoracle import compare, define
 from tests.kernels import DTYPES, causes, kernel, tampered
 
 BF16, F16, F32, F64 = DTYPES
@@ -54,7 +54,7 @@ SOUND = {
     ),
     "saturated tanh": ("tanh", [t([25.0, 0.5], F64)], None),
     "gelu tail": (exact_gelu, [t([-10.0, -6.0, 0.5])], erf_gelu),
-    "logsumexp": (jax.nn.logsumexp, [t([100.0, 100], BF16)], lambda x: x.logsumexp(0)),
+    "logsumexp": (jax.nn.logsumexp, [t([20.0, 20], BF16)], lambda x: x.logsumexp(0)),
     "stationary point": (
         lambda x: (jnp.sqrt(x) * jnp.sqrt(x) - x) ** 2,
         [t([2.0])],
@@ -78,6 +78,21 @@ def test_a_sound_kernel_passes(name):
     for seed in range(1 if name == "long dot" else 5):
         report = compare(op, inputs, candidate=candidate, seed=seed)
         assert report.ok, report
+
+
+@pytest.mark.parametrize("size", [99, 99 * 32])
+def test_a_rounded_reciprocal_is_not_blamed_beside_a_rounded_difference(size):
+    op = define(lambda a, b: ((a - b) ** 2).mean())
+    for seed in range(8):
+        torch.manual_seed(seed)
+        inputs = [torch.randn(size).bfloat16() for _ in "ab"]
+        assert compare(op, inputs, candidate=F.mse_loss, seed=seed)
+
+
+def test_a_saved_logsumexp_that_has_lost_its_fraction_is_not_blamed_and_proves_nothing():
+    x = t([100.0, 100], BF16)  # The output is stored as 100.5, so the gradient 0.5 becomes 0.61.
+    report = compare(jax.nn.logsumexp, [x], candidate=lambda x: x.logsumexp(0))
+    assert report.verdict == "inconclusive"
 
 
 def test_a_sequential_float32_sum_of_like_terms_passes():
