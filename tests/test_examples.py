@@ -84,7 +84,7 @@ PARALLEL_FAULTS = {
     "sum-over-ranks": "every gradient is 2 times too large",
     "no-data-reduce": "gradient of this replica differs between ranks: head.weight",
     "no-tensor-reduce": "between ranks: layers.1.norm2.weight,.*\n.*wrong from layers.1.norm2 back",
-    "reduce-twice": "wrong from layers.1.attention.out back, 10 of 10",
+    "reduce-twice": "wrong from layers.1.attention.out back, in 10 of 10",
     "mean-of-means": "every gradient is wrong.*how the batches are weighted",
     "hook": "only these gradients are wrong: layers.0.mlp.up.weight; .* 2 times too small",
     "cut-graph": "have no gradient, and should: embed.weight\n",

@@ -1,5 +1,6 @@
 """Hand a caller's candidate to the driver. Fixtures are checked here, so it needs no JAX."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -89,6 +90,7 @@ def source_name(function: Any, fallback: str) -> str:
         return repr(function)
     if isinstance(function, tuple):
         return f"({', '.join(source_name(member, fallback) for member in function)})"
+    function = inspect.unwrap(function)
     name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
     if not name.isidentifier():
         return fallback

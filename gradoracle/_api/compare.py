@@ -177,12 +177,12 @@ def _advice(report: Report, found: Specialized) -> list[str]:
     notes = []
     if found.stops and any(finding.order for finding in report.findings):
         notes.append(
-            f"the gradient is stopped{' and'.join(found.stops[:3])}, and so is not that of the "
-            "function; if the stop is meant, declare it with reference=, which may be the "
-            "function itself"
+            f"the gradient is stopped{' and'.join(found.stops[:3])}, as by detach or item, "
+            "though the output depends on that value; if the stop is meant, declare it with "
+            "reference=, which may be the function itself"
         )
     if found.random and report.findings and not found.problem:
-        notes.append("it draws random numbers, so both sides must draw them in the same way")
+        notes.append("the definition draws random numbers, and the kernel must draw the same")
     return notes
 
 

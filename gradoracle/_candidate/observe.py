@@ -64,7 +64,7 @@ class _Observer:
             return False
         if len(values) == len(parts):
             return self.keep_plain(dict(zip(parts, values)))
-        detail = f"got a number of floating outputs of {len(values)}, expected {len(parts)}"
+        detail = f"the number of floating outputs is {len(values)}, expected {len(parts)}"
         if len(values) > len(parts) and results.framework == "numpy":
             detail += "; return an array as a NumPy array, and not as a list of numbers"
         results.faults.append(Fault(parts[0], Cause.SHAPE, detail, None, len(values), len(parts)))
@@ -172,7 +172,9 @@ class _Observer:
             cause = use.way.cause if probe.uses else Cause.UNKNOWN
             self.results.faults.append(Fault(part, cause, raised, probe.title))
         elif not self.results.notes:  # One is enough, since they usually have one cause.
-            self.results.notes.append(f"under {use}, which training may give it, {raised}")
+            self.results.notes.append(
+                f"the backward pass should accept {use}, which training may give it, but {raised}"
+            )
 
     def keep_plain(self, observed: Observed) -> bool:
         """Record a plain call's results, and return whether all have the right shapes."""

@@ -11,6 +11,7 @@ from gradoracle.adapters.base import Data
 OFFSET_LAYOUTS = ("offset", "row-padded")
 """The layouts whose first element is not the first of their buffer."""
 _PADDING = 8  # Elements after each row, which keep its alignment.
+_NONE_IS_ZERO = "a cotangent that is None must act as zeros"
 
 
 class Way(Enum):
@@ -20,9 +21,13 @@ class Way(Enum):
     COTANGENTS = "{how} cotangents", Cause.LAYOUT, "wrong for a cotangent laid out like this"
     DIFFERENTIATED = "differentiation", Cause.GRAD_MODE, "right only while no graph is recorded"
     FROZEN = "all frozen but input{s} {positions}", Cause.FROZEN_INPUT, "check needs_input_grad"
-    UNUSED = "a loss on output{s} {positions} alone", Cause.UNUSED_OUTPUT, "None must act as zeros"
-    UNDEFINED = "passed as None", Cause.UNUSED_OUTPUT, "None must act as zeros"
-    ALIASED = "one array as inputs {positions}", Cause.ALIASING, "not the sum of those for copies"
+    UNUSED = "a loss on output{s} {positions} alone", Cause.UNUSED_OUTPUT, _NONE_IS_ZERO
+    UNDEFINED = "passed as None", Cause.UNUSED_OUTPUT, _NONE_IS_ZERO
+    ALIASED = (
+        "one array as inputs {positions}",
+        Cause.ALIASING,
+        "its gradient must be the sum of those that separate copies get",
+    )
     INTERLEAVED = (
         "another forward pass before the backward pass",
         Cause.INTERLEAVING,

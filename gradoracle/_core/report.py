@@ -24,6 +24,8 @@ class Verdict(StrEnum):
 
 
 FAILURES = (Verdict.IMPRECISE, Verdict.WRONG, Verdict.ERROR)
+NO_POWER = "each gradient is 0 or has a range of valid values, and any other would have been seen"
+"""What a passing report says in place of its power, if it has none."""
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -104,7 +106,7 @@ class Check(_PartResult):
     power: float | None = None
     """The smallest relative error, common to all elements, that would surely have been seen."""
     element_power: float | None = None
-    """The same for an error in a single element, relative to the mean size of the elements."""
+    """The same for an error in a single element, relative to the largest element."""
     _peak: float = field(default=0.0, compare=False, repr=False)
     """The largest error / σ, toward which a search steers."""
 
@@ -178,7 +180,7 @@ class Report:
         verdict: The worst verdict of any output or gradient.
         findings: A `Finding` for each array that failed, lowest order first.
         checks: A `Check` for every array.
-        notes: Remarks, such as why something went unchecked.
+        notes: Advice, such as what to change if too little could be checked.
         reproducer: Python that repeats the failing call. It is empty if there is none.
         device: Where the reference was computed.
     """
@@ -223,7 +225,7 @@ class Report:
 
     @property
     def element_power(self) -> float | None:
-        """The same for an error in one element, relative to the mean size in its gradient."""
+        """The same for an error in one element, relative to the largest in its gradient."""
         powers = [c.element_power for c in self.checks if c.order and c.element_power is not None]
         return max(powers, default=None)
 
@@ -257,19 +259,23 @@ class Report:
         return str(self)
 
     def __str__(self) -> str:
-        arrays = ", ".join(f"{d}{list(shape)}" for d, shape in zip(self.dtypes, self.shapes))
-        options = "".join(f", {name}={value!r}" for name, value in self.params.items())
-        lines = [
-            f"{self.verdict}: {self.op}({arrays}{options}) on {self.framework}, "
-            f"to order {self.order}, seed {self.seed}"
-        ]
-        lines += map(str, self.findings)
+        lines = [self._headline(), *map(str, self.findings)]
         if self.checks:
             lines.append(self._coverage())
         lines += [f"note: {note}" for note in self.notes]
+        if self.framework == "torch" and any("cotangent" in line for line in lines[1:]):
+            lines.append("note: a cotangent is what PyTorch calls grad_output")
         if self.reproducer:
             lines += ["to reproduce:", *(f"  {line}" for line in self.reproducer.splitlines())]
         return printable("\n".join(lines))
+
+    def _headline(self) -> str:
+        arguments = [f"{dtype}{list(shape)}" for dtype, shape in zip(self.dtypes, self.shapes)]
+        arguments += [f"{name}={value!r}" for name, value in self.params.items()]
+        call = f"{self.op}({', '.join(arguments)})" if arguments else self.op
+        return (
+            f"{self.verdict}: {call} on {self.framework}, to order {self.order}, seed {self.seed}"
+        )
 
     def _coverage(self) -> str:
         text = f"{self.checked:,} elements checked, {self.unchecked:,} unchecked"
@@ -278,13 +284,10 @@ class Report:
         if not self.ok:
             return text
         if self.power is None:
-            return (
-                text
-                + "; the gradients are zero or on kinks, and any other answer would have been seen"
-            )
-        text += f"; an error of {_amount(self.power)} in a whole gradient"
+            return f"{text}; {NO_POWER}"
+        text += f"; a relative error of {amount(self.power)} in a whole gradient"
         if self.element_power:
-            text += f", or of {_amount(self.element_power)} in one element,"
+            text += f", or of {amount(self.element_power)} in one element,"
         return text + " would have been seen"
 
 
@@ -306,7 +309,7 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _amount(share: float) -> str:
+def amount(share: float) -> str:
     """A relative error, rounded up to two digits: as a percentage, unless it is tiny."""
     step = 10.0 ** (math.floor(math.log10(min(share, 1e99))) - 1)
     share = math.ceil(min(share, 1e99) / step) * step

@@ -26,7 +26,7 @@ _MIN_PATTERN = 3  # The fewest failing elements that show whether an error is ro
 _MIN_BLOCK = 4  # The fewest that show one factor, where rounding or chance could give it too.
 _MISSING_SUM_SHARE = 0.6  # Of a sum's square. A sum of two terms, less one of them, holds 0.5.
 _MIN_FORMULA_SHARE = 0.02  # Fewer wrong elements than this are too scattered for a wrong formula.
-_PARTIAL = "the result is a part of the right sum, without terms that hold {:.0%} of its square"
+_PARTIAL = "the result is only a part of the right sum, and lacks about {:.0%} of its terms"
 _ROUNDING = Diagnosis(
     Cause.PRECISION, "the errors behave as rounding does; look for a cast or a narrow accumulator"
 )
@@ -55,11 +55,11 @@ def diagnose(
     if part.kind == "value" and not imprecise:
         if narrow or (again and is_testable and again.is_rounding(off)):
             return _ROUNDING
-        return Diagnosis(Cause.FORWARD, "the function's value already differs")
+        return Diagnosis(Cause.FORWARD, "the forward pass is already wrong")
     if not np.all(np.isfinite(got[failing])):
         return Diagnosis(Cause.NON_FINITE, "NaN or infinity where the derivative is finite")
     if np.ndim(window.on_kink) and np.all(window.on_kink[failing]):
-        return Diagnosis(Cause.INVALID_SUBGRADIENT, "on a kink or jump, and valid for neither side")
+        return Diagnosis(Cause.INVALID_SUBGRADIENT, "the slope jumps here, and this fits no side")
     if not np.any(got[np.isfinite(got)]):
         return Diagnosis(Cause.MISSING, "the gradient is absent or zero throughout")
     if again and part.order and again.ignores_cotangents():
@@ -83,7 +83,7 @@ def diagnose(
     rounding = again.is_rounding(off) if again and is_testable else None
     if imprecise and rounding is not False:
         lower = "float32" if case.format_of(part).name == "float64" else "tf32"
-        return Diagnosis(Cause.PRECISION, f"the errors are those of {lower} or less")
+        return Diagnosis(Cause.PRECISION, f"the result is no more accurate than {lower}")
     if again and part.order and not rounding and (dropped := _dropped(case, part, window, again)):
         return dropped
     if locate(case, window, failing)[1] and not rounding and _has_an_edge(window, failing, off):
@@ -101,12 +101,16 @@ def diagnose(
     if rounding is False and len(off) > _MIN_FORMULA_SHARE * np.count_nonzero(got):
         detail = "not rounding, but a smooth error; check the constants, factors and terms"
         return Diagnosis(Cause.FORMULA, detail)
+    if len(off) < _MIN_PATTERN:
+        return Diagnosis(Cause.UNKNOWN, "too few elements fail to show a pattern")
     return Diagnosis(Cause.UNKNOWN, "the errors follow no known pattern")
 
 
 def _times(factor: float) -> str:
-    shown = f"1 {factor - 1:+.3g}" if abs(factor - 1) < 1e-3 else f"{factor:.5g}"
-    return f"the result is {shown} times the reference"
+    if abs(factor - 1) < 1e-3:
+        way = "large" if factor > 1 else "small"
+        return f"the result is too {way} by a relative error of {abs(factor - 1):.1e}"
+    return f"the result is {factor:.5g} times what it should be"
 
 
 def _dropped(case: Case, part: Part, window: Window, again: Experiments) -> Diagnosis | None:

@@ -103,9 +103,9 @@ def report_on(results: Results, oracle: Oracle, candidate: Candidate | None = No
     checks, notes = conclude(
         results, decision.summaries, {p: f.verdict for p, f in findings.items()}
     )
-    notes = [*results.notes, *notes, *decision.notes]
+    notes = [*results.notes, *notes]
     if any(check.verdict is not Verdict.PASS for check in checks):
-        notes += decision.sources
+        notes += [*decision.notes, *decision.sources]
     causes = {found.cause for found in findings.values()}
     noisy = causes & _LIKE_ROUNDING and not causes & {Cause.SCALE, Cause.SIGN}
     passing = None

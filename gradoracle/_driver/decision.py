@@ -25,6 +25,7 @@ class Decision:
         """That of the last hypothesis that could pass a result."""
         self.device = "cpu"
         self.notes: list[str] = []
+        """Notes on the arithmetic that was assumed, for a report that does not pass."""
         self.sources: list[str] = []
         """Notes on where targets come from, if not from the oracle."""
         self.is_provisional = self.is_overruled = False

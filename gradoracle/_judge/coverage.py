@@ -27,8 +27,8 @@ def conclude(
             )
         if summary.counts["nan_for_zero"] and _has_zero_cotangent(case, result):
             notes.append(
-                "the candidate is not finite under a zero cotangent where the derivative is "
-                "singular or overflows; strict=True demands 0 at a singular point"
+                "the gradient is NaN or infinite where a cotangent of 0 meets an infinite or "
+                "overflowing slope; if it must be 0 at an infinite slope, pass strict=True"
             )
     concluded = []
     for part in case.parts():
@@ -37,17 +37,11 @@ def conclude(
             found = replace(found, verdict=failed[part]) if found else _bare(part, failed[part])
         elif part in results.declined:
             found = _bare(part, Verdict.UNSUPPORTED)
-        elif found and (part.order or found.size):
-            if reason := _shortfall(case, part, found, main[part], checks):
-                found = replace(found, verdict=Verdict.INCONCLUSIVE)
-                notes.append(
-                    f"{part.describe()}: {found.checked:,} of {found.size:,} checked; {reason}"
-                )
-            elif part.order and (count := main[part].counts["no_reference"]):
-                notes.append(
-                    f"{part.describe()}: {count:,} of {found.size:,} elements are on a "
-                    "singularity, a kink or a branch of the definition, and have no reference"
-                )
+        elif found and (reason := _shortfall(case, part, found, main[part], checks)):
+            found = replace(found, verdict=Verdict.INCONCLUSIVE)
+            if found.checked < found.size:
+                reason = f"{found.checked:,} of {found.size:,} checked; {reason}"
+            notes.append(f"{part.describe()}: {reason}")
         concluded += [found] if found else []
     return concluded, notes
 
@@ -101,7 +95,7 @@ def _shortfall(
     """Say why too little of a part was checked and what to change, or return None if enough was."""
     counts = summary.counts
     if part.order == 0:
-        no_value = counts["undefined"] == found.size
+        no_value = 0 < found.size == counts["undefined"]
         return "the function has no value here: choose inputs in its domain" if no_value else None
     kinks = counts["unchecked_kink"] if part.order > 1 else 0
     unanswerable, blind = max(counts["no_reference"], kinks), _is_blind(found.power)
@@ -124,7 +118,7 @@ def _shortfall(
     format = case.format_of(part)
     wider = "" if format is FLOAT64 else ", or use a wider dtype"
     if summary.has_ranges and 2 * (counts["on_kink"] + unanswerable) >= found.size:
-        return f"the inputs are on or too near kinks: move them away{wider}"
+        return f"the inputs are on or near kinks, where the slope jumps: move them away{wider}"
     if (
         summary.window
         and 0 < bits.extent(summary.window.value).largest < format.floor / format.unit
@@ -135,4 +129,7 @@ def _shortfall(
         )
     if wider:
         wider += ", or pass precision= if the kernel computes in a wider format"
-    return f"rounding or overflow could hide a fault: choose better-conditioned inputs{wider}"
+    return (
+        "rounding or overflow could hide a fault: choose inputs at which the gradient is not tiny "
+        f"and large terms do not cancel{wider}"
+    )

@@ -8,10 +8,11 @@ from importlib import resources
 from string import Template
 
 from gradoracle import __version__
-from gradoracle._core.report import printable
+from gradoracle._core.report import NO_POWER, amount, printable
 from gradoracle._watch.results import ModuleResult
 
 _ROOT = "(model)"
+_POWER = "power is the smallest relative error in a whole gradient that would surely have been seen"
 
 
 def _noun(results: list[ModuleResult]) -> str:
@@ -54,24 +55,33 @@ def _rows(results: list[ModuleResult]) -> Iterator[tuple[int, str, ModuleResult]
     return branch(None, 0)
 
 
-def _percent(share: float | None) -> str:
-    return "" if share is None else "over 100%" if share >= 0.995 else f"{100 * share:.2g}%"
-
-
 def _power(result: ModuleResult) -> str:
-    return _percent(result.report.power) if result.report and not result.reason else ""
+    power = result.report.power if result.outcome == "pass" and result.report else None
+    return amount(power) if power else ""
+
+
+def _least_power(results: list[ModuleResult]) -> str:
+    """What a run that passed has shown."""
+    powers = [r.report.power for r in results if r.report and r.report.power]
+    if not powers:
+        return NO_POWER
+    return f"a relative error of {amount(max(powers))} in any whole gradient would have been seen"
 
 
 def as_tree(results: list[ModuleResult], unchecked: dict[str, str]) -> str:
-    """The failures' reports, then the tree, and then the reasons for what went unchecked."""
+    """The failures' reports, the tree, and why any went unchecked. A pass takes two lines."""
     lines = [_headline(results, unchecked)]
+    if not unchecked and not _failures(results):
+        return "\n".join([*lines, _least_power(results)])
     for result in _failures(results):
-        lines += ["", f"{result.path or _ROOT} is {result.report}"]
+        lines += ["", f"{_noun(results)} {result.path or _ROOT} is {result.report}"]
     rows = [(f"{'  ' * depth}{name} ({r.kind})", r) for depth, name, r in _rows(results)]
     if rows:
         width = max(len(name) for name, _ in rows)
         lines += ["", f"{_noun(results):{width}}  {'verdict':9}  power"]
         lines += [f"{name:{width}}  {r.outcome:9}  {_power(r)}".rstrip() for name, r in rows]
+    if any(map(_power, results)):
+        lines.append(f"({_POWER})")
     lines += [f"{r.path or _ROOT} is unchecked: {r.reason}" for r in results if r.reason]
     return printable("\n".join(lines))
 

@@ -8,8 +8,6 @@ const SIGNS = {
 };
 const rank = (outcome) => Object.keys(SIGNS).indexOf(outcome);
 const number = (n) => n.toLocaleString("en-US");
-const roundUp = (n, step = 10 ** (Math.floor(Math.log10(n)) - 1)) =>
-  (Math.ceil(n / step) * step).toPrecision(2);
 const unique = (items) => [...new Set(items)];
 const derivative = (cell) => `order ${cell.order}${cell.mode === "forward" ? " forward" : ""}`;
 const place = (cell) => `${cell.op}, ${cell.dtype}, ${derivative(cell)}`;
@@ -102,7 +100,9 @@ function choose(cell) {
   const close = html("button", { id: "close", class: "plain", type: "button" }, "Back");
   close.onclick = leave;
   const power = cell.outcome === "pass" && cell.power
-    ? ` An error of ${roundUp(100 * cell.power)}% would have been seen.` : "";
+    ? ` A relative error of ${cell.power} in a whole gradient would have been seen. That is the power`
+      + " of this check: a smaller fault may hide in rounding, and a wider dtype shows more."
+    : "";
   const failures = cell.failures.toSorted((a, b) =>
     !!a.known - !!b.known || rank(a.verdict) - rank(b.verdict) || !a.reproducer - !b.reproducer);
   fill(byId("detail"), {}, [

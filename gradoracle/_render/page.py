@@ -10,7 +10,7 @@ from string import Template
 from typing import Any
 
 from gradoracle import __version__
-from gradoracle._core.report import printable
+from gradoracle._core.report import amount, printable
 from gradoracle._render import summary
 from gradoracle._sweep.results import Sweep, TaskResult
 
@@ -55,7 +55,7 @@ def _cell(results: list[TaskResult]) -> dict[str, Any]:
         "counts": Counter(r.outcome for r in results),
         "checked": sum(r.checked for r in results),
         "unchecked": sum(r.unchecked for r in results),
-        "power": min(powers, default=None),
+        "power": amount(min(powers)) if powers else None,
         "notes": list(dict.fromkeys(map(printable, notes))),
         "failures": [_failure(r) for r in results if r.failed],
     }

@@ -84,6 +84,12 @@ def coverage(trials: Trials) -> list[str]:
         covered = [f"{len(c)} sizes of {name} from {min(c)} to {max(c)}" for name, c in columns]
         kinds = dict.fromkeys(kind for recipe in passed for kind, _ in space.values_of(recipe))
         notes.append(f"covered: {'; '.join([*covered, ', '.join(kinds)])}")
+    return notes
+
+
+def refusals(trials: Trials) -> list[str]:
+    """Give one example for each way in which inputs were turned down."""
+    space, notes = trials.space, []
     firsts = {t.outcome: (r, t) for r, t in reversed(trials.done.items()) if reason(t)}
     for outcome, (recipe, trial) in firsts.items():
         shapes = ", ".join(str(list(s)) for s in space.sizes.shapes(space.sizes.named(recipe)))

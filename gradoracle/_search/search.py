@@ -4,7 +4,8 @@ import contextlib
 import inspect
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from gradoracle._api.candidate import adapter_for
 from gradoracle._api.compare import compare
 from gradoracle._core.formats import parse_dtype
 from gradoracle._core.op import Op, define
-from gradoracle._core.report import Check, Report, Verdict, worst
+from gradoracle._core.report import Check, Report, Verdict, printable, worst
 from gradoracle._search import describe
 from gradoracle._search.explore import find_failure, shrink
 from gradoracle._search.fairness import fair, with_rounded_inputs
@@ -38,6 +39,17 @@ class Found(Report):
     """The report of a search."""
 
     _inputs: tuple[Any, ...] = field(default=(), compare=False)
+    _passed: str = field(default="", compare=False)
+    """How many of the inputs passed, in words."""
+    _refusals: tuple[str, ...] = field(default=(), compare=False)
+    """The only notes that a pass prints, since the caller may want those inputs checked."""
+
+    def __str__(self) -> str:
+        if not self.ok:
+            return super().__str__()
+        typical = " at a typical input" if self.power else ""
+        lines = [f"{self._headline()}, {self._passed}", self._coverage() + typical]
+        return printable("\n".join([*lines, *(f"note: {note}" for note in self._refusals)]))
 
     @property
     def inputs(self) -> list[Any]:
@@ -85,7 +97,8 @@ def search(
 
     Returns:
         The `Report` of the smallest failing input, whose notes say what the failure needs and
-        whose `inputs` are the arrays. Without a failure, the notes say what was covered.
+        whose `inputs` are the arrays. Without a failure, the notes say what was covered, and the
+        power is the median over the inputs that passed.
 
     Example:
         >>> import gradoracle, torch
@@ -177,7 +190,7 @@ def _failure(trials: Trials, recipe: Recipe, blank: Found) -> Found:
 
 def _summary(searched: list[Trials], blank: Found) -> Found:
     """One report for searches without a failure. Each of its checks adds up those that passed."""
-    verdicts, notes = [], []
+    verdicts, notes, refusals = [], [], []
     parts: dict[tuple[Any, ...], list[Check]] = {}
     for trials in searched:
         done = list(trials.done.values())
@@ -192,16 +205,25 @@ def _summary(searched: list[Trials], blank: Found) -> Found:
         short = Verdict.INCONCLUSIVE if unsure else Verdict.UNSUPPORTED
         verdicts.append(Verdict.PASS if enough else short)
         notes += describe.coverage(trials)
+        refusals += describe.refusals(trials)
         for check in (check for report in passed for check in report.checks):
             key = (check.order, check.mode, check.kind, check.wrt, check.output)
             parts.setdefault(key, []).append(check)
     checks = []
     for group in parts.values():
-        powers = sorted(check.power for check in group if check.power is not None)
         size, checked = sum(c.size for c in group), sum(c.checked for c in group)
-        power = powers[len(powers) // 2] if powers else None
-        checks.append(replace(group[0], size=size, checked=checked, power=power))
-    notes += ["the power is the median over the inputs that passed"] * bool(checks)
+        power, single = _median(c.power for c in group), _median(c.element_power for c in group)
+        checks.append(
+            replace(group[0], size=size, checked=checked, power=power, element_power=single)
+        )
     dtypes = tuple(trials.space.dtype.name for trials in searched)
-    found = replace(blank, verdict=worst(verdicts), checks=tuple(checks), notes=tuple(notes))
-    return replace(found, dtypes=dtypes)
+    found = replace(blank, verdict=worst(verdicts), checks=tuple(checks), notes=(*notes, *refusals))
+    outcomes = [trial.outcome for trials in searched for trial in trials.done.values()]
+    count = f"for {outcomes.count(Verdict.PASS):,} of {len(outcomes):,} inputs"
+    count += f" in {', '.join(dtypes)}"
+    return replace(found, dtypes=dtypes, _passed=count, _refusals=tuple(refusals))
+
+
+def _median(powers: Iterable[float | None]) -> float | None:
+    known = [power for power in powers if power is not None]
+    return statistics.median_high(known) if known else None

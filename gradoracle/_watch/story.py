@@ -26,8 +26,10 @@ def _times(factor: float, ranks: int, scale: float) -> str:
     if factor < 0:
         return f"{factor:.3g} times what it should be"
     size, way = (factor, "large") if factor > 1 else (1 / factor, "small")
+    if size < 1.0001:
+        return f"too {way} by a relative error of {abs(factor - 1):.1e}"
     if size < 1.1:
-        return f"{abs(factor - 1):.2%} too {way}"
+        return f"{100 * abs(factor - 1):.3g}% too {way}"
     whole = round(size) if _is_near(size, round(size)) else None
     text = f"{whole:,} times too {way}" if whole else f"{size:.3g} times too {way}"
     if whole == ranks:
@@ -54,8 +56,8 @@ def _extent(checks: Sequence[Check], wrong: Sequence[Finding]) -> str:
         return f"only these gradients are {verdict}: {listed(failing)}"
     module = str(failing[0]).rpartition(".")[0] or failing[0]
     return (
-        f"the gradients are {verdict} from {module} back, {len(failing)} of {len(names) - first}; "
-        f"they are right from the loss to {names[first - 1]}"
+        f"the gradients are right from the loss to {names[first - 1]}, and {verdict} from {module} "
+        f"back, in {len(failing)} of {len(names) - first} parameters"
     )
 
 
@@ -94,4 +96,4 @@ def tell(
         return [*lines, _extent(checks, wrong)]
     if len(scaled) == len(telling):
         return [*lines, f"every gradient is {_times(factor, ranks, scale)}"]
-    return [*lines, f"{_extent(checks, wrong)}; each of those is {_times(factor, ranks, scale)}"]
+    return [*lines, f"{_extent(checks, wrong)}; each that fails is {_times(factor, ranks, scale)}"]

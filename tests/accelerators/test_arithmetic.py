@@ -187,8 +187,9 @@ def test_autocast_is_followed_and_named():
 
     inputs = tensors(randn(32, 64), randn(48, 64, seed=1) / 8)
     report = compare(definition, inputs, candidate=mixed)
-    assert report.ok and "autocast to bfloat16" in str(report)
-    assert compare(definition, inputs, candidate=scaling(mixed, 1, 1.1)).verdict == "wrong"
+    assert report.ok and not report.notes
+    faulty = compare(definition, inputs, candidate=scaling(mixed, 1, 1.1))
+    assert faulty.verdict == "wrong" and "autocast to bfloat16" in str(faulty)
     assert compare(definition, inputs, candidate=mixed, precision="float32").findings
 
 
@@ -206,9 +207,11 @@ def test_pytorchs_flags_are_followed():
     torch.set_float32_matmul_precision("medium")
     try:
         report = compare("matmul", inputs, candidate=narrow)
+        faulty = compare("matmul", inputs, candidate=scaling(narrow, 1, 1.1))
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert report.ok and "PyTorch's flags allow bfloat16" in str(report)
+    assert report.ok and not report.notes
+    assert faulty.findings and "PyTorch's flags allow bfloat16" in str(faulty)
 
 
 def test_a_dot_preset_of_jaxs_is_followed():
@@ -216,8 +219,10 @@ def test_a_dot_preset_of_jaxs_is_followed():
         a, b = (jax.lax.reduce_precision(x, 8, 7) for x in (a, b))
         return jnp.dot(a, b, precision="BF16_BF16_F32")
 
-    report = compare("matmul", [randn(16, 32), randn(32, 16, seed=1)], candidate=narrow)
-    assert report.ok and "JAX's matmul precision" in str(report)
+    inputs = [randn(16, 32), randn(32, 16, seed=1)]
+    assert compare("matmul", inputs, candidate=narrow).ok
+    faulty = compare("matmul", inputs, candidate=lambda a, b: 1.1 * narrow(a, b))
+    assert faulty.findings and "JAX's matmul precision" in str(faulty)
 
 
 @pytest.mark.parametrize(

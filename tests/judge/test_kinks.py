@@ -121,7 +121,7 @@ def test_higher_orders_are_not_judged_on_a_kink():
     step = kernel(lambda x: (x > 0).to(x.dtype), lambda grad, y, x: 1e3 * grad * (x == 0))
     spiked = kernel(torch.relu, lambda grad, y, x: grad * step(x))
     report = compare("relu", [torch.tensor([-1.0, 0.0, 1.0])], candidate=spiked, order=2)
-    assert report.ok and "no reference" in str(report)
+    assert report.ok and report.unchecked and not report.notes
 
 
 def test_higher_orders_are_not_judged_on_a_kink_under_broadcasting():

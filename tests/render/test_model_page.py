@@ -42,6 +42,7 @@ def test_the_page_shows_the_module_its_depth_and_its_columns(browser, tmp_path):
     first, faulty, last, *_ = (dot.bounding_box() for dot in page.locator("#depth circle").all())
     assert first["x"] < faulty["x"] < last["x"] and faulty["y"] < min(first["y"], last["y"])
     columns = {cell.get_attribute("x") for cell in page.locator(".errors .beyond").all()}
+    assert "smallest relative error" in page.locator("section:has(#modules) p").text_content()
     assert columns == {"28", "29", "30", "31"}
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
     assert page.locator("script, img").count() == 0 and trouble == []

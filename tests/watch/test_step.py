@@ -77,7 +77,7 @@ def test_findings_start_at_the_loss_and_name_where_the_fault_begins():
         (4, {}, "every gradient is 4 times too large"),
         (1, {"scale": 1024.0}, "1,024 times too small, which is the scale"),
         (0.37, {}, "2.7 times too small, as after clipping"),
-        (1.01, {}, "every gradient is 1.00% too large"),
+        (1.01, {}, "every gradient is 1% too large"),
         (-1, {}, "every gradient is -1 times what it should be"),
     ],
 )

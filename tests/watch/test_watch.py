@@ -46,7 +46,7 @@ def test_a_fault_names_its_module_alone(path):
     (found,) = run.reports[path].findings
     assert (found.name, found.factor) == ("x", pytest.approx(1.05, abs=0.01))
     assert "ScaledBackward" in run.reports[path].notes[-1]
-    assert str(run).splitlines()[2].startswith(f"{path} is wrong")
+    assert str(run).splitlines()[2].startswith(f"module {path} is wrong")
 
 
 def test_the_step_keeps_its_bits_its_statistics_and_its_random_state(x):
