@@ -39,8 +39,7 @@ nav:
   - Guides:
       - migrating.md
       - triton.md
-      - watch.md
-      - distributed.md
+      - training.md
       - jax.md
       - search.md
       - pytest.md
@@ -63,5 +62,4 @@ nav:
   - Development:
       - contributing.md
       - architecture.md
-      - writing-an-adapter.md
       - changelog.md
