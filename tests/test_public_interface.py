@@ -13,7 +13,8 @@ from gradoracle.cli import main
 
 NAMES = {
     gradoracle: "Adapter Cause Finding GradientError Op Reference Report Unsupported Verdict "
-    "adapter assert_gradients check_step compare define fixtures from_torch gradcheck "
+    "adapter assert_gradients check_grads check_rules check_step compare define fixtures "
+    "from_torch gradcheck "
     "gradgradcheck numerical_gradient reference search watch",
     gradoracle.fixtures: "Fixture find load verify write",
     gradoracle.testing: "SweepCase interpret_triton sweep sweep_fixtures sweep_search",

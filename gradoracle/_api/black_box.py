@@ -12,7 +12,7 @@ from gradoracle._core.formats import FLOAT32, FLOAT64, coarsest, format_of, is_f
 from gradoracle._core.op import Op, Point, Specialized, Untraceable
 from gradoracle._witness import jumps
 from gradoracle._witness.lines import wide
-from gradoracle._witness.witness import unknown
+from gradoracle._witness.witness import MAX_TOLERANCE, unknown
 
 _MOST_ELEMENTS = 2**26
 """A definition that holds more at once is not run whole with 64 bits, unless nothing else can."""
@@ -42,13 +42,17 @@ def oracle(
     device: "_oracle.devices.Device",
     *,
     second_set: bool = True,
+    is_own: bool = True,
 ) -> Oracle:
-    """The oracle of a user's definition, with its black box."""
+    """The oracle of a user's definition, with its black box.
+
+    `is_own` says that the definition is the candidate's own forward.
+    """
     if found.problem:
         own = _opaque_oracle(case, found)
     else:
         own = _oracle.answer.oracle(definition, case, device, second_set=second_set)
-        own = own._replace(black_box=_traced(definition, case, found))
+        own = own._replace(black_box=_traced(definition, case, found, is_own=is_own))
     if not ((estimate := found.tolerance) and own.black_box):
         return own
     box = own.black_box._replace(
@@ -92,7 +96,7 @@ def _opaque_oracle(case: Case, found: Specialized) -> Oracle:
 
 
 def _traced(
-    definition: "_oracle.definition.Definition", case: Case, found: Specialized
+    definition: "_oracle.definition.Definition", case: Case, found: Specialized, *, is_own: bool
 ) -> BlackBox | None:
     """The black box of a definition that was traced."""
     if definition.most_elements > _MOST_ELEMENTS and not found.hidden:
@@ -111,7 +115,7 @@ def _traced(
         found.hidden,
         comparisons=comparisons + found.branches,
         decisions=decisions + found.branches,
-        tolerance=partial(_of_iteration, forward, found),
+        tolerance=partial(_of_iteration, forward, found, is_own=is_own),
     )
 
 
@@ -119,10 +123,14 @@ def _refuse(reason: str, _: Sequence[np.ndarray]) -> list[np.ndarray]:
     raise Untraceable(reason)
 
 
-def _of_iteration(forward: "_oracle.definition.Forward", found: Specialized) -> tuple[float, bool]:
+def _of_iteration(
+    forward: "_oracle.definition.Forward", found: Specialized, *, is_own: bool = True
+) -> tuple[float, bool]:
     """The error that the last steps show. A loop that ends on a value may have an unknown one."""
     try:
         error, is_general = forward.convergence()
     except Exception:  # The steps may be of a kind that only a framework can run.
         error, is_general = 0.0, False
+    if error > MAX_TOLERANCE and not (found.loops or is_own):
+        error = 0.0  # A reference that takes ten steps, and is far from converged, means those ten.
     return error, found.loops and not is_general

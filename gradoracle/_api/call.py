@@ -188,7 +188,8 @@ def _define(
         if is_listed(op) or not _oracle.replay.needs_replay(definition.jaxpr):
             return definition, ()
     except (TypeError, ValueError) as error:
-        if is_listed(op) or op._specialize not in (None, replay) or isinstance(error, Untraceable):
+        is_final = is_listed(op) or op.elementwise or isinstance(error, Untraceable)
+        if is_final or op._specialize not in (None, replay):
             raise
         failure = error
     try:
@@ -241,7 +242,8 @@ def _trace(
     except Untraceable:
         raise
     except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
-        hint = ". If it is written in PyTorch, wrap it in gradoracle.from_torch." * in_torch
+        hint = ". If it is written in PyTorch, wrap it in gradoracle.from_torch."
+        hint = hint if in_torch else ""
         reason = first_line(error) + hint
         if re.search("Tracer|traced array|ShapedArray", f"{type(error).__name__} {reason}"):
             raise TypeError(

@@ -217,7 +217,7 @@ def _check(
     if is_listed(op):
         oracle = _oracle.answer.oracle(definition, case, place)
     else:
-        oracle = black_box.oracle(definition, case, specialized, place)
+        oracle = black_box.oracle(definition, case, specialized, place, is_own=op._forward_only)
     source = None if is_listed(op) else source_name(op.function, "my_definition")
     source = f"gradoracle.from_torch({source})" if specialized.framework == "torch" else source
     integers = partial(_oracle.integers.targets, definition, case)

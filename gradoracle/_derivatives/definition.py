@@ -109,9 +109,11 @@ class Definition:
         self.outputs: list[Type] = [wide_type(t.shape, np.dtype(t.dtype)) for t in jaxpr.out_avals]
         shapes = {t.shape for t in (*types, *self.outputs)}
         self._program = read(jaxpr, op._forward_only)
+        self.plain = flatten(jaxpr)
+        """Its steps without any rule. They are read now, since a kernel may change a constant."""
         # Some of JAX's elementwise functions hide loops and bit casts, which our rules replace.
         self.elementwise = len(shapes) == 1 and (
-            _is_elementwise(flatten(jaxpr)) or _is_elementwise(flatten(self._rewritten()))
+            _is_elementwise(self.plain) or _is_elementwise(flatten(self._rewritten()))
         )
         if op.elementwise and shapes == {()} and not self.elementwise:
             raise ValueError(f"{op.name} is declared elementwise, but uses primitives that are not")
@@ -226,7 +228,7 @@ class Forward:
     def _program(self) -> Program:
         types = tuple(wide_type(x.shape, x.dtype) for x in self.case.inputs)
         if self.known and self.known.types == types:
-            return flatten(self.known.jaxpr)
+            return self.known.plain
         params = self.known.params if self.known else self.case.params
         return flatten(jax.make_jaxpr(partial(self.op.function, **params))(*types))
 

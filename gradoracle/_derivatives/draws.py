@@ -17,6 +17,7 @@ from gradoracle._graph import jax_compat
 from gradoracle._graph.types import Equation, Jaxpr
 
 _CURE = "draw the numbers outside it, and pass them as an input"
+UNDER_A_RULE = f"it draws random numbers under a custom derivative rule; {_CURE}"
 
 
 def is_draw(eqn: Equation) -> bool:
@@ -48,7 +49,7 @@ def with_draws_of(narrow: Jaxpr, wide: Jaxpr) -> Jaxpr:
         if _text(twin := next(twins)) == _text(eqn):
             return eqn
         if in_custom_call:  # JAX traces the rule later, and it would draw in float64.
-            raise ValueError(f"it draws random numbers under a custom derivative rule; {_CURE}")
+            raise ValueError(UNDER_A_RULE)
         draw = partial(drawn_like, twin, [var.aval for var in eqn.outvars])
         (call,) = jax_compat.unpack(jax.make_jaxpr(draw)(*(v.aval for v in eqn.invars)))[0].eqns
         return call.replace(invars=eqn.invars, outvars=eqn.outvars)

@@ -43,7 +43,7 @@ def choose(problem: Problem, arithmetic: Arithmetic, *, track_zeros: bool = Fals
     least, budget = constants.THOROUGH_RUNS if thorough else constants.QUICK_RUNS
     if problem.is_one_of_many and not thorough and not any(map(problem.is_coarse, problem.parts())):
         budget = 0  # In float32, even the widest σ of a few runs hides no fault that matters.
-    affordable = budget // program.size.elements // 2 * 2  # Even, for `run_groups`.
+    affordable = budget // max(program.size.elements, 1) // 2 * 2  # Even, for `run_groups`.
     count = int(np.clip(affordable, least, MAX_RUNS)) if large else MAX_RUNS
     plain = FLOAT64 not in (
         arithmetic.declared.compute,

@@ -180,13 +180,14 @@ class SampledInterpreter(ErrorInterpreter):
         xp, size = self.xp, abs(x.value)
         own = xp.max(abs(self._runs_of(x) - x.value)) / size
         error = xp.fmax(own, self._known_error(1 / size, 0.0) * size)
-        return replace(x, runs=self._moved(x.value, -x.value * error))
+        return replace(x, runs=self._moved(x.value, x.value * (1 - error)))
 
-    def _moved(self, value: Array, error: Array) -> Array:
-        """The runs of one number that has this error, with the sign of each run's group."""
-        groups = run_groups(self.count)
-        signs = np.repeat(np.array([1, -1][:groups], np.float32), self.count // groups)
-        return value + error * signs.reshape(-1, *[1] * value.ndim)
+    def _moved(self, value: Array, moved: Array) -> Array:
+        """The runs of one number that rounding has moved. A second group moves the other way."""
+        xp, groups = self.xp, run_groups(self.count)
+        # By the same factor, so that a tiny epsilon keeps its sign.
+        opposite = xp.where(moved == value, value, value * (value / moved))
+        return xp.repeat(xp.stack([moved, opposite][:groups]), self.count // groups, 0)
 
     def _known_error(self, value: Array, before: Array | float) -> Array:
         unit = self.arithmetic.working().unit
@@ -261,7 +262,7 @@ class SampledInterpreter(ErrorInterpreter):
             # All runs of a group get this error, so that it moves their mean and not their spread.
             # It has the factor's sign, so that those of several factors add up.
             error = xp.sign(x.value) * self._shared_error(x)
-            x.runs, x.sigma = self._moved(x.value, error), None
+            x.runs, x.sigma = self._moved(x.value, x.value + error), None
             return
         error = self._errors(x, x.value, slot)
         error += x.value if x.runs is None else x.runs

@@ -117,7 +117,7 @@ def specialize(op: Op, point: Point) -> Specialized:
     """The jax.numpy operator that computes what a PyTorch one does near a point."""
     found = _record_at_point(op.function, point, keeps_stops=op._keeps_stops)
     found = _with_second_look(found, op.function, point, keeps_stops=op._keeps_stops)
-    is_wide = all(widen(x[:0] if x.ndim else x).dtype == x.dtype for x in point.inputs)
+    is_wide = all(widen(np.zeros((), x.dtype)).dtype == x.dtype for x in point.inputs)
     can_run = (is_wide and not found.narrows) or not (found.is_opaque or found.has_pointers)
     # Code that got an address may have computed anything, and so may a reference that leaves
     # PyTorch for good. The tape then gives not even a bound.

@@ -103,7 +103,9 @@ class Loss:
         policies = [record.mp_policy for _, record in models.sharded_parameters(self.model)]
         dtypes = [dtype for each in policies for dtype in (each.param_dtype, each.reduce_dtype)]
         try:
-            found = define(self, "step", self.inputs, dtypes, wrt=wrt, precision=precision, seed=0)
+            # Only an input that requires grad is recognised when the loss reads it from outside.
+            tracked = [x.detach().requires_grad_(k in wrt) for k, x in enumerate(self.inputs)]
+            found = define(self, "step", tracked, dtypes, wrt=wrt, precision=precision, seed=0)
             if self.has_exports:  # A step in NumPy would otherwise count as a stop that is meant.
                 define(self, "step", self.inputs, keeps_stops=False, wrt=wrt)
         except (Untraceable, Unchecked) as error:

@@ -5,6 +5,7 @@ Complex arrays follow PyTorch's convention here, in which they are simply pairs 
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -14,12 +15,14 @@ from gradoracle._core.answers import BlackBox
 from gradoracle._core.arrays import to_data
 from gradoracle._core.case import Case, Part
 from gradoracle._core.formats import FLOAT64, widen
-from gradoracle._witness.slopes import Line
+from gradoracle._witness.slopes import Line, slope
 
 Arrays = Sequence[np.ndarray]
 Direction = Mapping[Part, np.ndarray]
 """An array for each of some parts of one order. In forward mode they share their input."""
 _REMEMBERED_BYTES = 2**25
+_NEARBY, _NEARBY_ERROR = 2**-4, 1e-3
+"""A relative step, and the error of a gradient there that PyTorch's gradcheck would allow."""
 
 
 def wide(array: object) -> np.ndarray:
@@ -99,6 +102,26 @@ class Lines:
 
         scale = abs(base[finite]).max() if finite.any() else np.nan
         return Line(change, x, 2 * FLOAT64.unit, float(scale))
+
+    def is_right_nearby(self, direction: Direction) -> bool:
+        """Whether, a step along a direction, the candidate's gradient is still the true slope.
+
+        Only then are its differences the next order. A step that cannot be taken shows nothing.
+        """
+        steps = {part.wrt or 0: d for part, d in direction.items()}
+        try:
+            inputs = self._moved(steps, _NEARBY)
+            moved = replace(self.case, inputs=tuple(inputs))
+            there = Lines(moved, self.box, self.candidate, self.box.run(inputs))
+            found = dict(zip(self.case.wrt, self._derived(inputs, self.case.cotangents[:1], None)))
+        except Exception:
+            return True
+        terms = np.concatenate(
+            [product(self.converted(p, found[p.wrt or 0]), d) for p, d in direction.items()]
+        )
+        size = float(np.linalg.norm(terms))
+        true, error = slope(there.line(direction), size or None)
+        return not abs(true - terms.sum()) > 4 * error + _NEARBY_ERROR * size
 
     def _outputs(self, inputs: Arrays, t: float) -> list[np.ndarray]:
         outputs = self.box.run(inputs) if t else self.values

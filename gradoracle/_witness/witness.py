@@ -184,6 +184,18 @@ class Witness:
     def _can_differ(self) -> bool:
         return bool(self._values and self.box.differentiated and self._replay_is_right)
 
+    @cached_property
+    def _has_higher_orders(self) -> bool:
+        """Whether differences of the candidate's own gradient can stand for the next order."""
+        parts = [part for part in self.plain if part.order == 1 and part.mode == "reverse"]
+        if not (self.is_wide and parts):
+            return self.is_wide
+        lines = self._lines_for(self.plain[parts[0]])
+        like = {part: self.known(self.plain[part]).value for part in parts}
+        return lines.is_right_nearby(
+            {p: targets.draw_direction(lines, p, x, np.True_) for p, x in like.items()}
+        )
+
     def _is_vague(self) -> bool:
         """Whether the oracle's gradients allow more than any solver's tolerance does."""
         parts = (p for p in self.plain if p.order == 1 and self._format(p).unit <= FLOAT32.unit)
@@ -271,7 +283,11 @@ class Witness:
             value = self._values[part.output or 0]
             sigma = targets.own_rounding(value, self._format(part), known.sigma)
             return Target(value, sigma, ~np.isfinite(value), ~np.isfinite(value))
-        if not (self._values and self.box.differentiated and (part.order == 1 or self.is_wide)):
+        if not (
+            self._values
+            and self.box.differentiated
+            and (part.order == 1 or self._has_higher_orders)
+        ):
             return unknown(known.value)
         if known.low is not None and not self.is_wide:  # Rounding may take the kernel over a kink.
             known = replace(known, sigma=known.sigma + (known.high - known.low) / 2)
@@ -291,6 +307,7 @@ class Witness:
         if key not in self._measured:
             is_worth_it = self.is_wide or self.box.comparisons or known.no_reference is not None
             smooth = is_worth_it and chosen.any() and self._can_differ
+            smooth = smooth and (part.order == 1 or self._has_higher_orders)
             smooth = smooth and self._is_smooth(result, known, chosen)
             self._measured[key] = self._measure(result, chosen) if smooth else None
         if not self._measured[key]:

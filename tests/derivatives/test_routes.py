@@ -41,13 +41,20 @@ def test_a_root_keeps_its_domain_and_its_pole():
     assert np.isnan(reference(jnp.linalg.norm, [ZERO]).grad()).all()
 
 
-def test_the_note_at_tied_eigenvalues_does_not_deny_the_derivative():
+def test_differences_judge_the_second_order_at_tied_eigenvalues():
+    def check(candidate):
+        return compare(total, [np.eye(3)], candidate=candidate, order=2)
+
     def total(a):
         return jnp.sum(jnp.linalg.eigvalsh(a) ** 2)
 
-    report = compare(total, [np.eye(3)], candidate=lambda a: jnp.sum((a + a.T) ** 2) / 4, order=2)
-    assert report.verdict == "inconclusive"
-    assert any("the function may still have one" in note for note in report.notes)
+    def second_order(report):
+        return next(c.verdict for c in report.checks if c.order == 2 and c.kind == "input")
+
+    assert second_order(check(lambda a: jnp.sum((a + a.T) ** 2) / 4)) == "pass"
+    # Its value and gradient are right at this point alone, and agree with its own second order.
+    curved = check(lambda a: jnp.sum((a + a.T) ** 2) / 4 + jnp.sum((a - jnp.eye(3)) ** 2))
+    assert second_order(curved) != "pass"
 
 
 def test_cholesky_reads_one_triangle():

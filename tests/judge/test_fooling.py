@@ -89,6 +89,10 @@ def test_a_rounded_reciprocal_is_not_blamed_beside_a_rounded_difference(size):
         assert compare(op, inputs, candidate=F.mse_loss, seed=seed)
 
 
+def test_an_epsilon_that_underflows_does_not_excuse_a_nan():
+    assert compare("normalize", [t([[0.0, 0], [1, 2]], F16)]).verdict == "wrong"
+
+
 def test_a_saved_logsumexp_that_has_lost_its_fraction_is_not_blamed_and_proves_nothing():
     x = t([100.0, 100], BF16)  # The output is stored as 100.5, so the gradient 0.5 becomes 0.61.
     report = compare(jax.nn.logsumexp, [x], candidate=lambda x: x.logsumexp(0))

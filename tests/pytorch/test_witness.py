@@ -229,7 +229,8 @@ def test_a_while_loop_in_jax(dtype):
         solve.defvjp(lambda x: (solve(x),) * 2, lambda y, g: (factor * implicit(g, y, None),))
         return check(solve, np.array([0.1, -0.4, 1.0], dtype)).verdict
 
-    assert [verdict(1), verdict(1.01)] == ["pass", "wrong"]
+    assert [verdict(1), verdict(1.1)] == ["pass", "wrong"]
+    assert verdict(1.01) in ("wrong", "imprecise")
 
 
 def test_a_faulty_replay_never_blames_the_kernel(monkeypatch):

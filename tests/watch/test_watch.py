@@ -156,7 +156,7 @@ def test_a_reference_covers_it_and_a_failure_replays_from_a_fixture(x, tmp_path)
         file, candidate=lambda x: Scaled.apply(x, 1.01).tanh(), framework="torch"
     )
     assert faulty.verdict == "wrong"
-    with pytest.raises(ValueError, match="only a failing module"):
+    with pytest.raises(ValueError, match="only a failing call"):
         run.save("0", file)
 
 

@@ -14,6 +14,7 @@ from jax.interpreters import ad
 
 from gradoracle._core.formats import widen
 from gradoracle._core.op import Op, Point, Specialized
+from gradoracle._derivatives import draws
 from gradoracle._derivatives.iterations import comparisons
 from gradoracle._derivatives.nesting import wide_type
 from gradoracle._derivatives.replay import paths
@@ -149,6 +150,8 @@ def _with_tolerance(
 def _replayed(found: Specialized, real: Any, point: Point, *, x64: bool) -> tuple[Specialized, Any]:
     """The function in float64, along the path that it takes at this point, and its trace."""
     op, path, outputs = found.op, paths.Path(), list[Array]()
+    if not op._forward_only and any(own and draws.is_draw(e) for e, own in _equations(real)):
+        raise ValueError(draws.UNDER_A_RULE)
     retracer = Retracer(keeps_rules=not op._forward_only, keeps_foreign=op._keeps_stops)
     with own_settings(x64=x64):
         plain = jax.make_jaxpr(partial(retracer.run, real))(*retracer.types(real.jaxpr.invars))
