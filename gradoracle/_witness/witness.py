@@ -193,7 +193,7 @@ class Witness:
         lines = self._lines_for(self.plain[parts[0]])
         like = {part: self.known(self.plain[part]).value for part in parts}
         return lines.is_right_nearby(
-            {p: targets.draw_direction(lines, p, x, np.True_) for p, x in like.items()}
+            {p: targets.draw_direction(lines, p, x, np.array(True)) for p, x in like.items()}
         )
 
     def _is_vague(self) -> bool:
