@@ -1,6 +1,5 @@
 """`compare` and `assert_gradients`."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -9,19 +8,18 @@ from typing import Any, ParamSpec
 
 from gradoracle import _oracle
 from gradoracle._api import black_box
+from gradoracle._api.attempts import settle
 from gradoracle._api.binding import Binding, bind, is_module
 from gradoracle._api.call import Call, ReadFromOutside, prepare
 from gradoracle._api.candidate import adapter_for, integers_by_running, source_name, try_candidate
 from gradoracle._api.inputs import shardings_of
 from gradoracle._catalogue import is_listed
-from gradoracle._core.op import TOO_LONG, Op, Specialized, Untraceable
+from gradoracle._core.op import Op, Specialized, Untraceable
 from gradoracle._core.report import GradientError, Report, Verdict
 from gradoracle._torch import from_torch
 from gradoracle.adapters.base import Adapter
 
 P = ParamSpec("P")
-_SHARP = 1e-6
-"""Differences spare a trace only if they would have seen this relative error."""
 
 
 def compare(
@@ -127,14 +125,7 @@ def compare_with(
     """`compare`, with any options of `prepare`."""
 
     def run(bound: Binding, lendable: Sequence[int] = ()) -> Report:
-        """Differences may pass what is slow to trace or has no useful bound. They never blame."""
-        report, found = attempt(bound, lendable)
-        if found.problem == TOO_LONG:
-            return report if _is_sharp(report) else attempt(_limited(bound, math.inf), lendable)[0]
-        may_differ = found.suits_differences and bound.op._most_steps < math.inf
-        if report.verdict is Verdict.INCONCLUSIVE and may_differ:
-            return attempt(_limited(bound, 0), lendable)[0] or report
-        return report
+        return settle(bound.op, lambda op: attempt(replace(bound, op=op), lendable))
 
     def attempt(bound: Binding, lendable: Sequence[int]) -> tuple[Report, Specialized]:
         is_torch = (candidate is None and bound.op._specialize) or is_module(candidate)
@@ -167,14 +158,6 @@ def compare_with(
     return report
 
 
-def _limited(bound: Binding, steps: float) -> Binding:
-    return replace(bound, op=replace(bound.op, _most_steps=steps))
-
-
-def _is_sharp(report: Report) -> bool:
-    return report.ok and not report.unchecked and (report.power or 0.0) <= _SHARP
-
-
 def _with_own_parameters(
     report: Report, names: list[str], module: Any, inputs: Any, options: dict[str, Any]
 ) -> Report:
@@ -198,12 +181,12 @@ def _advice(report: Report, found: Specialized) -> list[str]:
     notes = []
     if found.stops and any(finding.order for finding in report.findings):
         notes.append(
-            f"the gradient is stopped{' and'.join(found.stops[:3])}, and so is not that of the "
-            "function; if the stop is meant, declare it with reference=, which may be the "
-            "function itself"
+            f"the gradient is stopped{' and'.join(found.stops[:3])}, as by detach or item, "
+            "though the output depends on that value; if the stop is meant, declare it with "
+            "reference=, which may be the function itself"
         )
     if found.random and report.findings and not found.problem:
-        notes.append("it draws random numbers, so both sides must draw them in the same way")
+        notes.append("the definition draws random numbers, and the kernel must draw the same")
     return notes
 
 
@@ -241,7 +224,7 @@ def _check(
     if is_listed(op):
         oracle = _oracle.answer.oracle(definition, case, place)
     else:
-        oracle = black_box.oracle(definition, case, specialized, place)
+        oracle = black_box.oracle(definition, case, specialized, place, is_own=op._forward_only)
     source = None if is_listed(op) else source_name(op.function, "my_definition")
     source = f"gradoracle.from_torch({source})" if specialized.framework == "torch" else source
     integers = partial(_oracle.integers.targets, definition, case)

@@ -60,8 +60,10 @@ class Specialized(NamedTuple):
     """Whether the inputs' values decide when a loop ends."""
     iterates: bool = False
     """Whether its backward pass has such a loop too, so that it is linear only to a tolerance."""
+    is_wide: bool = False
+    """Whether it is a PyTorch function in float64 throughout."""
     suits_differences: bool = False
-    """Whether it is in float64 throughout, and has few inputs."""
+    """Whether it is that, and has few inputs."""
     differentiates: bool = False
     """Whether it takes gradients itself, and so sees which inputs are one tensor or are frozen."""
     tolerance: Callable[[], float] | None = None

@@ -114,15 +114,15 @@ def _traced(tape: Tape, name: str, formulas: tuple[Function, ...]) -> Op:
 
 
 def _is_small(point: Point) -> bool:
-    """Whether differences take few calls. An input of many elements is measured in groups."""
+    """Whether differences take few calls. Each input is measured in at most 16 groups."""
     sizes = [point.inputs[k].size for k in point.wrt]
-    return sum(sizes) <= 2**14 and sum(min(size, 64) for size in sizes) <= 256
+    return sum(sizes) <= 2**14 and sum(min(size, 16) for size in sizes) <= 96
 
 
 def specialize(op: Op, point: Point) -> Specialized:
     """The jax.numpy operator that computes what a PyTorch one does near a point."""
     found = _record_at_point(op.function, point, keeps_stops=op._keeps_stops)
-    is_wide = all(widen(x[:0] if x.ndim else x).dtype == x.dtype for x in point.inputs)
+    is_wide = all(widen(np.zeros((), x.dtype)).dtype == x.dtype for x in point.inputs)
     is_wide &= not found.narrows
     suits_differences = is_wide and not found.problem and _is_small(point)
     if suits_differences and len(found.tape.nodes) > op._most_steps:
@@ -146,6 +146,7 @@ def specialize(op: Op, point: Point) -> Specialized:
         hidden=found.hidden,
         branches=found.reads,
         loops=found.loops,
+        is_wide=is_wide,
         suits_differences=suits_differences,
         differentiates=found.differentiates,
         stops=[] if op._keeps_stops else list(dict.fromkeys(stops)),

@@ -185,6 +185,18 @@ class Witness:
     def _can_differ(self) -> bool:
         return bool(self._values and self.box.differentiated and self._replay_is_right)
 
+    @cached_property
+    def _has_higher_orders(self) -> bool:
+        """Whether differences of the candidate's own gradient can stand for the next order."""
+        parts = [part for part in self.plain if part.order == 1 and part.mode == "reverse"]
+        if not (self.is_wide and parts):
+            return self.is_wide
+        lines = self._lines_for(self.plain[parts[0]])
+        like = {part: self.known(self.plain[part]).value for part in parts}
+        return lines.is_right_nearby(
+            {p: targets.draw_direction(lines, p, x, np.array(True)) for p, x in like.items()}
+        )
+
     def _is_vague(self) -> bool:
         """Whether the oracle's gradients allow more than any solver's tolerance does."""
         parts = (p for p in self.plain if p.order == 1 and self._format(p).unit <= FLOAT32.unit)
@@ -272,7 +284,11 @@ class Witness:
             value = self._values[part.output or 0]
             sigma = targets.own_rounding(value, self._format(part), known.sigma)
             return Target(value, sigma, ~np.isfinite(value), ~np.isfinite(value))
-        if not (self._values and self.box.differentiated and (part.order == 1 or self.is_wide)):
+        if not (
+            self._values
+            and self.box.differentiated
+            and (part.order == 1 or self._has_higher_orders)
+        ):
             return unknown(known.value)
         if known.low is not None and not self.is_wide:  # Rounding may take the kernel over a kink.
             known = replace(known, sigma=known.sigma + (known.high - known.low) / 2)
@@ -292,6 +308,7 @@ class Witness:
         if key not in self._measured:
             is_worth_it = self.is_wide or self.box.comparisons or known.no_reference is not None
             smooth = is_worth_it and chosen.any() and self._can_differ
+            smooth = smooth and (part.order == 1 or self._has_higher_orders)
             smooth = smooth and self._is_smooth(result, known, chosen)
             self._measured[key] = self._measure(result, chosen) if smooth else None
         if not self._measured[key]:
@@ -325,8 +342,8 @@ class Witness:
         return self._lines_for(result).converted(result.part, np.array(got, like.dtype))
 
     def _measure(self, result: Result, chosen: np.ndarray) -> targets.Measured:
-        is_only_witness = self.box.is_opaque and self.box.problem != TOO_LONG
-        most = _SINGLY_IF_OPAQUE if is_only_witness else _SINGLY
+        most = _SINGLY_IF_OPAQUE if self.box.is_opaque else _SINGLY
+        most = targets.GROUPS if self.box.problem == TOO_LONG else most
         got = self._got(self.plain.get(result.part, result))
         return targets.measure(self._lines_for(result), result.part, got, chosen, most)
 

@@ -86,3 +86,12 @@ def test_a_module_may_convert_itself_to_the_dtype_of_its_input():
 
     torch.manual_seed(0)
     assert gradcheck(Converting(3, 2), leaf(4, 3))
+
+
+@pytest.mark.parametrize(("epsilon", "passes"), [(1e-8, True), (1e-3, False)])
+def test_a_detached_maximum_beside_an_epsilon(epsilon, passes):
+    def softmax(x):
+        terms = (x - x.max().detach()).exp()
+        return terms / (terms.sum() + epsilon)
+
+    assert gradcheck(softmax, leaf(7), raise_exception=False).ok == passes

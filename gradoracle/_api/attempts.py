@@ -1,0 +1,40 @@
+"""Choose the witness for a float64 PyTorch function that is its own definition.
+
+The trace decides, unless finite differences pass a function that is slow to trace or whose bound
+is too wide. Only the trace can blame it.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from gradoracle._core.op import TOO_LONG, Op, Specialized
+from gradoracle._core.report import Report, Verdict
+
+_SHARP = 1e-6
+"""Differences spare a trace only if they would have seen this relative error."""
+
+
+def settle(op: Op, attempt: Callable[[Op], tuple[Report, Specialized]]) -> Report:
+    """Check `op` with `attempt`, which also says what the definition turned out to be."""
+    report, found = attempt(op)
+    differenced = None
+    if found.problem == TOO_LONG:
+        if _is_sharp(differenced := report):
+            return report
+        report, found = attempt(replace(op, _most_steps=math.inf))
+    if op._most_steps == math.inf:
+        return report
+    if report.verdict is Verdict.INCONCLUSIVE and found.suits_differences:
+        if differenced is None:
+            differenced, _ = attempt(replace(op, _most_steps=0))
+        return differenced or report
+    if report.verdict is Verdict.IMPRECISE and found.stops and found.is_wide:
+        # A stop that changes the gradient by less than float32's rounding is taken as meant. A
+        # softmax that detaches its maximum, and adds an epsilon to its sum, has one.
+        return attempt(replace(op, _keeps_stops=True, _most_steps=math.inf))[0] or report
+    return report
+
+
+def _is_sharp(report: Report) -> bool:
+    return report.ok and not report.unchecked and (report.power or 0.0) <= _SHARP
