@@ -15,7 +15,7 @@ from gradoracle._witness import jumps
 from gradoracle._witness.lines import wide
 from gradoracle._witness.witness import MAX_TOLERANCE, unknown
 
-_MOST_CALLS = 1500
+_MOST_CALLS = 1000
 """About as many calls of a function take as long as checking it from its trace."""
 _MOST_ELEMENTS = 2**26
 """A definition that holds more at once is not run whole with 64 bits, unless nothing else can."""

@@ -114,9 +114,12 @@ def _traced(tape: Tape, name: str, formulas: tuple[Function, ...]) -> Op:
 
 
 def _is_small(point: Point) -> bool:
-    """Whether differences take few calls. Each input is measured in at most 16 groups."""
+    """Whether differences take few calls.
+
+    Each input is measured in at most 16 groups, and a large group crosses many kinks.
+    """
     sizes = [point.inputs[k].size for k in point.wrt]
-    return sum(sizes) <= 2**14 and sum(min(size, 16) for size in sizes) <= 96
+    return sum(sizes) <= 512 and sum(min(size, 16) for size in sizes) <= 80
 
 
 def specialize(op: Op, point: Point) -> Specialized:
