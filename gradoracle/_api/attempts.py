@@ -20,7 +20,8 @@ def settle(op: Op, attempt: Callable[[Op], tuple[Report, Specialized]]) -> Repor
     report, found = attempt(op)
     differenced = None
     if found.problem == TOO_LONG:
-        if _is_sharp(differenced := report):
+        # A solver is allowed the error of its tolerance under either witness.
+        if _is_sharp(differenced := report) or (report.ok and found.loops):
             return report
         report, found = attempt(replace(op, _most_steps=math.inf))
     if op._most_steps == math.inf:

@@ -180,7 +180,7 @@ def unused(
     for used in subsets(tuple(range(len(last)))):
         partly = tuple(v if k in used else zeros((v,))[0] for k, v in enumerate(last))
         plain, frozen = Probe("", main), None
-        if order > 1:
+        if order > 1 and "frozen" in features:
             frozen = plain.using(Use(Way.FROZEN, positions=tuple(case.wrt[k] for k in used)))
         yield plain.using(Use(Way.UNUSED, positions=used)), Probe("", (*lower, partly)), frozen
 

@@ -81,9 +81,18 @@ def lending(tensors: dict[int, Any]) -> Iterator[Callable[[Function], Function]]
             if key in loans and loans[key].keeper is not other:
                 loans[key].lend(other)
 
+    def register_lent(module: Any, name: str, param: Any) -> None:
+        """Let a function build a module from a lent parameter, although that is now no leaf."""
+        register(module, name, None if id(param) in loans else param)
+        if id(param) in loans:
+            module._parameters[name] = param
+
     with LOCK:
+        register = torch.nn.Module.register_parameter
+        torch.nn.Module.register_parameter = register_lent
         try:
             yield wrap
         finally:
+            torch.nn.Module.register_parameter = register
             while loans:
                 loans.popitem()[1].give_back()

@@ -64,7 +64,18 @@ def test_a_function_that_differentiates_keeps_its_inputs_apart():
         live = [x for x in inputs if x.requires_grad]
         return torch.autograd.grad((a.sin() * b**2).sum(), live, create_graph=True)[0]
 
-    assert gradcheck(first_slope, (leaf(3), leaf(3, seed=1)))
+    assert gradgradcheck(first_slope, (leaf(3), leaf(3, seed=1)))
+
+
+def test_a_function_may_build_a_module_from_a_parameter():
+    def layer(weight, x, factor):
+        module = torch.nn.Linear(3, 2, bias=False)
+        module.weight = weight
+        return module(x) * Scaled.apply(weight, factor).sum()
+
+    weight = torch.nn.Parameter(leaf(2, 3).detach())
+    assert gradcheck(layer, (weight, leaf(3), 1.0))
+    assert not gradcheck(layer, (weight, leaf(3), 1.1), raise_exception=False)
 
 
 def test_a_mask_may_write_into_a_float32_constant():
