@@ -13,6 +13,8 @@ from gradoracle._core.report import Report, Verdict
 
 _SHARP = 1e-6
 """Differences spare a trace only if they would have seen this relative error."""
+_SHARP_FOR_SOLVERS = 1e-2
+"""A loop that ends on a value may be allowed this much for its tolerance, with a trace too."""
 
 
 def settle(op: Op, attempt: Callable[[Op], tuple[Report, Specialized]]) -> Report:
@@ -20,8 +22,7 @@ def settle(op: Op, attempt: Callable[[Op], tuple[Report, Specialized]]) -> Repor
     report, found = attempt(op)
     differenced = None
     if found.problem == TOO_LONG:
-        # A solver is allowed the error of its tolerance under either witness.
-        if _is_sharp(differenced := report) or (report.ok and found.loops):
+        if _is_sharp(differenced := report, _SHARP_FOR_SOLVERS if found.loops else _SHARP):
             return report
         report, found = attempt(replace(op, _most_steps=math.inf))
     if op._most_steps == math.inf:
@@ -37,5 +38,5 @@ def settle(op: Op, attempt: Callable[[Op], tuple[Report, Specialized]]) -> Repor
     return report
 
 
-def _is_sharp(report: Report) -> bool:
-    return report.ok and not report.unchecked and (report.power or 0.0) <= _SHARP
+def _is_sharp(report: Report, power: float) -> bool:
+    return report.ok and not report.unchecked and (report.power or 0.0) <= power

@@ -94,7 +94,12 @@ def _opaque_oracle(case: Case, found: Specialized) -> Oracle:
         return jumps.gradient_error(run, inputs, case.wrt), False
 
     box = BlackBox(
-        run, found.differentiated, found.problem or "", is_opaque=True, tolerance=tolerance
+        run,
+        found.differentiated,
+        found.problem or "",
+        is_opaque=True,
+        tolerance=tolerance,
+        is_solver=found.loops,
     )
     return Oracle(
         [y.shape for y in outputs],

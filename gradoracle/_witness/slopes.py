@@ -21,7 +21,7 @@ _WINDOW = 4
 _SAFETY = 4.0
 _GOOD = 1e-9
 """If the first eleven steps reach this relative error, no others are tried."""
-_ENOUGH = 1e-8
+ENOUGH = 1e-8
 """The same for the first five, relative to a size that the caller knows."""
 _CONVERGED = 1e-2
 """An estimate counts as converged below this relative error."""
@@ -41,7 +41,7 @@ class Line(NamedTuple):
     """The size of the largest output."""
 
 
-def slope(line: Line, size: float | None = None) -> tuple[float, float]:
+def slope(line: Line, size: float | None = None, enough: float = ENOUGH) -> tuple[float, float]:
     """Return the slope and its error.
 
     Given the `size` of a usual slope, it takes fewer steps, none of which changes the sign. It
@@ -71,7 +71,7 @@ def slope(line: Line, size: float | None = None) -> tuple[float, float]:
     last = step_number(4 * math.ulp(x) if x else 1e-30)
     if 0 < abs(x) < 1e5 * _TINY_STEP:
         return estimate(0, last)
-    first, enough = step_number((abs(x) or 1.0) / 16), _ENOUGH * (size or 0.0)
+    first, enough = step_number((abs(x) or 1.0) / 16), enough * (size or 0.0)
     if enough and (found := estimate(first + 5, first + 9))[1] < enough:
         return found
     found = estimate(first, first + 10)

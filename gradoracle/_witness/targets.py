@@ -12,9 +12,10 @@ import numpy as np
 from gradoracle._core.answers import Target
 from gradoracle._core.case import Part
 from gradoracle._core.formats import Format
+from gradoracle._core.op import TOO_LONG
 from gradoracle._core.thresholds import ELEMENT_SIGMAS
 from gradoracle._witness.lines import Lines, wide
-from gradoracle._witness.slopes import slope
+from gradoracle._witness.slopes import ENOUGH, slope
 
 GROUPS = 16
 """A fault passes only if it cancels by chance in every group."""
@@ -92,6 +93,8 @@ def measure(lines: Lines, part: Part, got: np.ndarray, chosen: np.ndarray, most:
     count = len(index) if is_single else GROUPS
     group = np.arange(count) if is_single else random.permutation(len(index)) % count
     steps = np.ones(count) if is_single else drawn
+    # A solver's result jumps by its tolerance, so that smaller steps only do worse.
+    enough = DISAGREEMENT if lines.box.is_solver and lines.box.problem == TOO_LONG else ENOUGH
 
     def along(members: np.ndarray, entries: np.ndarray) -> tuple[float, float]:
         flat = np.zeros(reals(got).size)
@@ -99,7 +102,7 @@ def measure(lines: Lines, part: Part, got: np.ndarray, chosen: np.ndarray, most:
         is_alone = is_single and len(entries) == 1 and origin is not None
         x = float(reals(origin)[index[members]][0]) if is_alone else 1.0  # type: ignore[arg-type]
         size = typical(got) * np.linalg.norm(entries)
-        return slope(lines.line({part: _like(flat, got)}, x), float(size))
+        return slope(lines.line({part: _like(flat, got)}, x), float(size), enough)
 
     found = np.array([along(group == k, steps[group == k]) for k in range(count)]).reshape(-1, 2)
     slopes, errors = found.T
