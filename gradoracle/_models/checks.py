@@ -132,8 +132,8 @@ def check_rules(
         ...     return x * x
         >>> square.defvjp(lambda x: (x * x, x), lambda x, g: (g * x,))
         >>> run = gradoracle.check_rules(lambda x: square(x).sum(), (jnp.arange(4.0),))
-        >>> [path.split()[0] for path in run.failures]
-        ['square']
+        >>> run.failures[0].startswith("square at")
+        True
     """
     from gradoracle._rules import check
 
