@@ -78,6 +78,7 @@ def _launches(interpreter: Any) -> None:
         patched.clear()
         if hasattr(interpreter, "RESERVED_KWS"):  # Triton 3.2 lists too few of its launch options.
             kwargs = {k: x for k, x in kwargs.items() if k in (*self.arg_names, "warmup")}
+            interpreter.RESERVED_KWS = ()  # It would drop them even if the kernel takes them.
         with np.errstate(all="ignore"):  # Masked lanes may hold anything.
             launch(self, *args, **kwargs)
 
@@ -127,6 +128,7 @@ def _formats(interpreter: Any) -> None:
         bits = handle(x.data.view(np.uint16), tl.uint16) if x.dtype.is_bf16() else x
         masked_store(self, pointers, bits, *rest)
 
+    builder.get_bf16 = lambda self, value: handle(np.array([value], bfloat16), tl.bfloat16)
     masked_load, masked_store = builder.create_masked_load, builder.create_masked_store
     builder.create_masked_load, builder.create_masked_store = load, store
     interpreter._get_np_dtype, builder.cast_impl, builder.create_fp_to_fp = dtype, cast, cast_floats

@@ -81,3 +81,15 @@ def first_rows(out_ptr, rows, size):
 def test_a_scalar_comparison_joins_a_mask_and_a_counter_stays_a_tensor(device):
     first_rows[(1,)](out := torch.zeros(3, 4, device=device), 2, 3)
     assert out.tolist() == [[1, 1, 1, 0], [1, 1, 1, 0], [0, 0, 0, 0]]
+
+
+@triton.jit
+def halve(x_ptr, num_warps: tl.constexpr):
+    at = tl.arange(0, num_warps)
+    tl.store(x_ptr + at, tl.load(x_ptr + at) * 0.5)
+
+
+def test_a_narrow_constant_and_a_launch_option_that_the_kernel_takes(draw):
+    x = draw(4, grad=False)
+    halve[(1,)](out := x.clone(), num_warps=4)
+    torch.testing.assert_close(out, x / 2)
