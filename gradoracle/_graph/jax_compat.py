@@ -171,6 +171,16 @@ def is_foreign(primitive: core.Primitive) -> bool:
     return _is_foreign.setdefault(primitive, True)
 
 
+def is_authors_primitive(params: dict[str, Any]) -> bool:
+    """Whether these are the parameters of a primitive written in Python, with its author's rule.
+
+    From JAX 0.12, `custom_root` is one.
+    """
+    kind = type(params.get("_prim"))
+    is_jaxs = kind.__module__.startswith("jax.") and not kind.__name__.startswith("Custom")
+    return "_prim" in params and not is_jaxs
+
+
 def own_primitive(name: str) -> core.Primitive:
     """A new primitive of gradoracle's, without any rule."""
     _is_foreign[primitive := core.Primitive(name)] = False

@@ -1,13 +1,22 @@
 """What `check_rules` knows of the traces by which JAX differentiates, and of their tracers."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
+from jax._src import hijax
 from jax._src.interpreters import ad
-from jax.extend import core
+from jax.extend import core, source_info_util
+from jax.extend.core import primitives
 
 from gradoracle._graph.jax_compat import inside_jax
+
+
+def with_rules() -> list[Any]:
+    """The primitives by which a custom rule is called."""
+    calls = [primitives.custom_vjp_call_p, primitives.custom_jvp_call_p]
+    return [*calls, hijax.call_hi_primitive_p]
 
 
 def split_tangents(trace: Any, arrays: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
@@ -36,11 +45,17 @@ def among_tangents(trace: Any) -> Any:
     return core.set_current_trace(getattr(trace, "tangent_trace", trace.parent_trace))
 
 
-def forward_of(params: dict[str, Any], values: Sequence[Any]) -> tuple[str, Any, list[Any]]:
+def forward_of(
+    primitive: Any, params: dict[str, Any], values: Sequence[Any]
+) -> tuple[str, Any, list[Any]]:
     """The source of a rule that is being bound, its function's trace, and what that closes over.
 
     The trace takes those values first. It is None if the function cannot be traced.
     """
+    if "_prim" in params:
+        line = source_info_util.summarize(source_info_util.current()).rpartition(":")[0]
+        closed = jax.make_jaxpr(partial(primitive.to_lojax, **params))(*values)
+        return f"{type(params['_prim']).__name__} at {line}", *_opened(closed)
     function, *_, rule = params["subfuns"]
     source, jaxpr, closure = function.debug_info.func_src_info, None, []
     place = rule.debug_info.func_src_info
@@ -53,13 +68,17 @@ def forward_of(params: dict[str, Any], values: Sequence[Any]) -> tuple[str, Any,
     except Exception:  # JAX itself runs only the rule here, so the function may be any code.
         pass
     else:
-        variables, closure = [*closed.jaxpr.constvars, *closed.jaxpr.invars], list(closed.consts)
-        named = function.debug_info.with_unknown_names()
-        body = closed.jaxpr
-        jaxpr = core.Jaxpr((), variables, body.outvars, body.eqns, body.effects, named)
+        jaxpr, closure = _opened(closed)
     for store in filter(None, function.stores):  # JAX expects that the function has not run.
         store.reset()
     return source, jaxpr, closure
+
+
+def _opened(closed: Any) -> tuple[Any, list[Any]]:
+    """A trace that takes its constants first, and those constants."""
+    body = closed.jaxpr
+    variables, named = [*body.constvars, *body.invars], body.debug_info.with_unknown_names()
+    return core.Jaxpr((), variables, body.outvars, body.eqns, body.effects, named), [*closed.consts]
 
 
 def as_key(array: Any, like: Any) -> Any:

@@ -18,7 +18,6 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import primitives
 
 from gradoracle._derivatives.replay import CONCRETE
 from gradoracle._graph import jax_compat, jax_tracers
@@ -96,16 +95,17 @@ def _differentiate(primitive: Any, trace: Any, operands: Any, types: Any, params
     """Bind a rule's primitive. If that differentiates it, put a tap on either side."""
     bind = partial(type(primitive).bind_with_trace, primitive, trace)
     values, tangents = jax_tracers.split_tangents(trace, operands)
-    if _references.value is None or not tangents:
+    has_rule = "subfuns" in params or jax_compat.is_authors_primitive(params)
+    if _references.value is None or not (tangents and has_rule):
         return bind(operands, types, params)
-    source, jaxpr, closure = jax_tracers.forward_of(params, values)
+    source, jaxpr, closure = jax_tracers.forward_of(primitive, params, values)
     given = [*jax_tracers.split_tangents(trace, closure)[0], *operands]
     values, tangents = jax_tracers.split_tangents(trace, given)
     firsts = {k: next(j for j in tangents if given[j] is given[k]) for k in tangents}
     mesh = jax.sharding.get_abstract_mesh()
     site = Site(
         source=source,
-        kind=primitive.name.removesuffix("_call"),
+        kind=primitive.name.removesuffix("_call").removeprefix("call_hi_"),
         callers=tuple(other.path for other in _running),
         jaxpr=jaxpr,
         firsts=tuple(firsts.get(k, k) for k in range(len(given))),
@@ -124,7 +124,7 @@ def _differentiate(primitive: Any, trace: Any, operands: Any, types: Any, params
     values, tangents = jax_tracers.split_tangents(trace, results)
     with jax_tracers.among_tangents(trace):
         # JAX drops a tangent that a rule gives as plain zeros, but that may be the fault.
-        for k, y in enumerate(() if params["symbolic_zeros"] else values):
+        for k, y in enumerate(() if params.get("symbolic_zeros") else values):
             if k not in tangents and jnp.issubdtype(jax.typeof(y).dtype, jnp.inexact):
                 tangents[k] = jnp.zeros_like(y)
         site.tapped = tuple(tangents)
@@ -200,7 +200,7 @@ def recording(references: Mapping[str, Any]) -> Iterator[list[RuleCall]]:
     if equinox := sys.modules.get("equinox"):
         classes.append((equinox.filter_custom_vjp, "fn"))
     with _lock, _references(tuple(references.items())), ExitStack() as stack:
-        for primitive in (primitives.custom_vjp_call_p, primitives.custom_jvp_call_p):
+        for primitive in jax_tracers.with_rules():
             hook = partial(_differentiate, primitive)
             stack.enter_context(mock.patch.object(primitive, "bind_with_trace", hook))
         for cls, attribute in classes:

@@ -41,8 +41,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, places: Any, report: A
     return [cotangents[k] if own else None for k, own in enumerate(is_linear)]
 
 
-def _without_unused(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _without_unused(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
     """Let JAX drop unused tangents, whose steps may refuse to be transposed."""
+    eqn = others[-1]  # JAX 0.12 passes the live inputs before it.
     if used[-1] and not any(used[:-1]):  # Without any tangent, it would not be transposed.
         used = [True, *used[1:]]
     read = [*used[:-1], *[any(used)] * (len(eqn.invars) - len(used) + 1)]

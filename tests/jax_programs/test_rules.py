@@ -217,7 +217,9 @@ def test_custom_gradient_and_custom_root():
         return root
 
     assert_names("double", doubling, X)
-    assert_names("_custom_root", rooting, jnp.float32(2))
+    assert_names(
+        "_custom_root" if jax.__version_info__ < (0, 12) else "CustomRoot", rooting, jnp.float32(2)
+    )
     for make, x in (doubling, X), (rooting, jnp.float32(2)):
         assert not gradoracle.gradcheck(make(1.02), x, raise_exception=False).ok
 

@@ -101,7 +101,7 @@ class Retracer:
             return self.run(call[0], *call[1])
         if name in ("cond", "scan", "while"):
             return list(getattr(self, f"run_{name}")(eqn, *operands))
-        if name in FOREIGN or jax_compat.is_foreign(eqn.primitive):
+        if name in (*FOREIGN, "call_hi_primitive") or jax_compat.is_foreign(eqn.primitive):
             return self.in_own_dtypes(eqn, *operands)
         changed = {key: self.parameter(key, value) for key, value in params.items()}
         return jax_compat.apply(eqn.primitive, changed, *operands)

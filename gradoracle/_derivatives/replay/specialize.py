@@ -97,7 +97,7 @@ def specialize(op: Op, point: Point, *, replays: bool = False) -> Specialized:
         if name in covered & FOREIGN or name == "pallas_call" or has_no_rule:
             problem = f"JAX cannot differentiate the {name} inside it"
             return _opaque(found, problem, real.out_avals, jax.jit(function), point)
-        if is_foreign:
+        if is_foreign or jax_compat.is_authors_primitive(eqn.params):
             found = found._replace(hidden=f"it calls the primitive {name}, whose steps are unseen")
     return found
 
