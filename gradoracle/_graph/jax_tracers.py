@@ -57,7 +57,7 @@ def forward_of(
         closed = jax.make_jaxpr(partial(primitive.to_lojax, **params))(*values)
         return f"{type(params['_prim']).__name__} at {line}", *_opened(closed)
     function, *_, rule = params["subfuns"]
-    source, jaxpr, closure = function.debug_info.func_src_info, None, []
+    source, jaxpr, closure = function.debug_info.func_src_info, None, list[Any]()
     place = rule.debug_info.func_src_info
     if (
         inside_jax(source) and "/jax/_src/" not in place
