@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from gradoracle._catalogue import catalogue
+from gradoracle._core import thresholds
 from gradoracle._core.formats import parse_dtype
 from gradoracle._core.samples import draw
 from tests.calibration.errors import errors
@@ -34,13 +35,13 @@ def faulty(framework):
         pytest.param("jax", "float32", marks=pytest.mark.exhaustive),
     ],
 )
-def test_every_operator(framework, dtype):
+def test_every_operator(framework, dtype, monkeypatch):
+    monkeypatch.setattr(thresholds, "FLOAT64_ROOM", 0.0)  # It would hide what σ itself is.
     known, measured = faulty(framework), {}
     for name, op in catalogue().items():
         if (name, dtype) not in known:
             _, inputs, params = next(draw(op, parse_dtype(dtype)))
-            # float64 has room for twelve digits, unless it is strict.
-            found = errors(name, inputs, framework, params=params, strict=dtype == "float64")
+            found = errors(name, inputs, framework, params=params)
             measured |= {(name, part.describe()): each for part, each in found.items()}
     assert len(measured) > 400
     too_small = {
