@@ -24,6 +24,10 @@ MIN_RECURRENCE = 32  # A longer chain may be such a recurrence, as in gated line
 FLOAT64_ROOM = 2.0**-40  # Twelve digits. PyTorch's float64 group_norm and std keep no more.
 SPLIT_TERMS, SPLIT_PARTS = 128, 32  # The shortest part of a split product, and the most parts.
 
+# A recurrence whose forward carries float32, and whose backward carries 16 bits.
+EAGER_ROUNDINGS = 3.0  # σ must be this many roundings, or one stored result could explain an error.
+EAGER_ERROR = 0.2  # In σ. Eager code errs by more, and a fused forward by under a third of it.
+
 # The error of single steps, in roundings.
 DIRECT_ROUNDINGS = 2.5  # The backward error of LAPACK's LU and QR and of an FFT, per √log₂(size).
 ROUTINE_ROUNDINGS = 6.0  # The same for its SVD, and for any primitive of which nothing is known.

@@ -18,6 +18,7 @@ from gradoracle._diagnosis.window import Window
 from gradoracle._driver.decision import Decision
 from gradoracle._driver.hypotheses import allowed, hypotheses, narrower
 from gradoracle._judge.coverage import conclude
+from gradoracle._judge.fused import narrowed_gradients
 from gradoracle._judge.integers import Integers, with_integers
 from gradoracle._judge.judge import judge
 from gradoracle._judge.summary import Summary
@@ -25,6 +26,10 @@ from gradoracle._witness.witness import Known, Witness
 from gradoracle.adapters.base import dtype_name
 
 _LIKE_ROUNDING = {Cause.PRECISION, Cause.FORWARD, Cause.INPUT_RANGE, Cause.UNKNOWN}
+_NARROWED = (
+    "the output is as accurate as float32 arithmetic makes it, but the backward pass rounds every "
+    "step; if that is meant, pass the dtype as precision="
+)
 
 
 def check(candidate: Candidate, oracle: Oracle, integers: Integers | None = None) -> Report:
@@ -100,6 +105,10 @@ def report_on(results: Results, oracle: Oracle, candidate: Candidate | None = No
             fields = fault._asdict() | fault.part._asdict()
             del fields["part"]
             findings[fault.part] = Finding(**fields, verdict=Verdict.WRONG)
+    for part in () if findings else narrowed_gradients(case, decision.summaries):
+        findings[part] = Finding(
+            **part._asdict(), verdict=Verdict.IMPRECISE, cause=Cause.PRECISION, detail=_NARROWED
+        )
     checks, notes = conclude(
         results, decision.summaries, {p: f.verdict for p, f in findings.items()}
     )
@@ -109,7 +118,7 @@ def report_on(results: Results, oracle: Oracle, candidate: Candidate | None = No
     causes = {found.cause for found in findings.values()}
     noisy = causes & _LIKE_ROUNDING and not causes & {Cause.SCALE, Cause.SIGN}
     passing = None
-    if noisy and not results.faults:
+    if noisy and decision.doubts and not results.faults:
         with suppress(Exception):  # The verdict stands, whatever goes wrong in explaining it.
             passing = _mildest(results, decision, oracle)
     # A small mistake in a formula would pass too, so the errors must be known to be rounding.

@@ -79,6 +79,12 @@ class Program:
         return found
 
     @cached_property
+    def summed(self) -> set[int]:
+        """The slots that are terms of a sum."""
+        sums = (step for step in self.steps if step.name in ("add", "log1p", "reduce_sum"))
+        return {slot for step in sums for slot in step.inputs}
+
+    @cached_property
     def key(self) -> Hashable:
         """Equal for programs that compute the same, even if they were traced apart."""
         steps = [(*s[:2], _frozen(s.params), *s[3:5], s.tiles) for s in self.steps]

@@ -73,7 +73,9 @@ def _library(ctx: StepContext, *operands: Tracked) -> Tracked:
         errors.append(inside * absolute)
     if name == "erfc" and ctx.track_error:  # PyTorch takes it from exp(−x²), and rounds the square.
         errors.append(xp.where(y < 1, ctx.accumulator.unit * values[0] * (values[0] * y), 0.0))
-    if name == "exp" and operands[0].is_exact and ctx.interpreter.depth > thresholds.MIN_RECURRENCE:
+    is_long = ctx.interpreter.depth > thresholds.MIN_RECURRENCE
+    is_factor = name == "exp" and is_long and ctx.step.outputs[0] not in ctx.program.summed
+    if is_factor and operands[0].is_exact:  # The exponential in a softplus is none.
         # An input is the logarithm of a decay. Chunked linear attention gets its gradient as a
         # difference of terms that have not decayed, so a strong decay has an absolute error.
         errors.append(ctx.interpreter.depth * ctx.accumulator.unit * xp.maximum(1 - abs(y), 0.0))

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.fused import linear_attention
+from benchmarks.fused import linear_attention, recurrence
 from gradoracle import compare, from_torch, reference
 from gradoracle._oracle import constants
 from tests.kernels import kernel, randn, scaled
@@ -66,6 +66,18 @@ def test_the_steps_of_an_ode_may_all_round_the_same_way(dtype):
     assert_tells_apart(
         from_torch(euler), [randn(8, 64).to(dtype), randn(64, seed=1).to(dtype)], euler, 1.3
     )
+
+
+def test_a_recurrence_must_carry_its_backward_as_widely_as_its_forward():
+    drawn = recurrence.make_inputs(np.random.default_rng(0))
+    inputs = [torch.tensor(x).bfloat16() for x in drawn]
+
+    def verdict(kernel, **options):
+        return compare(recurrence.reference, inputs, candidate=kernel, **options).verdict
+
+    assert verdict(recurrence.torch_reference) == "pass"
+    assert verdict(recurrence.kernel("half_precision_carry")) == "imprecise"
+    assert verdict(recurrence.kernel("half_precision_carry"), precision="bfloat16") == "pass"
 
 
 @pytest.mark.parametrize("width", [1975, 1990])

@@ -29,7 +29,7 @@ def test_a_sweep_with_a_known_failure(tmp_path):
         ("fft.rfft", "pass"),
         ("linalg.svd", "pass"),
         ("nn.functional.max_unpool1d", "wrong"),
-        ("to_sparse", "unsupported"),
+        ("to_sparse", "pass"),
     }
 
 
