@@ -47,14 +47,22 @@ def test_it_passes_and_a_planted_fault_is_found_and_named(name, dtype):
     assert names(run.failures) == ["planted"] and not run.unchecked, run
 
 
-@pytest.mark.parametrize("adjoint", ["RecursiveCheckpointAdjoint", "BacksolveAdjoint"])
-def test_a_rule_in_the_vector_field_is_blamed_and_not_the_solver(adjoint):
+def with_a_faulty_field(adjoint):
     def field(t, y, rates):
         return sine(1.02)(y[::-1]) - rates * y
 
-    solve = partial(libraries.ode, getattr(diffrax, adjoint)(), field=field)
-    run = gradoracle.check_rules(lambda *xs: solve(*xs).sum(), (normal(3), jnp.ones(3)))
-    assert names(run.failures) == ["sine"], run
+    solve = partial(libraries.ode, adjoint, field=field)
+    return gradoracle.check_rules(lambda *xs: solve(*xs).sum(), (normal(3), jnp.ones(3)))
+
+
+def test_a_rule_in_the_vector_field_is_blamed_and_not_the_solver():
+    assert names(with_a_faulty_field(diffrax.RecursiveCheckpointAdjoint()).failures) == ["sine"]
+
+
+def test_a_rule_whose_cotangent_is_only_a_tangent_is_unchecked_below_its_caller():
+    # This adjoint differentiates the field's backward pass in forward mode, at a cotangent of 0.
+    run = with_a_faulty_field(diffrax.BacksolveAdjoint())
+    assert names(run.failures) == ["_loop_backsolve"] and names(run.unchecked) == ["sine"], run
 
 
 def test_a_stop_may_be_declared_beside_a_solver():
