@@ -37,12 +37,12 @@ def largest_sample(op, dtype):
 
 
 def routed():
-    """The second device compiles too, so the compiled route gets most operators only on demand."""
+    """Compiling is slow, so each operator takes one of the compiled routes only on demand."""
+    slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
     for k, name in enumerate(catalogue()):
         yield from ((name, route) for route in ("quick", "tiled"))
-        yield pytest.param(name, "second device", marks=pytest.mark.slow)
-        mark = pytest.mark.exhaustive if k % 4 else pytest.mark.slow
-        yield pytest.param(name, "compiled", marks=mark)
+        yield pytest.param(name, "second device", marks=slow if k % 4 else exhaustive)
+        yield pytest.param(name, "compiled", marks=exhaustive if k % 4 else slow)
 
 
 @pytest.mark.parametrize(("name", "route"), list(routed()))
@@ -70,7 +70,10 @@ def test_a_fault_is_found_with_its_cause(name, route):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", DTYPES)
+@pytest.mark.parametrize(
+    "route",
+    ["quick", "tiled", "second device", pytest.param("compiled", marks=pytest.mark.exhaustive)],
+)
 @pytest.mark.parametrize("name", OPINFO.split())
 def test_opinfo(name, route):
     pytest.importorskip("expecttest")
