@@ -32,6 +32,9 @@ def test_a_few_programs(first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(100, 500, 50))
+@pytest.mark.parametrize(
+    "first",
+    [100, 150, *(pytest.param(k, marks=pytest.mark.exhaustive) for k in range(200, 500, 50))],
+)
 def test_many_programs(first):
     assert not disagreements(range(first, first + 50))

@@ -25,6 +25,16 @@ def pytest_generate_tests(metafunc):
         )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The interpreters take a minute for some kernels, so there CI leaves out float16."""
+    for item in items:
+        is_long = item.path.name in ("test_linear_attention.py", "test_pallas.py")
+        dtype = item.callspec.params.get("dtype") if hasattr(item, "callspec") else None
+        if is_long and dtype == "float16" and not GPU:
+            item.add_marker(pytest.mark.exhaustive)
+
+
 @pytest.fixture(params=["float32", "float16", "bfloat16"])
 def dtype(request):
     return request.param

@@ -43,7 +43,8 @@ def test_five_percent_in_any_of_twelve_layers_names_that_module(layer):
     assert (run.failures, run.unchecked) == ([path], {}), str(run)
 
 
-@pytest.mark.parametrize("dtype", first(1, [torch.bfloat16, torch.float32]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_distilgpt2_on_real_text(dtype):
     transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
