@@ -74,7 +74,7 @@ def bind(
     with _flattened(op, inputs, wrt, candidate) as bound, ExitStack() as stack:
         tensors = {k: x for k, x in enumerate(bound.inputs) if owner(x) == "torch"}
         bound.tracked += [k for k, x in tensors.items() if x.requires_grad]
-        if own := {k: x for k, x in tensors.items() if k in lent or _is_parameter(x)}:
+        if own := {k: x for k, x in tensors.items() if k in lent or _is_more_than_numbers(x)}:
             from gradoracle._torch.as_given import lending
 
             wrap = stack.enter_context(lending(own))
@@ -85,8 +85,12 @@ def bind(
         yield bound
 
 
-def _is_parameter(tensor: Any) -> bool:
-    return type(tensor) is sys.modules["torch"].nn.Parameter
+def _is_more_than_numbers(tensor: Any) -> bool:
+    """Whether a copy would not do: for a parameter, a subclass with methods, or one with hooks."""
+    plain, kind = sys.modules["torch"].Tensor, type(tensor)
+    if kind.__torch_dispatch__ is not plain.__torch_dispatch__:
+        return False  # It has no memory of its own to exchange.
+    return kind is not plain or bool(tensor._backward_hooks)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -120,7 +120,7 @@ def prepare(
     point = Point(arrays, params, positions, tuple(copy.device for copy in read), seed, strides)
     point = point._replace(shardings=shardings_of(given), order=order)
     in_torch = bool(adapter and adapter.name == "torch") and not is_listed(op)
-    definition, values = _define(op, point, given, accept, lendable, in_torch=in_torch)
+    definition, found = _define(op, point, given, accept, lendable, in_torch=in_torch)
 
     def slot(x: Any) -> vectors.Slot:
         return (arrays[0].shape if definition.elementwise else x.shape), x.dtype.kind == "c"
@@ -131,9 +131,10 @@ def prepare(
     elements = sum(math.prod(shape) for shape, _ in map(slot, definition.outputs))
     home = home_for(elements, elements * min(dtype.itemsize for dtype in dtypes), "outputs") or home
     source = vectors.ones if ones else vectors.drawn(seed, 0, dtypes, home)
+    cotangents = vectors.for_all_outputs(cotangents, found.differentiated)
     reverse = vectors.complete(cotangents, slots * (mode != "forward"), source, dtypes, home)
-    if values and reverse and cotangents is None:
-        outputs = (copy_of(y, "an output", None, home).array for y in values)
+    if found.values and reverse and cotangents is None:
+        outputs = (copy_of(y, "an output", None, home).array for y in found.values)
         reverse = (tuple(map(vectors.leaning_towards, outputs, reverse[0])), *reverse[1:])
     forward = [wrt_slots] * order * (mode != "reverse")
     case = Case(
@@ -178,7 +179,7 @@ def _define(
     lendable: Collection[int],
     *,
     in_torch: bool,
-) -> tuple["_oracle.definition.Definition", Sequence[Any]]:
+) -> tuple["_oracle.definition.Definition", Specialized]:
     """Trace an operator. A JAX function that cannot be taken as it is gets replayed."""
     replay, failure = _oracle.replay.specialize, None
     try:
@@ -186,7 +187,7 @@ def _define(
             return _specialize(op, point, given, accept, lendable)
         definition = _trace(op, point.inputs, dict(point.params), in_torch)
         if is_listed(op) or not _oracle.replay.needs_replay(definition.jaxpr):
-            return definition, ()
+            return definition, Specialized(op)
     except (TypeError, ValueError) as error:
         is_final = is_listed(op) or op.elementwise or isinstance(error, Untraceable)
         if is_final or op._specialize not in (None, replay):
@@ -201,8 +202,8 @@ def _define(
 
 def _specialize(
     op: Op, point: Point, given: list[Any], accept: Accept | None, lendable: Collection[int]
-) -> tuple["_oracle.definition.Definition", Sequence[Any]]:
-    """Trace an operator that must first see the inputs. Also return `Specialized.values`."""
+) -> tuple["_oracle.definition.Definition", Specialized]:
+    """Trace an operator that must first see the inputs."""
     assert op._specialize
     tensors = {i: given[i] for i in point.wrt if owner(given[i]) == "torch"}
     places = {i: place_of(x) for i, x in tensors.items() if x.requires_grad}
@@ -227,7 +228,7 @@ def _specialize(
         definition = _trace(stand_in, point.inputs, {})
     if accept:
         accept(found._replace(values=()))
-    return definition, found.values
+    return definition, found
 
 
 def _filled(x: Any, like: Any) -> Any:

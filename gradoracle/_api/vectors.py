@@ -99,6 +99,16 @@ def _leaning(xp: Any, output: Array, drawn: Array) -> Array:
     return xp.where((abs(drawn) > 0.7) & ((output < 0) != (drawn < 0)), -drawn, drawn)
 
 
+def for_all_outputs(given: Any, differentiated: Sequence[bool] | None) -> Any:
+    """As in PyTorch, the first cotangents may leave out the outputs that do not require grad."""
+    if not differentiated or all(differentiated) or not (isinstance(given, list) and given):
+        return given
+    first = list(given[0]) if isinstance(given[0], list | tuple) else [given[0]]
+    if len(first) != sum(differentiated):
+        return given
+    return [[first.pop(0) if is_given else None for is_given in differentiated], *given[1:]]
+
+
 def complete(
     given: Any,
     slots: Sequence[Sequence[Slot]],

@@ -150,10 +150,11 @@ class Candidate:
         scale, shared, batched = map(probe.has, (Way.SCALED, Way.SHARED, Way.BATCHED))
         # A framework's own operators keep no state, and may take other formulas at a higher order.
         is_spared = self.built_in and (shared or len(probe.cotangents) > 1)
+        is_masked = probe.has(Way.MASKED)
         return TrainingStep(
             [None if used and k not in used.positions else v for k, v in enumerate(vectors)],
             scale=2.0 ** int(scale.how) if scale else 1.0,
-            values=probe.zeroed is None and not (used or batched or is_spared),
+            values=probe.zeroed is None and not (used or batched or is_spared or is_masked),
             offset=any(u.way is Way.COTANGENTS and u.how in OFFSET_LAYOUTS for u in probe.uses),
             fresh=not shared,
             interleaved=bool(probe.has(Way.INTERLEAVED)),

@@ -4,11 +4,12 @@ This happens before the oracle runs, so its arrays and the autograd graph are ne
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from gradoracle._candidate import consistency, plan
+from gradoracle._candidate import consistency, masks, plan
 from gradoracle._candidate.candidate import Candidate
 from gradoracle._candidate.probes import Observed, Probe
 from gradoracle._candidate.results import Fault, Result, Results, Slack
@@ -112,6 +113,8 @@ class _Observer:
         for probe in plan.whole_calls(self.case, candidate, order):
             self.attempt(probe)
         self.compare_twins(order)
+        if order == 1 and plan.may_mask(self.case, candidate):
+            self.mask(plain.using(Use(Way.MASKED)))
         return True
 
     def sharing(self, probe: Probe) -> Probe:
@@ -135,6 +138,19 @@ class _Observer:
             except Exception:  # Equal inputs may be outside the kernel's domain.
                 continue
             self.attempt(probe, expected)
+
+    def mask(self, probe: Probe) -> None:
+        """Run a backward pass for each of two parts of the cotangents, and keep the sums."""
+        inside, outside = (replace(probe, cotangents=(v,)) for v in masks.split(*probe.cotangents))
+        try:
+            gradients = self.candidate.together([inside, self.sharing(outside)])
+        except Exception as error:
+            return self.raised(probe, error)
+        with np.errstate(all="ignore"):
+            sums = masks.joined(self.case, self.results.main, *gradients)
+        for part, got in sums.items():
+            if self.known(probe, part, got)[0]:
+                self.results.add(Result(part, got, probe, slack=slack(self.results, probe, part)))
 
     def report_writes(self, order: int) -> None:
         """Fail a kernel that writes into memory unknown to its framework, unless it may."""

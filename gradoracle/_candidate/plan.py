@@ -165,6 +165,11 @@ def forward_mode(case: Case, candidate: Candidate) -> Iterator[Probe]:
         yield joint.using(Use(Way.BATCHED_FORWARD, asked=True))
 
 
+def may_mask(case: Case, candidate: Candidate) -> bool:
+    """Whether to try cotangents that are 0 in places. A solver is linear only to its tolerance."""
+    return any(v.size > 1 for v in case.cotangents[0]) and not (candidate.built_in or case.iterates)
+
+
 def unused(
     case: Case, candidate: Candidate, order: int
 ) -> Iterator[tuple[Probe, Probe, Probe | None]]:

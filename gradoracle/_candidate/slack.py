@@ -11,10 +11,10 @@ from gradoracle._candidate.uses import Way
 from gradoracle._core import arrays, bits
 from gradoracle._core.arrays import Array
 from gradoracle._core.case import Part
-from gradoracle._core.formats import FLOAT32, has_format
+from gradoracle._core.formats import FLOAT32, FLOAT64, has_format
 
 _OTHER_ROUTE = 4
-"""Forward mode over reverse mode multiplies in another order, so its σ is only about the same."""
+"""Forward mode over reverse mode, or a sum of two passes, has only about the plain call's σ."""
 _LOGARITHMS = 32
 """The backward of logcumsumexp takes the cotangent's logarithm, which is 21 at a scale of 2⁻³⁰.
 It then loses that many roundings of float32 or float64."""
@@ -23,7 +23,7 @@ It then loses that many roundings of float32 or float64."""
 def slack(results: Results, probe: Probe, part: Part) -> Slack:
     """How much wider the bound of a part is under a probe."""
     format = results.case.format_of(part)
-    if probe.has(Way.MIXED):
+    if probe.has(Way.MIXED) or probe.has(Way.MASKED):
         got = results.main.get(part)
         typical = 0.0 if got is None else float(arrays.measure(_typical, got))
         return Slack(_OTHER_ROUTE, _OTHER_ROUTE * format.unit * typical)
@@ -31,6 +31,10 @@ def slack(results: Results, probe: Probe, part: Part) -> Slack:
         return Slack()
     factor = 2.0 ** int(scale.how)
     underflow = FLOAT32.floor / factor * _reach(results, probe) if factor < 1 else 0.0
+    if format is FLOAT64 and factor > 1:
+        # The backward of matrix_exp adds the cotangent to numbers near 1, and loses as many digits
+        # as the scale has. Nobody scales a float64 loss, so only a clamp or a cast should fail.
+        return Slack(factor)
     return Slack(_LOGARITHMS if format.unit <= FLOAT32.unit else 1.0, underflow)
 
 

@@ -49,6 +49,11 @@ class Way(Enum):
         Cause.COTANGENT_SCALE,
         "not proportional to the cotangent; look for a cast to float16, a clamp or an epsilon",
     )
+    MASKED = (
+        "cotangents that are 0 in places",
+        Cause.MASKED_COTANGENT,
+        "wrong under a masked loss; does it skip a row of zeros, or divide by that row's size?",
+    )
     BATCHED = "batched cotangents", Cause.BATCHING, "the backward is wrong under vmap"
     BATCHED_FORWARD = "batched tangents", Cause.BATCHING, "forward mode is wrong under vmap"
     MIXED = (

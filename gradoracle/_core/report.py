@@ -63,6 +63,7 @@ class Cause(StrEnum):
     ACCUMULATION = "accumulation"
     CHECKPOINT = "checkpoint"
     COTANGENT_SCALE = "cotangent-scale"
+    MASKED_COTANGENT = "masked-cotangent"
     BATCHING = "batching"
     FORWARD_OVER_REVERSE = "forward-over-reverse"
     IN_PLACE = "in-place"

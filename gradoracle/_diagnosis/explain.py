@@ -55,7 +55,8 @@ def _blame_one_use(
     probe, part, summary = result.probe, result.part, summaries[result]
     assert probe
     window, trials = Window.of(result.got, summary), [(each, summary) for each in probe.apart()]
-    if (result.targets and not probe.name) or probe.has(Way.DIFFERENTIATED):
+    is_one_use = probe.has(Way.DIFFERENTIATED) or probe.has(Way.MASKED)
+    if is_one_use or (result.targets and not probe.name):
         return result, summary, window, _of_use(probe.uses[0])
     if part.order and probe.mode == "reverse":
         plain = next(s for r, s in summaries.items() if r.part == part and not r.probe)

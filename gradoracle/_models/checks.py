@@ -117,9 +117,9 @@ def check_rules(
     Args:
         function: Called as `function(*inputs)`. It returns a scalar, or a tuple that starts so.
         inputs: Pytrees, such as Flax and Equinox models. Every floating array is differentiated,
-            or only those of the first input if JAX cannot do more.
-        reference: Maps a rule, or its name, to a plain function with the same arguments whose
-            derivative it should be, or to None to leave it out. Default: the rule's own function.
+            except in a later input for which `jax.grad` raises.
+        reference: Maps a rule, its path or its name to a plain function with the same arguments
+            whose derivative it should be, or to None to leave it out. Default: its own function.
         precision: As in `compare`, for every rule.
 
     Returns:

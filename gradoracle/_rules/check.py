@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,7 +23,14 @@ from gradoracle._derivatives.replay.retrace import FOREIGN, Retracer
 from gradoracle._graph import jax_compat, jax_tracers
 from gradoracle._graph.program import flatten
 from gradoracle._graph.types import Equation
-from gradoracle._rules.hooks import RuleCall, Site, recording, users_function
+from gradoracle._rules.hooks import (
+    RuleCall,
+    Site,
+    path_of,
+    recording,
+    reference_for,
+    users_function,
+)
 from gradoracle._watch.judged import Judged, conclude
 from gradoracle._watch.results import ModuleResult
 from gradoracle.adapters._jax_settings import narrowings
@@ -43,16 +51,18 @@ def by_name(reference: Any) -> dict[str, Any]:
     found = {}
     for rule, function in (reference or {}).items():
         own = users_function(getattr(rule, "fun", getattr(rule, "fn", rule)))
-        name = rule if isinstance(rule, str) else getattr(own, "__name__", None)
-        if name is None or not (function is None or callable(function)):
+        key = rule if isinstance(rule, str) else path_of(own)
+        if not key or not (function is None or callable(function)):
             raise TypeError(
                 f"reference must map a rule to a function, not {rule!r} to {function!r}"
             )
-        found[name.partition(" at ")[0]] = function
+        found[key] = function
     return found
 
 
-def _record(function: Any, inputs: Sequence[Any], wrt: Sequence[int], references: Any) -> Any:
+def _record(
+    function: Any, inputs: Sequence[Any], wrt: Sequence[int], references: Any
+) -> list[RuleCall]:
     """Run the backward pass for the floating arrays in some of the inputs."""
     leaves, structure = jax.tree.flatten(tuple(inputs))
     owners = [k for k, given in enumerate(inputs) for _ in jax.tree.leaves(given)]
@@ -75,29 +85,46 @@ def _record(function: Any, inputs: Sequence[Any], wrt: Sequence[int], references
     return calls
 
 
+def _record_most(function: Any, inputs: Sequence[Any], references: Any) -> list[RuleCall]:
+    """Differentiate the first input, and each other one that JAX can.
+
+    A rule may close over a batch, or NumPy may read the labels. Training differentiates neither.
+    """
+    with suppress(Exception):
+        return _record(function, inputs, range(len(inputs)), references)
+    wrt, calls = [0], _record(function, inputs, [0], references)
+    for k in range(1, len(inputs)):
+        with suppress(Exception):
+            wrt, calls = [*wrt, k], _record(function, inputs, [*wrt, k], references)
+    return calls
+
+
+def _is_poisoned(call: RuleCall) -> bool:
+    return not all(v is None or np.isfinite(v).all() for v in call.cotangents)
+
+
 def check(
     function: Any, inputs: Sequence[Any], references: Mapping[str, Any], precision: Any
 ) -> dict[str, ModuleResult]:
     """The result of each rule, by its path."""
-    try:
-        calls = _record(function, inputs, range(len(inputs)), references)
-    except Exception:  # A rule may close over a batch, which training does not differentiate.
-        if len(inputs) < 2:
-            raise
-        calls = _record(function, inputs, [0], references)
+    calls = _record_most(function, inputs, references)
     results = _results([call.site for call in reversed(calls)])
-    for group in _groups([call for call in calls if references.get(call.site.name, True)]):
+    calls = [call for call in calls if reference_for(references, call.site.path, True)]
+    for call in filter(_is_poisoned, calls):
+        reason = "its cotangent is not finite, so look at the code that follows it"
+        results[call.site.path].reason = reason
+    for group in _groups([call for call in calls if not _is_poisoned(call)]):
         site = group[0].site
         try:
-            judged = _judge(group, precision, has_reference=site.name in references)
+            has_reference = bool(reference_for(references, site.path))
+            judged = _judge(group, precision, has_reference=has_reference)
         except Untraceable as error:
             advice = f"pass a plain function as reference={{{site.name!r}: ...}}"
             results[site.path].reason = f"{error.problem or error}; {advice}"
         else:
             judged.add_to(results[site.path])
     for call in calls:
-        result = results[call.site.path]
-        if not result.outcome and references.get(call.site.name, True):
+        if not (result := results[call.site.path]).outcome:
             result.reason = "its cotangent is zero, which would hide any fault"
     if not any(result.outcome for result in results.values()):
         reason = (

@@ -155,6 +155,17 @@ def users_function(function: Any) -> Any:
     return next(map(users_function, inner), function)
 
 
+def path_of(function: Any) -> str:
+    """The path of a rule's function, as in "squash at model.py:12", or else only its name."""
+    name, code = getattr(function, "__name__", ""), getattr(function, "__code__", None)
+    return f"{name} at {PurePath(code.co_filename).name}:{code.co_firstlineno}" if code else name
+
+
+def reference_for(references: Mapping[str, Any], path: str, default: Any = None) -> Any:
+    """The reference that a rule has been given, by its path or else by its name."""
+    return references.get(path, references.get(path.partition(" at ")[0], default))
+
+
 def _with_reference(kernel: Callable[..., Any], reference: Any, *args: Any, **kwargs: Any) -> Any:
     """Run the kernel, in a form whose trace also holds the reference, as its default platform."""
     run, plain = (partial(function, *args, **kwargs) for function in (kernel, reference))
@@ -180,7 +191,7 @@ def _renaming(original: Callable[..., Any], attribute: str) -> Callable[..., Any
         function = getattr(rule, attribute)
         if _references.value is not None:
             own = users_function(function)
-            reference = dict(_references.value).get(getattr(own, "__name__", None))
+            reference = reference_for(dict(_references.value), path_of(own))
             changed = partial(function)
             if reference and own is inspect.unwrap(function):
                 changed = partial(_with_reference, function, reference)

@@ -58,11 +58,23 @@ def check(call: CaughtCall) -> Report | Exception:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # A suite may turn warnings into errors.
             arguments = {k: x for k, x in call.arguments.items() if k != "raise_exception"}
+            if hasattr(module := arguments.get("func"), "named_parameters"):
+                arguments["func"] = _as_function(module)
             return getattr(gradoracle, call.checker.__name__)(**arguments)
     except GradientError as error:
         return error.report
     except Exception as error:
         return error
+
+
+def _as_function(module: Any) -> Callable[..., Any]:
+    """PyTorch's checker leaves a module's parameters alone, and a test may count on that."""
+
+    def function(*inputs: Any) -> Any:
+        return module(*inputs)
+
+    function.__name__ = type(module).__name__
+    return function
 
 
 def reason_of(found: Report | Exception) -> str:

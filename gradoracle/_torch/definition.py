@@ -13,6 +13,7 @@ import numpy as np
 from gradoracle._core.formats import is_floating as is_floating_dtype
 from gradoracle._core.formats import widen
 from gradoracle._core.op import TOO_LONG, Op, Point, Specialized, Untraceable
+from gradoracle._torch.inputs import LikeLeaves
 from gradoracle._torch.randomness import seeded, set_random_state
 from gradoracle._torch.recording import Recording, floating_outputs, record, running
 from gradoracle._torch.tape import Tape
@@ -34,14 +35,17 @@ def _matching(found: Recording, seed: int, function: Function) -> Function:
     @wraps(function, updated=())
     def call(*inputs: Any, **params: Any) -> Any:
         given = [x.clone() if k in found.overwritten else x for k, x in enumerate(inputs)]
-        if not found.random:
+        with ExitStack() as stack:
+            if found.marks_inputs:
+                stack.enter_context(LikeLeaves())
+            if found.random:
+                stack.enter_context(seeded(seed))
+                stack.callback(set_random_state, found.generators)
+                # Dropout fills its mask in memory order, so the layouts must match too.
+                given = list(map(in_order, given, found.orders))
             return function(*given, **params)
-        with seeded(seed), ExitStack() as stack:
-            stack.callback(set_random_state, found.generators)
-            # Dropout fills its mask in memory order, so the layouts must match too.
-            return function(*map(in_order, given, found.orders), **params)
 
-    return call if found.random or found.overwritten else function
+    return call if found.random or found.overwritten or found.marks_inputs else function
 
 
 def _run_wide(found: Recording, function: Function, point: Point, arrays: Any) -> list[np.ndarray]:

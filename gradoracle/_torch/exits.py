@@ -1,6 +1,7 @@
 """See the ways in which values leave PyTorch, most of which are no ATen operator."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from gradoracle._torch.flow import Flow, Origin, in_custom_forward
 from gradoracle._torch.higher_order import Inlining
+from gradoracle._torch.inputs import marks_again
 from gradoracle._torch.lines import where
 from gradoracle._torch.memory import Memory
 from gradoracle._torch.storages import is_plain
@@ -22,9 +24,9 @@ _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 class Exits(Inlining):
     """Notes what leaves PyTorch while a function is recorded, and from which line."""
 
-    def __init__(self, memory: Memory, flow: Flow) -> None:
+    def __init__(self, memory: Memory, flow: Flow, as_data_of: Callable[[Any, Any], Any]) -> None:
         super().__init__()
-        self.memory, self.flow = memory, flow
+        self.memory, self.flow, self.as_data_of = memory, flow, as_data_of
         self.stop = ""
         """Where a value became a Python number outside a custom forward, and lost its gradient."""
         self.escape = ""
@@ -37,16 +39,23 @@ class Exits(Inlining):
         """The arguments of the running call that are the very objects which `item` returned."""
         self.differentiates = False
         """Whether the function itself asks autograd for a gradient."""
+        self.marks_inputs = False
+        """Whether it sets `requires_grad` on what it takes to be a leaf."""
         self._items: dict[int, tuple[float, Value]] = {}
         self._last: Value | None = None
         self._in_library = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if marks_again(func, args):
+            self.marks_inputs = True
+            return None
         if name == "detach_":
             self.flow.note(args[0], Origin.FORWARD, where())
         elif name in _ARRAYS or name in _POINTERS or name in ("tolist", "__repr__"):
             self._leave(args[0], name)
+        elif name == "__set__" and func.__self__ is torch.Tensor.data:
+            args = args[0], self.as_data_of(*args)
         elif func is torch.autograd.grad:
             self.differentiates |= not in_custom_forward()
         elif name in _CONSTRUCTORS:

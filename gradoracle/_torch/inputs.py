@@ -25,6 +25,20 @@ class _Computed(torch.autograd.Function):
         return None, None
 
 
+def marks_again(function: Any, args: Any) -> bool:
+    """Whether a call is `x.requires_grad = True` for an `x` that does, which only a leaf allows."""
+    is_setter = getattr(function, "__name__", "") == "__set__"
+    is_flag = is_setter and function.__self__ is torch.Tensor.requires_grad
+    return bool(is_flag and args[1] and not args[0].is_leaf)
+
+
+class LikeLeaves(torch.overrides.TorchFunctionMode):
+    """Lets a function mark its inputs, as a force field does. The caller's own were leaves."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if marks_again(func, args) else func(*args, **(kwargs or {}))
+
+
 def as_input(x: Any, position: int, *, differentiable: bool, distance: float) -> Any:
     """Make a new tensor dense in memory and, if it is differentiable, move it by a distance."""
     x = x if storages.covers_storage(x) else x.clone()

@@ -57,7 +57,7 @@ class Recorder(TorchDispatchMode):
         self.opened: list[Any] = []
         """The operators whose insides are being recorded, outermost first."""
         self.flow = Flow(self.opened)
-        self.exits = Exits(self.memory, self.flow)
+        self.exits = Exits(self.memory, self.flow, self._as_data_of)
         self.may_widen, self.has_widened = may_widen, False
         """Whether slow 16-bit products may be computed in float32, and whether one was."""
         self.stops: dict[Value, str] = {}
@@ -186,6 +186,19 @@ class Recorder(TorchDispatchMode):
         self.memory.store(target, value)
         return target
 
+    def _as_data_of(self, target: Any, source: Any) -> Any:
+        """What to assign to a tensor's `.data`. Autograd misses that too, and keeps the slope."""
+        if not self.keeps_stops or Type.of(source) != Type.of(target):
+            return source
+        source = source.detach().clone()
+        with torch._C._DisableTorchDispatch():
+            if (old := self.memory.read(target)).active:
+                new = self.memory.read(source)
+                value = self.memory.apply(table.straight_through, target, old, new)
+                self.stops[value] = where()
+                self.memory.create(source, value)
+        return source
+
     def _compute(self, call: operators.AtenCall) -> Any:
         lowering, operands = table.find(call), call.operands()
         values = {id(x): self.read(x) for x in operands}
@@ -262,8 +275,9 @@ class Recorder(TorchDispatchMode):
         """The value of a result. One that has no gradient can do without a lowering."""
         if value is None:
             value = replace(self.memory.value(known), active=known.active and is_floating(y))
-            # A custom forward may draw around a mean, with a backward that passes the gradient on.
-            value.active &= not call.samples or (in_custom_forward() and call.name == "normal")
+            # A draw around a mean moves with it, though autograd stops the gradient there.
+            is_moved = call.name == "normal" and (in_custom_forward() or not self.keeps_stops)
+            value.active &= is_moved or not call.samples
             text = f"gradoracle has no derivative for {self._origin(call.op)}"
             value.problem = known.problem or Obstacle(text, opaque=False)
         if value.problem and not value.problem.opaque and not value.active:

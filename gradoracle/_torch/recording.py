@@ -10,7 +10,7 @@ from gradoracle._core.arrays import to_data
 from gradoracle._core.op import Point
 from gradoracle._torch import place_of
 from gradoracle._torch.higher_order import Inlining, uncompiled
-from gradoracle._torch.inputs import as_input
+from gradoracle._torch.inputs import LikeLeaves, as_input
 from gradoracle._torch.lines import where_raised
 from gradoracle._torch.randomness import RandomState, seeded, set_random_state
 from gradoracle._torch.record import Recorder, cannot_record
@@ -40,8 +40,9 @@ class Recording(NamedTuple):
     number_stop: str
     escape: str
     differentiates: bool
+    marks_inputs: bool
     has_pointers: bool
-    """These four are as in `Exits`."""
+    """These five are as in `Exits`."""
     reads: int
     """How many numbers Python has read, to branch on them or to compute with them."""
     loops: bool
@@ -113,7 +114,7 @@ def record(
             if distance:
                 raise
             text = recorder.failure or cannot_record(f"what runs{where_raised(error)}", error)
-    with running(point) as inputs, seeded(point.seed), Inlining():
+    with running(point) as inputs, seeded(point.seed), Inlining(), LikeLeaves():
         tensors = _all_outputs(function(*inputs, **point.params))
     recorder.random = True  # Nothing is known of the rest of the function.
     return _summed_up(recorder, tensors, orders, Obstacle(text, opaque=True))
@@ -164,6 +165,7 @@ def _summed_up(
         number_stop=exits.stop,
         escape=exits.escape,
         differentiates=exits.differentiates,
+        marks_inputs=exits.marks_inputs,
         has_pointers=exits.has_pointers,
         reads=sum(map(len, exits.reads.values())),
         loops=exits.ends_a_loop(),

@@ -64,8 +64,9 @@ class _Check:
             k: x.edge for k, (x, v) in enumerate(values) if x.edge and v.numel()
         }
         """Those of the inputs that have a gradient, by position."""
-        # Another definition may depend on an input that the real graph has not reached.
-        is_other = plan.definition is not plan.real
+        # Another definition may depend on an input that the real graph has not reached. So may a
+        # custom function, since autograd overlooks a tensor that it gets in a list.
+        is_other = plan.definition is not plan.real or bool(segment.custom)
         self.wanted = [k for k, edge in self.edges.items() if segment.entries.get(edge, is_other)]
 
     def _is_accounted_for(self) -> bool:

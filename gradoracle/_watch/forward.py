@@ -1,6 +1,7 @@
 """Note what each module call computes, and give each new autograd node its owner."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -16,6 +17,7 @@ from gradoracle._core.report import first_line
 from gradoracle._torch.lines import where
 from gradoracle._watch import calls, models, ranks
 from gradoracle._watch.calls import Boundary, Link, ModuleCall, Saved, Surroundings, mapped, tensors
+from gradoracle._watch.cuts import CUT, Cuts
 from gradoracle._watch.intercept import Interceptor, swapped, unobserved
 from gradoracle._watch.results import OUTSIDE, ModuleResult, Unchecked
 
@@ -56,6 +58,12 @@ def _version(tensor: Any) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def _holders(view: Any) -> list[int]:
+    """How many references Python and PyTorch have to a view, its base and their memory."""
+    counts = [torch._C._storage_Use_Count(view.untyped_storage()._cdata)]
+    return counts + [n for x in (view, view._base) for n in (sys.getrefcount(x), x._use_count())]
+
+
 def _indexed(place: Iterable[Any]) -> str:
     return "".join(f"[{key!r}]" for key in place)
 
@@ -75,7 +83,7 @@ class ForwardRecorder(Interceptor):
         """The unfinished calls. None stands for code that is part of one node."""
         self.saved = WeakIdKeyDictionary()
         self.calls: WeakSet[ModuleCall] = WeakSet()
-        self.key = object()
+        self.key, self.cuts = object(), Cuts()
 
     def ended(self, call: ModuleCall) -> None:
         """A module's call has returned."""
@@ -212,10 +220,12 @@ class ForwardRecorder(Interceptor):
             result = run()
         with self.aside(path):
             assert call.own
-            base = result._base if type(result) is torch.Tensor else None
-            if base is not None and self.owner(base.grad_fn) is call and torch.is_grad_enabled():
+            is_view = type(result) is torch.Tensor and result._is_view() and torch.is_grad_enabled()
+            unshared = torch.empty(1, device="cpu")[:]
+            is_view = is_view and _holders(result) == _holders(unshared)
+            if is_view and self.owner(result._base.grad_fn) is call:
                 # A later in-place step would reroute the graph around the view. This alias shares
-                # its memory, but autograd does not take it for a view.
+                # its memory, but is no view to autograd. Only another holder could tell.
                 alias = torch.ops.aten._unsafe_view
                 run = partial(alias, result, result.shape)
                 result = self._record(call, alias, run, (result, result.shape), {})
@@ -233,6 +243,15 @@ class ForwardRecorder(Interceptor):
             return run()
         if name in _QUESTIONS or (name == "__get__" and function.__self__ not in _VIEWS):
             return run()
+        result = self._operation(call, function, run, args, kwargs)
+        if self.cuts.tensors:
+            with self.aside(call.path):
+                if self.cuts.joins_graph(function, (args, kwargs), result):
+                    raise Unchecked(CUT.format(where()))
+        return result
+
+    def _operation(self, call: ModuleCall, function: Any, run: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(function, "__name__", "")
         if call.may_be_cut and not call.own:  # A module's forward is recorded to find this out.
             with self.aside(call.path):
                 _require_no_import(name, args)
@@ -241,7 +260,8 @@ class ForwardRecorder(Interceptor):
             return self._record(call, function, run, args, kwargs)
         start = torch.autograd._get_sequence_nr()
         if name.endswith("CheckpointFunction"):  # Its code is judged when the pass reruns it.
-            result, link = run(), Link(call.path, calls.CHECKPOINT)
+            with self.cuts:
+                result, link = run(), Link(call.path, calls.CHECKPOINT)
         else:
             with self.inside(None):
                 if name != "CompiledFunction" and name not in _CONVERSIONS:

@@ -1,11 +1,12 @@
 """`Loss`: the plain loss of `check_step`, as a function of the model's parameters."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from gradoracle._api.call import ReadFromOutside
 from gradoracle._core.op import Untraceable
@@ -15,6 +16,7 @@ from gradoracle._torch.randomness import seeded
 from gradoracle._torch.storages import axis_order
 from gradoracle._watch import models, story
 from gradoracle._watch.gather import Whole
+from gradoracle._watch.intercept import swapped
 from gradoracle._watch.judge import Defined, define
 from gradoracle._watch.replay import Reads
 from gradoracle._watch.results import Unchecked
@@ -83,8 +85,15 @@ class Loss:
             table[key] = made[id(self.slots[name])]
         return {name: made[id(x)] for name, x in self.slots.items()}
 
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """A reentrant checkpoint can cut the graph, which the plain loss must not do too."""
+        direct = staticmethod(lambda function, _, *args: function(*args))
+        with models.alone(self.plain), swapped(CheckpointFunction, "apply", direct):
+            yield
+
     def __call__(self, *given: Any) -> Any:
-        with models.alone(self.plain):
+        with self._alone():
             installed = self._install(given)
             with self.routing or nullcontext(), Reads() as reads:
                 result = self.loss(self.plain)
@@ -124,12 +133,25 @@ class Loss:
         """Before the step is blamed, raise `ValueError` if no loss could have matched it."""
         if dropout := sorted(_active_dropout(self.model) - _active_dropout(self.plain)):
             raise ValueError(_NOT_REPEATABLE.format(f"dropout was on in {story.listed(dropout)}"))
-        losses, given = [], [x.detach().requires_grad_(x.is_floating_point()) for x in self.inputs]
-        with uncompiled(), torch.enable_grad(), models.alone(self.plain):
-            for is_fresh in True, True, False:
-                if is_fresh:
-                    self._install([x.clone() for x in given])
+        modes = {path: models.layers(x)[-1].training for path, x in models.modules(self.model)}
+        first, second = self._values(2, {})
+        if self._values(1, {}) != [first]:
+            return  # It is not deterministic, so nothing more can be learned.
+        if second != first:
+            raise ValueError(_NOT_REPEATABLE.format("each call changes state that it reads"))
+        if self.plain is not self.model and self._values(1, modes) != [first]:
+            reason = "only one of the model and the reference is in training mode"
+            raise ValueError(_NOT_REPEATABLE.format(reason))
+
+    def _values(self, calls: int, modes: Mapping[str, bool]) -> list[float]:
+        """The loss in successive calls. `modes` says which modules are to be in training mode."""
+        given, values = [x.detach().requires_grad_(x.is_floating_point()) for x in self.inputs], []
+        with uncompiled(), torch.enable_grad(), self._alone():
+            self._install([x.clone() for x in given])
+            for path, module in models.modules(self.plain):
+                own = models.layers(module)[-1]
+                own.training = modes.get(path, own.training)
+            for _ in range(calls):
                 with seeded(0):
-                    losses.append(self.loss(self.plain).item())
-        if losses[0] == losses[1] != losses[2]:
-            raise ValueError(_NOT_REPEATABLE.format("each call changes a buffer that it reads"))
+                    values.append(self.loss(self.plain).item())
+        return values

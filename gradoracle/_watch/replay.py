@@ -18,6 +18,7 @@ from gradoracle._torch.randomness import LOCK, set_random_state
 from gradoracle._watch import models, ranks
 from gradoracle._watch.calls import (
     EXPORTS,
+    Boundary,
     ModuleCall,
     Operation,
     Place,
@@ -74,6 +75,14 @@ def repeat(call: ModuleCall, wanted: list[Saved], values: Mapping[Saved, Any]) -
     return [found[saved] for saved in wanted]
 
 
+def _require_same_grad_mode(child: Boundary, module: Any, given: Mapping[Place, Any]) -> None:
+    """A child's recorded result would hand its missing gradient on to the definition."""
+    had_gradient = child.settings.grad or any(y.edge for y in tensors(child.result).values())
+    read = [*given.values(), *(table[key] for _, table, key in models.places(module))]
+    if not had_gradient and torch.is_grad_enabled() and any(x.requires_grad for x in read):
+        raise Unchecked(f"it calls {child.path} without gradients, and its definition with them")
+
+
 def forward(
     call: ModuleCall, modules: Mapping[str, Any], values: Mapping[Saved, Any]
 ) -> dict[Place, Any]:
@@ -88,6 +97,7 @@ def forward(
         if number is None:  # A fused module may skip a child that its reference calls.
             return modules[path]._call_impl(*args, **kwargs)
         found, given = waiting.pop(number), tensors((args, kwargs))
+        _require_same_grad_mode(found, modules[path], given)
         outputs.update({(number, *place): x for place, x in given.items()})
         set_random_state(found.settings.random)
         below = dict(models.modules(modules[path]))

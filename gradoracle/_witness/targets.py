@@ -11,7 +11,7 @@ import numpy as np
 
 from gradoracle._core.answers import Target
 from gradoracle._core.case import Part
-from gradoracle._core.formats import Format
+from gradoracle._core.formats import FLOAT64, Format
 from gradoracle._core.op import TOO_LONG
 from gradoracle._core.thresholds import ELEMENT_SIGMAS
 from gradoracle._witness.lines import Lines, wide
@@ -21,6 +21,8 @@ GROUPS = 16
 """A fault passes only if it cancels by chance in every group."""
 DISAGREEMENT = 1e-5
 """Two slopes differ if they are this far apart, relative to the norm of their terms."""
+TORCH_RTOL, TORCH_ATOL = 1e-3, 1e-5
+"""What PyTorch's gradcheck allows in each element."""
 _USELESS = 5e-4
 """An element whose differences have this relative σ is unchecked, so that 1% never passes."""
 _ROUNDINGS = 64
@@ -67,7 +69,10 @@ def own_rounding(value: np.ndarray, format: Format, known: np.ndarray) -> np.nda
     """The σ of a kernel. The oracle's, which is `known`, may be that of other steps or none."""
     size = np.where(np.isfinite(value), abs(value), 0.0)
     least = _ROUNDINGS * size.max(initial=0.0) if format.unit < 2**-20 else size + typical(size)
-    return np.maximum(np.where(np.isfinite(known), known, 0.0), least * format.unit) + format.floor
+    least = least * format.unit
+    if format is FLOAT64:  # A huge element, as of gamma(20), must not hide the others.
+        least = np.minimum(least, (TORCH_RTOL * size + TORCH_ATOL) / ELEMENT_SIGMAS)
+    return np.maximum(np.where(np.isfinite(known), known, 0.0), least) + format.floor
 
 
 class Measured(NamedTuple):

@@ -21,15 +21,15 @@ from gradoracle._core.formats import FLOAT32, FLOAT64, Format, coarsest, format_
 from gradoracle._core.op import TOO_LONG
 from gradoracle._core.precision import Precision
 from gradoracle._core.report import Verdict
-from gradoracle._core.thresholds import ELEMENT_SIGMAS
+from gradoracle._core.thresholds import ELEMENT_SIGMAS, GROUP_MARGIN, SHARED_IN_ARRAY
 from gradoracle._judge.summary import Summary
 from gradoracle._witness import targets
 from gradoracle._witness.lines import Direction, Lines, product, remembering, wide
 from gradoracle._witness.slopes import slope
 from gradoracle._witness.targets import DISAGREEMENT, typical
 
-MAX_TOLERANCE = 1e-3
-"""The most that an unfinished iteration excuses. It is the `rtol` of PyTorch's gradcheck."""
+MAX_TOLERANCE = targets.TORCH_RTOL
+"""The most that an unfinished iteration excuses."""
 _MANY_DECISIONS = 8
 """A bisection makes at least this many. A large problem with fewer is not brought to the host."""
 _SINGLY, _SINGLY_IF_OPAQUE = 64, 1024
@@ -153,12 +153,16 @@ class Witness:
         for result in failing:
             # What a narrower dtype explains is excused only by an error that was seen.
             is_assumed = may_be_more and doubts[result] is Verdict.WRONG
-            if share := most if is_assumed else min(estimate, most):
+            if estimate or is_assumed:
                 target = self.revised.get(result) or self.known(result)
-                size = np.maximum(abs(target.value), typical(target.value))
-                # All elements may be off in the same way, and a shared error must stay below 2σ.
-                sigma = target.sigma + np.nan_to_num(size, posinf=0.0) * share / 2
-                widened[result] = replace(target, sigma=sigma, drifts=None)
+                size = np.nan_to_num(abs(target.value), posinf=0.0)
+                # All elements may be off in the same way, which the judge limits to this many σ.
+                limit = most / (SHARED_IN_ARRAY + GROUP_MARGIN / size.size**0.5)
+                extra = np.maximum(size, typical(size)) * min(estimate / SHARED_IN_ARRAY, limit)
+                if is_assumed:
+                    floor = typical(size) * targets.TORCH_ATOL / targets.TORCH_RTOL
+                    extra = np.maximum(extra, (size + floor) * limit)
+                widened[result] = replace(target, sigma=target.sigma + extra, drifts=None)
         return widened
 
     @cached_property
@@ -306,11 +310,8 @@ class Witness:
             return None
         key, chosen = (part, result.is_second_set), _is_open(known)
         if key not in self._measured:
-            is_worth_it = self.is_wide or self.box.comparisons or known.no_reference is not None
-            smooth = is_worth_it and chosen.any() and self._can_differ
-            smooth = smooth and (part.order == 1 or self._has_higher_orders)
-            smooth = smooth and self._is_smooth(result, known, chosen)
-            self._measured[key] = self._measure(result, chosen) if smooth else None
+            smooth = self._smooth_among(result, known, chosen)
+            self._measured[key] = self._measure(result, smooth) if smooth.any() else None
         if not self._measured[key]:
             return None
         found = self._target(result, known)
@@ -323,6 +324,24 @@ class Witness:
             k: np.where(chosen, new.get(k, False), old) for k, old in known.arrays().items()
         }
         return replace(known, **merged, drifts=None) if chosen.any() else None
+
+    def _smooth_among(self, result: Result, known: Target, chosen: np.ndarray) -> np.ndarray:
+        """Those of the chosen elements at which the function has one slope."""
+        nowhere = np.zeros_like(chosen)
+        is_worth_it = self.is_wide or self.box.comparisons or known.no_reference is not None
+        if not (is_worth_it and chosen.any() and self._can_differ):
+            return nowhere
+        if result.part.order > 1 and not self._has_higher_orders:
+            return nowhere
+        if self._is_smooth(result, known, chosen):
+            return chosen
+        if not (self.is_wide and 1 < chosen.sum() <= targets.GROUPS):
+            return nowhere
+        # One real kink must not excuse the others.
+        numbers = np.arange(chosen.size).reshape(chosen.shape)
+        smooth = [k for k in numbers[chosen] if self._is_smooth(result, known, numbers == k)]
+        chosen = np.isin(numbers, smooth)
+        return chosen if smooth and self._is_smooth(result, known, chosen) else nowhere
 
     def _is_smooth(self, result: Result, known: Target, chosen: np.ndarray) -> bool:
         """Whether the function has one slope at these elements, which may be news."""

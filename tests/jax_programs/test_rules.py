@@ -302,3 +302,31 @@ def test_bad_arguments():
     with pytest.raises(TypeError, match="reference must map"):
         gradoracle.check_rules(jnp.sum, X, reference=jnp.sin)
     assert not gradoracle.check_rules(lambda x: scaled_gradient(2)(x).sum(), X).ok
+
+
+def test_an_input_that_jax_cannot_differentiate_hides_no_other():
+    def make(factor):
+        first, second = squash(), sine(factor)
+        return lambda a, labels, b: (first(a) + second(b)).sum() * np.asarray(labels).mean()
+
+    assert_names("sine", make, X, np.ones(4, np.float32), X + 1)
+
+
+def test_a_rule_is_not_blamed_for_a_nan_that_it_is_sent():
+    rule = sine()
+    run = gradoracle.check_rules(lambda x: jnp.where(x > 0, jnp.sqrt(rule(x)), 0).sum(), (X,))
+    assert not run.failures and "cotangent is not finite" in str(run.unchecked)
+
+
+def test_leaving_out_a_rule_leaves_in_another_of_its_name():
+    @jax.custom_vjp
+    def planted(x):
+        return jnp.round(x)
+
+    planted.defvjp(lambda x: (jnp.round(x), None), lambda _, g: (g,))
+    other = scaled_gradient(2)
+    run = gradoracle.check_rules(
+        lambda x: (planted(x) + other(x)).sum(), (X,), reference={planted: None}
+    )
+    (path,) = run.failures
+    assert path.startswith("planted at rules.py")

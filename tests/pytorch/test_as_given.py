@@ -92,3 +92,32 @@ def test_an_earlier_view_of_an_input_is_refused(layer):
 def test_a_tensor_that_is_no_input_is_a_constant(layer):
     report = check(lambda x: layer(x) * layer.bias.data, leaf(3, 4))
     assert report.ok and not report.notes and layer.weight.grad is None
+
+
+def test_a_hook_on_a_plain_input_is_part_of_its_gradient():
+    x = leaf(4)
+    x.register_hook(lambda grad: None if grad is None else 2 * grad)
+    assert check(torch.sin, x).findings[0].factor == pytest.approx(2)
+
+
+def test_a_subclass_keeps_its_methods():
+    class Angle(torch.Tensor):
+        def height(self):
+            return self.sin()
+
+    assert check(lambda x: x.height(), X.as_subclass(Angle).requires_grad_()).ok
+
+
+def test_a_function_may_mark_its_input_as_a_force_field_does():
+    def force(x):
+        x.requires_grad = True
+        return torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0]
+
+    assert torch.autograd.gradcheck(force, leaf(4))
+    assert check(force, leaf(4)).ok
+
+
+def test_grad_outputs_leave_out_an_output_without_a_gradient():
+    arguments = lambda x: (x.detach(), x.sin()), leaf(4), (leaf(4, seed=1),)
+    assert torch.autograd.gradgradcheck(*arguments)
+    assert gradoracle.gradgradcheck(*arguments).ok

@@ -190,3 +190,7 @@ def test_an_exported_program():
     x, model = leaf(4, 3, dtype=torch.bfloat16), nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
     exported = torch.export.export(model.eval().bfloat16(), (x,))
     assert check(exported.run_decompositions().module(), x).ok
+
+
+def test_a_float64_matrix_exponential_is_not_blamed_under_a_loss_scale():
+    assert_right(lambda x: torch.matrix_exp(0.3 * x), leaf(3, 3))

@@ -149,3 +149,13 @@ def test_declaring_a_stop_excuses_no_custom_rule():
     assert check(sine, jnp.ones(3), reference=sine).verdict == "wrong"
     sine = kernel(torch.sin, lambda g, _, x: 1.01 * g * x.cos())
     assert check(sine, leaf(3), reference=sine).verdict == "wrong"
+
+
+def test_a_draw_around_a_mean_moves_with_it():
+    def sampled(mean):
+        torch.manual_seed(0)
+        return torch.normal(mean, 0.5).square() + mean
+
+    assert not torch.autograd.gradcheck(sampled, leaf(4), raise_exception=False)
+    assert check(sampled, leaf(4)).findings
+    assert check(sampled, leaf(4), reference=sampled).ok

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.special import gamma
 
 import gradoracle
 from gradoracle._torch import table
@@ -238,3 +239,34 @@ def test_a_faulty_replay_never_blames_the_kernel(monkeypatch):
     monkeypatch.setitem(table.lowerings(), "sinh", [faulty])
     for dtype in (torch.float64, torch.float32):
         assert_right(torch.sinh, leaf(5, dtype=dtype))
+
+
+def test_a_real_kink_excuses_no_other_element():
+    def elu(x):
+        """Its slope at 0 is 1, where autograd gives 2."""
+        return x.clamp(min=0) + x.clamp(max=0).expm1()
+
+    (finding,) = check(lambda x: elu(x) + (x - 0.5).abs(), with_zero()).findings
+    assert finding.index == (0,) and finding.expected == pytest.approx(0, abs=1e-6)  # It is 1 − 1.
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_a_huge_element_hides_no_small_one(is_sound):
+    def backward(g, y, x):
+        return g * y * (x.digamma() if is_sound else x.digamma().abs())
+
+    opaque = kernel(lambda x: torch.from_numpy(gamma(x.detach().numpy())), backward)
+    report = check(opaque, torch.tensor([0.5, 1, 5, 20], dtype=torch.float64, requires_grad=True))
+    assert report.verdict == ("pass" if is_sound else "wrong")
+
+
+def test_a_solver_of_few_elements_gets_no_more_room_than_in_pytorch():
+    def solve(x):
+        y = torch.zeros_like(x)
+        while ((0.6 * y + x).tanh() - y).abs().max() > 1e-5:
+            y = (0.6 * y + x).tanh()
+        return y.clone()
+
+    implicit = kernel(solve, lambda g, y, _: g * (1 - y * y) / (1 - 0.6 * (1 - y * y)))
+    x = torch.tensor([0.01, 0.3, -0.5, 1.5], dtype=torch.float64, requires_grad=True)
+    assert_right(implicit, x, factor=1.002)

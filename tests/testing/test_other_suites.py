@@ -152,3 +152,17 @@ def test_jax_is_imported_by_the_suite_and_then_checked(pytester):
     result.stdout.fnmatch_lines(
         ["2 calls: 1 imprecise, 1 pass", "1 call repeated in float32: 1 pass"]
     )
+
+
+def test_parameters_that_the_call_does_not_name_are_left_alone(run):
+    tests = """
+class Teacher(torch.nn.Linear):
+    def forward(self, x):
+        return self.weight.detach() @ x + self.weight.sum()
+
+def test_teacher(x):
+    gradcheck(Teacher(12, 2).double(), x)
+"""
+    result = run(tests, "--gradoracle")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["1 call: 1 pass"])

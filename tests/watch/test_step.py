@@ -286,3 +286,28 @@ def test_the_budget_of_memory_holds(monkeypatch):
     monkeypatch.setenv("GRADORACLE_MEMORY_GIB", "0.01")
     with pytest.raises(ValueError, match="budget"):
         stepped(nn.Linear(1024, 1024), on(torch.ones(1024)))
+
+
+def test_state_in_a_plain_attribute_is_not_blamed_on_the_step(x):
+    def recurrent(m, x):
+        state = (m.linear(x) + m.state).tanh()
+        m.state = state.detach()
+        return state
+
+    with pytest.raises(ValueError, match="each call changes state"):
+        stepped(Apply(recurrent, linear=nn.Linear(8, 8), state=torch.zeros(16, 8)), on(x))
+
+
+def test_functional_dropout_is_not_blamed_on_the_step(x):
+    model = mlp(Apply(lambda m, x: F.dropout(x, 0.3, m.training)))
+    with pytest.raises(ValueError, match="in training mode"):
+        stepped(model, on(x), reference=copy.deepcopy(model).eval())
+
+
+def test_a_ctc_loss_with_states_that_no_path_has_reached(x):
+    def loss(model):
+        return F.ctc_loss(model(x).log_softmax(-1)[:, None], torch.tensor([[1, 2, 3]]), [16], [3])
+
+    model = mlp()
+    assert stepped(model, loss).ok
+    assert checked(model, loss, scale=1.01).findings

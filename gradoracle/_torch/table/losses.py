@@ -68,7 +68,7 @@ def _ctc(
     labels = np.full((len(rows), 2 * max(lengths) + 1), blank)
     for k, length in enumerate(lengths):
         labels[k, 1 : 2 * length : 2] = rows[k][:length]
-    states, never = np.arange(labels.shape[1]), -np.inf
+    states, never = np.arange(labels.shape[1]), -1e30  # logaddexp(-∞, -∞) has no slope.
     may_skip = (labels != np.roll(labels, 2, 1)) & (states > 1)
 
     def step(alpha: Array, now: Any) -> tuple[Array, None]:
@@ -80,7 +80,9 @@ def _ctc(
     running = np.arange(len(logs))[:, None] < np.asarray(times)
     start = jnp.broadcast_to(jnp.where(states == 0, 0.0, never), labels.shape)
     ends = np.isin(2 * np.asarray(lengths)[:, None] - states, (0, 1))
-    return -nn.logsumexp(jnp.where(ends, lax.scan(step, start, (emitted, running))[0], never), 1)
+    last = lax.scan(step, start, (emitted, running))[0]
+    total = nn.logsumexp(jnp.where(ends, last, never), 1)
+    return jnp.where(total < never / 2, np.inf, -total)
 
 
 def _distance(difference: Array, p: float) -> Array:
