@@ -26,6 +26,7 @@ def test_erfcx_has_a_reference_whether_or_not_jax_has_it():
     np.testing.assert_allclose(gradoracle.reference("erfcx", [[-1.0, 3.0]]).grad(), wanted, 1e-12)
 
 
+@pytest.mark.slow
 def test_the_commands(tmp_path):
     ops = "--ops", "sin,softmax,cholesky"
     assert "pass" in run("check", "jax", *ops, "--dtypes", "float32", "--html", tmp_path / "a.html")
@@ -34,6 +35,7 @@ def test_the_commands(tmp_path):
     assert "sin" in run("bench", "--frameworks", "jax", "--ops", "sin", "--order", 1, "--sizes", 8)
 
 
+@pytest.mark.slow
 def test_a_search_finds_a_fault():
     def kernel(x):
         return jnp.sin(x).at[2:].set(0)

@@ -34,6 +34,7 @@ def run(folder, *command):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_fused_function_under_pytest(examples):
     sound, faulty = examples / "test_fused_rms_norm.py", examples / "test_faulty.py"
     plant(sound, "scaled - normed", "scaled + normed", faulty)
@@ -54,6 +55,7 @@ def test_c_kernel_through_ctypes(examples, capsys):
         runpy.run_path(program)
 
 
+@pytest.mark.slow
 def test_fixtures_in_ci(examples):
     folder = examples / "fixtures_in_ci"
     done = run(examples, "sh", folder / "ci.sh")

@@ -98,8 +98,8 @@ def test_records():
         "forward sign scale missing shape nan-at-zero-cotangent non-finite precision region "
         "layout invalid-subgradient missing-term missing-sum ignored-cotangent transposed shifted "
         "special-value input-range formula grad-mode frozen-input unused-output aliasing "
-        "interleaving accumulation checkpoint cotangent-scale batching forward-over-reverse "
-        "in-place not-repeatable unknown"
+        "interleaving accumulation checkpoint cotangent-scale masked-cotangent batching "
+        "forward-over-reverse in-place not-repeatable unknown"
     )
     assert names(gradoracle.Report) == (
         "verdict op framework dtypes shapes params order seed device findings checks notes "

@@ -1,19 +1,19 @@
 """See the ways in which values leave PyTorch, most of which are no ATen operator."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 
+from gradoracle._torch import table
 from gradoracle._torch.flow import Flow, Origin, in_custom_forward
 from gradoracle._torch.higher_order import Inlining
 from gradoracle._torch.inputs import marks_again
 from gradoracle._torch.lines import where
 from gradoracle._torch.memory import Memory
 from gradoracle._torch.storages import is_plain
-from gradoracle._torch.tape import Obstacle, Value, is_floating, leaves
+from gradoracle._torch.tape import Obstacle, Type, Value, is_floating, leaves
 
 _ARRAYS = {"numpy", "__array__", "__dlpack__"}
 _POINTERS = {"data_ptr", "untyped_storage", "storage"}
@@ -24,9 +24,10 @@ _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 class Exits(Inlining):
     """Notes what leaves PyTorch while a function is recorded, and from which line."""
 
-    def __init__(self, memory: Memory, flow: Flow, as_data_of: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, memory: Memory, flow: Flow, stops: dict[Value, str] | None) -> None:
         super().__init__()
-        self.memory, self.flow, self.as_data_of = memory, flow, as_data_of
+        self.memory, self.flow, self._stops = memory, flow, stops
+        """The last are the recorder's, if stops are part of the definition."""
         self.stop = ""
         """Where a value became a Python number outside a custom forward, and lost its gradient."""
         self.escape = ""
@@ -55,7 +56,7 @@ class Exits(Inlining):
         elif name in _ARRAYS or name in _POINTERS or name in ("tolist", "__repr__"):
             self._leave(args[0], name)
         elif name == "__set__" and func.__self__ is torch.Tensor.data:
-            args = args[0], self.as_data_of(*args)
+            args = args[0], self._as_data_of(*args)
         elif func is torch.autograd.grad:
             self.differentiates |= not in_custom_forward()
         elif name in _CONSTRUCTORS:
@@ -105,6 +106,19 @@ class Exits(Inlining):
             len(tests) > 2 and isinstance(tests[0], bool) and tests.count(tests[-1]) == 1
             for tests in self.reads.values()
         )
+
+    def _as_data_of(self, target: Any, source: Any) -> Any:
+        """What to assign to a tensor's `.data`. Autograd misses that, and keeps the old slope."""
+        if self._stops is None or Type.of(source) != Type.of(target):
+            return source
+        source = source.detach().clone()
+        with torch._C._DisableTorchDispatch():
+            if (old := self.memory.read(target)).active:
+                new = self.memory.read(source)
+                value = self.memory.apply(table.straight_through, target, old, new)
+                self._stops[value] = where()
+                self.memory.create(source, value)
+        return source
 
     def _note_number(self, value: Value, method: str) -> None:
         if in_custom_forward() or value.problem:

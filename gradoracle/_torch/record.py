@@ -57,11 +57,11 @@ class Recorder(TorchDispatchMode):
         self.opened: list[Any] = []
         """The operators whose insides are being recorded, outermost first."""
         self.flow = Flow(self.opened)
-        self.exits = Exits(self.memory, self.flow, self._as_data_of)
         self.may_widen, self.has_widened = may_widen, False
         """Whether slow 16-bit products may be computed in float32, and whether one was."""
         self.stops: dict[Value, str] = {}
         """The values whose gradient is stopped, each with the line that stopped it."""
+        self.exits = Exits(self.memory, self.flow, self.stops if keeps_stops else None)
         self.frozen: dict[Value, str] = {}
         """Those of them that became constants, because the steps before them are unknown."""
         self.has_conventions = False
@@ -185,19 +185,6 @@ class Recorder(TorchDispatchMode):
         target.copy_(source)
         self.memory.store(target, value)
         return target
-
-    def _as_data_of(self, target: Any, source: Any) -> Any:
-        """What to assign to a tensor's `.data`. Autograd misses that too, and keeps the slope."""
-        if not self.keeps_stops or Type.of(source) != Type.of(target):
-            return source
-        source = source.detach().clone()
-        with torch._C._DisableTorchDispatch():
-            if (old := self.memory.read(target)).active:
-                new = self.memory.read(source)
-                value = self.memory.apply(table.straight_through, target, old, new)
-                self.stops[value] = where()
-                self.memory.create(source, value)
-        return source
 
     def _compute(self, call: operators.AtenCall) -> Any:
         lowering, operands = table.find(call), call.operands()

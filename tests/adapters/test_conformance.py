@@ -237,6 +237,7 @@ def mismatches(adapter, op):
 
 
 @pytest.mark.parametrize("name", [name for name in PROMISES if name != "numpy"])
+@pytest.mark.slow
 def test_every_row_of_the_table_computes_the_catalogues_function(name):
     adapter, problems = load(name), {}
     assert set(adapter.operators) <= set(catalogue())

@@ -270,6 +270,7 @@ def test_sound_operators_pass(op, order):
     ("name", "ops", "cause"),
     [(OLD, "arctan,sin", "nan-at-zero-cotangent"), (NEW, "arcsinh,sin", "sign")],
 )
+@pytest.mark.slow
 def test_the_command_finds_them_with_no_inputs_given(name, ops, cause, tmp_path):
     options = ["--ops", ops, "--dtypes", "float32", "--order", "2", "--json", tmp_path / "out.json"]
     result = CliRunner().invoke(main, ["check", "mxnet", "--python", load(name).python, *options])

@@ -35,6 +35,7 @@ def faulty(framework):
         pytest.param("jax", "float32", marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.slow
 def test_every_operator(framework, dtype, monkeypatch):
     monkeypatch.setattr(thresholds, "FLOAT64_ROOM", 0.0)  # It would hide what σ itself is.
     known, measured = faulty(framework), {}

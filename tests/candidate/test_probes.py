@@ -386,9 +386,7 @@ def test_gradients_that_share_memory_are_blamed_only_on_the_kernel_that_returns_
 
 
 def test_a_kernel_that_sums_in_a_new_order_each_time_passes_and_a_random_one_is_named():
-    orders = (
-        torch.randperm(6, generator=torch.Generator().manual_seed(k)) for k in itertools.count()
-    )
+    orders = itertools.cycle(itertools.permutations(range(6)))
     kernel = linear(lambda c, g, x, w: (g @ w, sum(g[k, :, None] * x[k] for k in next(orders))))
     report = compare("linear", [X, W], candidate=kernel)
     assert report.ok and not report.notes

@@ -120,7 +120,9 @@ def test_check_rules_inside_shard_map(check_vma):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-@pytest.mark.parametrize("rows", [4, 2**17], ids=["small", "large"])
+@pytest.mark.parametrize(
+    "rows", [4, pytest.param(2**17, marks=pytest.mark.slow)], ids=["small", "large"]
+)
 def test_the_candidate_gets_sharded_inputs(kind, rows):
     sharding, seen = NamedSharding(mesh_of(kind=kind), P("i")), []
 

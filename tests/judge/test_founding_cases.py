@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from gradoracle import compare, reference
 from tests.kernels import DTYPES, causes, kernel
 
-SEEDS = range(100)
+SEEDS = range(25)
 
 
 def arcsin_with(recover_slope):

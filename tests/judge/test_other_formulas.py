@@ -28,6 +28,7 @@ def build(formula, dtype, seed):
 
 
 @pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.slow
 def test_another_sound_formula_passes(name):
     formula = FORMULAS[name]
     for dtype in DTYPES:

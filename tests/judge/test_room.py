@@ -57,6 +57,7 @@ def test_chunked_linear_attention_at_any_decay(decay, dtype, variant):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.slow
 def test_the_steps_of_an_ode_may_all_round_the_same_way(dtype):
     def euler(x, rate):
         for _ in range(100):

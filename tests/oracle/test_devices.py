@@ -125,6 +125,7 @@ def test_a_product_on_a_device_never_takes_tf32():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("op", [masked_recurrence, lambda x: jnp.clip(x, -0.5, 0.5)])
+@pytest.mark.slow
 def test_masks_ties_and_loops_of_a_large_problem_run_on_the_device(op, device, monkeypatch):
     """Every program goes through this method, those of a survey of ties too."""
 

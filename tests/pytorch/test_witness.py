@@ -115,7 +115,7 @@ def cube_root(steps, *, in_python=False):
         pytest.param(60, 1, torch.float64, marks=pytest.mark.slow),
         pytest.param(30, 1, torch.float32, marks=pytest.mark.slow),
         pytest.param(22, 4, torch.float64, marks=pytest.mark.slow),
-        pytest.param(30, 200, torch.float32, marks=pytest.mark.slow),
+        pytest.param(30, 200, torch.float32, marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_bisection_has_the_slope_of_its_root(steps, size, dtype):

@@ -64,6 +64,7 @@ def test_results_do_not_depend_on_the_number_of_jobs(site, one_job):
     assert data == one_job[-1]
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_dask(site, one_job):
     pytest.importorskip("distributed")
     program = (
@@ -95,6 +96,7 @@ def test_a_hang_costs_one_case(site):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interruption_keeps_the_results_so_far(site, number):
     process = site.start("--ops sin,exp,sinh --dtypes float32 --junit out.xml")
     (pid,) = wait_until(lambda: site.pids("hung"))

@@ -243,7 +243,7 @@ def test_a_draw_that_changes_nothing_is_no_obstacle(x):
 def test_a_buffer_that_each_call_changes_gets_an_error(x):
     model = mlp(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)))
     nn.init.normal_(model[1].parametrizations.weight.original)
-    with pytest.raises(ValueError, match="changes a buffer"):
+    with pytest.raises(ValueError, match="changes state"):
         stepped(model, on(x))
 
 
