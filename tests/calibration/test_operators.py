@@ -31,7 +31,7 @@ def faulty(framework):
         ("torch", "bfloat16"),
         ("torch", "float32"),
         pytest.param("torch", "float16", marks=pytest.mark.exhaustive),
-        pytest.param("torch", "float64", marks=pytest.mark.slow),
+        ("torch", "float64"),
         pytest.param("jax", "float32", marks=pytest.mark.exhaustive),
     ],
 )

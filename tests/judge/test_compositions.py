@@ -6,9 +6,10 @@ import torch
 from gradoracle import compare
 from tests.judge.compositions import compose
 from tests.kernels import DTYPES, scaled
+from tests.marks import one_in
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", one_in(3, range(40)))
 @pytest.mark.slow
 def test_random_compositions(seed):
     definition, sound, arrays, steps = compose(seed)

@@ -14,6 +14,7 @@ from gradoracle._core.samples import draw
 from gradoracle.adapters import canonical_forms
 from gradoracle.adapters.torch import Torch
 from tests.kernels import kernel, randn, scaled
+from tests.marks import one_in
 
 
 @pytest.mark.parametrize(("factor", "passes"), [(1, True), (0, False), (-1, False), (2, False)])
@@ -60,7 +61,7 @@ def unseen_faults(op, inputs, sound, **options):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:reduction")
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", one_in(2, ["bfloat16", "float32"]))
 def test_the_stated_power_is_true_over_the_catalogue(dtype):
     unseen, tried, table = [], 0, Torch.operators
     for name, op in catalogue().items():

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from gradoracle import compare, from_torch
 from tests.kernels import causes, kernel, randn, scaled, tampered
+from tests.marks import one_in
 from tests.routes.routes import forced
 
 LABELS = torch.arange(100) * 7 % 128
@@ -85,7 +86,7 @@ def test_an_error_of_the_reported_power_is_seen(function, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [attention, rms_norm, loss])
+@pytest.mark.parametrize("function", one_in(3, [rms_norm, attention, loss]))
 def test_the_power_of_a_large_problem_holds_too(function):
     with forced("tiled"):
         power = check(function, function).checks[1].power

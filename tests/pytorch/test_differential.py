@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gradoracle
+from tests.marks import one_in
 from tests.pytorch.random_programs import FAULTY, draw, error_of_autograd
 
 
@@ -32,9 +33,6 @@ def test_a_few_programs(first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "first",
-    [100, 150, *(pytest.param(k, marks=pytest.mark.exhaustive) for k in range(200, 500, 50))],
-)
+@pytest.mark.parametrize("first", one_in(8, range(100, 500, 50)))
 def test_many_programs(first):
     assert not disagreements(range(first, first + 50))

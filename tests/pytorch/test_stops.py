@@ -86,7 +86,7 @@ def test_the_line_is_that_of_the_stop_and_not_of_its_use():
     assert f"stopped at {__file__}:{line}," in check(function, leaf(4)).notes[-1]
 
 
-@pytest.mark.parametrize("rows", [64, pytest.param(2**14, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rows", [64, pytest.param(2**14, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", ["item", "no_grad"])
 def test_a_stopped_norm_shows_however_many_elements_share_it(name, rows):
     assert check(STOPS[name], leaf(rows, 64, dtype=torch.bfloat16)).verdict == "wrong"

@@ -27,11 +27,11 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The interpreters take a minute for some kernels, so there CI leaves out float16."""
+    """The interpreters take a minute for some kernels, so there CI runs only bfloat16."""
     for item in items:
         is_long = item.path.name in ("test_linear_attention.py", "test_pallas.py")
         dtype = item.callspec.params.get("dtype") if hasattr(item, "callspec") else None
-        if is_long and dtype == "float16" and not GPU:
+        if is_long and dtype in ("float16", "float32") and not GPU:
             item.add_marker(pytest.mark.exhaustive)
 
 

@@ -12,6 +12,7 @@ from gradoracle._sweep import opinfo
 from gradoracle._sweep.tasks import Settings
 from gradoracle.adapters.torch import Torch
 from tests.kernels import scaled
+from tests.marks import one_in
 from tests.routes.routes import forced
 
 # Only a 16-bit problem runs in float32, so each kind of route gets both dtypes between its two.
@@ -20,7 +21,8 @@ DTYPES |= {"compiled": np.float32, "second device": ml_dtypes.bfloat16}
 ROUTES = [
     "quick",
     "tiled",
-    *(pytest.param(route, marks=pytest.mark.slow) for route in ("compiled", "second device")),
+    pytest.param("second device", marks=pytest.mark.slow),
+    pytest.param("compiled", marks=pytest.mark.exhaustive),
 ]
 OPINFO = """
     addmm baddbmm cumsum einsum gather index_add index_put logsumexp masked_fill matmul max.binary
@@ -36,17 +38,25 @@ def largest_sample(op, dtype):
     return max(draw(op, np.dtype(dtype)), key=lambda drawn: min(drawn.inputs[0].size, 200))
 
 
-def routed():
-    """Compiling is slow, so each operator takes one of the compiled routes only on demand."""
-    slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
-    for k, name in enumerate(catalogue()):
-        yield from ((name, route) for route in ("quick", "tiled"))
-        yield pytest.param(name, "second device", marks=slow if k % 4 else exhaustive)
-        yield pytest.param(name, "compiled", marks=exhaustive if k % 4 else slow)
-
-
-@pytest.mark.parametrize(("name", "route"), list(routed()))
+@pytest.mark.parametrize("route", ["quick", "tiled"])
+@pytest.mark.parametrize("name", catalogue())
 def test_the_catalogue(name, route):
+    assert_same_verdict(name, route)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", one_in(12, catalogue()))
+def test_the_catalogue_compiled(name):
+    assert_same_verdict(name, "compiled")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", one_in(6, catalogue(), first=3))
+def test_the_catalogue_on_a_second_device(name):
+    assert_same_verdict(name, "second device")
+
+
+def assert_same_verdict(name, route):
     drawn = largest_sample(catalogue()[name], DTYPES[route])
     call = {"params": drawn.params, "framework": "torch"}
     plain = compare(name, drawn.inputs, **call)
@@ -70,12 +80,20 @@ def test_a_fault_is_found_with_its_cause(name, route):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "route",
-    ["quick", "tiled", "second device", pytest.param("compiled", marks=pytest.mark.exhaustive)],
-)
+@pytest.mark.parametrize("route", ["quick", "tiled"])
 @pytest.mark.parametrize("name", OPINFO.split())
 def test_opinfo(name, route):
+    assert_same_verdicts_in_opinfo(name, route)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", one_in(2, ["second device", "compiled"]))
+@pytest.mark.parametrize("name", one_in(4, OPINFO.split(), first=2))
+def test_opinfo_compiled(name, route):
+    assert_same_verdicts_in_opinfo(name, route)
+
+
+def assert_same_verdicts_in_opinfo(name, route):
     pytest.importorskip("expecttest")
     dtype = np.dtype(DTYPES[route]).name
     for task in opinfo.plan([name], [dtype], [0], None, 1):

@@ -43,7 +43,7 @@ def test_the_headline_counts_only_wrong_gradients_in_current_releases():
     assert f"{len(serious)} wrong gradients at ordinary inputs" in page
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("framework", "fault"), cases(FRAMEWORKS))
 def test_the_reproducer_needs_only_its_framework(framework, fault):
     python = adapter(framework).python if framework == "mxnet" else sys.executable

@@ -58,7 +58,7 @@ def test_a_segfault_and_a_kill_cost_one_case_each(one_job):
     assert not any(map(alive, site.pids("started")))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_results_do_not_depend_on_the_number_of_jobs(site, one_job):
     _, _, data = kill_the_hung_worker(site, site.start(f"{OPTIONS} --jobs 2"))
     assert data == one_job[-1]
