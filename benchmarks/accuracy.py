@@ -53,6 +53,8 @@ def main() -> None:
     trials = [(c, d, seed) for c in cases for d in c.dtypes for seed in range(options.seeds)]
     if not trials:
         parser.error("no trial is selected")
+    if options.torch and not all(case.torch_reference for case in cases):
+        parser.error(f"the {options.corpus} kernels have no PyTorch definitions")
     mistakes: dict[str, Counter] = {}
     verdicts: Counter = Counter()
     for case, dtype, seed in track(trials, "Scoring", console=Console(stderr=True)):
