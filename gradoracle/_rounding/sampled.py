@@ -123,9 +123,7 @@ class SampledInterpreter(ErrorInterpreter):
             if y.sigma is not None and y.value.dtype.kind == "f" and not self.arithmetic.is_float64:
                 self._add_repeated_rounding(step, y, operands)
             if step.name == "reduce_sum" and y.active and not y.derivative:
-                self._lose_small_terms(
-                    y, step.tiles * operands[0].value.size / max(y.value.size, 1)
-                )
+                self._lose_small_terms(step, y, operands[0].value)
             if y.active and y.derivative and self._is_correction(step, program):
                 y.sigma = self.sigma_of(y)
         return results
@@ -156,15 +154,25 @@ class SampledInterpreter(ErrorInterpreter):
         # XLA reduces a short axis slowly.
         return runs.sum(0) if self.xp is np else reduce(self.xp.add, runs)
 
-    def _lose_small_terms(self, y: Tracked, terms: float) -> None:
+    def _lose_small_terms(self, step: Step, y: Tracked, terms: Array) -> None:
         """A long running sum drops the terms below its last digit, so all rows come out too small.
 
         PyTorch's float32 softmax over GPT-2's 50,257 logits loses 260 roundings on average.
         """
-        if terms > thresholds.LONG_SUM and not self.arithmetic.is_float64:
-            unit = self.arithmetic.accumulator(self.arithmetic.working(y.format)).unit
-            lost = unit * thresholds.LOST_PER_TERM * terms
-            y.runs = self._runs_of(y) - self.held(y.value * lost)
+        xp, axes = self.xp, tuple(step.params["axes"])
+        count = step.tiles * terms.size / max(y.value.size, 1)
+        if count <= thresholds.LONG_SUM or self.arithmetic.is_float64:
+            return
+        unit = self.arithmetic.accumulator(self.arithmetic.working(y.format)).unit
+        last_digit = 2 * unit * xp.max(abs(terms), axes, keepdims=True)
+        cut = xp.sum(terms - last_digit * xp.round(terms / last_digit), axes)
+        lost = xp.where(xp.isfinite(cut), abs(cut) * xp.sign(y.value) / thresholds.LANES, 0.0)
+        # More terms are small beside the total or another tile's, but they make under half of it.
+        usual = unit * thresholds.LOST_PER_TERM * count
+        lost = lost + y.value * (usual / (1 + 2 * usual))
+        # The order of the additions decides how much is lost, so the runs must not agree on it.
+        shares = np.resize([0.5, 1.5], self.count).reshape(-1, *[1] * y.value.ndim)
+        y.runs = self._runs_of(y) - self.held(lost * shares.astype(self.dtype))
 
     def _runs_of(self, x: Tracked) -> Array:
         return (

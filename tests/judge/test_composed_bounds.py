@@ -189,6 +189,19 @@ def test_a_softmax_over_a_large_vocabulary_loses_its_smallest_terms():
     assert report.ok and report.power < 1e-3, str(report)
 
 
+@pytest.mark.parametrize("gap", [18, 20])
+def test_an_output_layer_may_magnify_what_a_softmax_loses(gap):
+    """Its rows share a large part, as GPT-2's do, which cancels only if the softmax sums to 1."""
+    torch.manual_seed(0)
+    bias, weight = torch.randn(2**16) - gap, 1 + torch.randn(2**16, 4) / 1000
+    bias[0], labels = 0, torch.ones(32, dtype=torch.long)
+
+    def loss(x):
+        return F.cross_entropy(F.linear(x, weight, bias), labels)
+
+    assert_tells_apart(from_torch(loss), [torch.randn(32, 4)], loss, 0, 1.3)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_sum_of_equal_terms_with_zeros_between(seed):
     """The bias gradient of a convolution before a ReLU and an average pool is such a sum."""
