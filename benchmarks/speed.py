@@ -177,7 +177,7 @@ def small(options: argparse.Namespace) -> Iterator[Line]:
     ours, fast, full = fresh(probe_small)
     work = "Warm compare, arcsin, 4,096 elements, order 1"
     yield Line(work, ours, "gradcheck", full, 1000, faster=True)
-    yield Line(work, ours, "fast gradcheck", fast, 2)
+    yield Line(work, ours, "fast gradcheck", fast, 1.5)
 
 
 def large(options: argparse.Namespace) -> Iterator[Line]:

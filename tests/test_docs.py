@@ -110,6 +110,7 @@ def test_the_fault_in_the_readme_gets_past_pytorch(capsys):
     assert torch.autograd.gradcheck(namespace["Softplus"].apply, (namespace["x"].double(),))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["README.md", "docs/sweeps.md", "docs/fixtures.md", "docs/cli.md"], ids=str
 )

@@ -75,6 +75,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.framework}-{fault.op}")
 def test_a_wrong_number(fault):
     confirm(fault)

@@ -74,11 +74,13 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.framework} {fault.op}")
 def test_a_wrong_number(fault):
     confirm(fault)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "x", "order", "got", "right"),
     [

@@ -29,6 +29,7 @@ def invoke(line):
     return CliRunner().invoke(main, ["bench", *line.split()])
 
 
+@pytest.mark.slow
 def test_the_command_gives_a_table_json_and_a_plot(tmp_path):
     pytest.importorskip("autograd")
     pytest.importorskip("matplotlib")

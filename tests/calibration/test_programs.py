@@ -54,6 +54,7 @@ def programs(draw):
     return steps
 
 
+@pytest.mark.slow
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(programs(), st.sampled_from([torch.float16, torch.float32]), st.integers(0, 99))
 def test_random_programs(steps, dtype, seed):

@@ -58,6 +58,7 @@ def test_check_passes_sound_operators(invoke, tmp_path):
     assert f"{len(data['results'])} pass, 0 unsupported, 0 inconclusive" in done.stdout
 
 
+@pytest.mark.slow
 def test_check_runs_a_framework_in_another_interpreter(invoke, tmp_path):
     pytest.importorskip("torch")
     line = f"check torch --ops power --dtypes f64 --order 2 --python {sys.executable} --json a"
@@ -71,6 +72,7 @@ def test_check_runs_a_framework_in_another_interpreter(invoke, tmp_path):
     assert reports[0].verdict == "wrong"
 
 
+@pytest.mark.slow
 def test_failures_are_reported_everywhere_and_can_be_listed_as_known(tmp_path):
     site, options = Site(tmp_path), "--ops sinh,negative,sin --dtypes float32,float16"
     status, printed, data = site.check(f"{options} --write-known k --junit x --html h")

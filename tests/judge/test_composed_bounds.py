@@ -189,6 +189,7 @@ def test_a_softmax_over_a_large_vocabulary_loses_its_smallest_terms():
     assert report.ok and report.power < 1e-3, str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap", [18, 20])
 def test_an_output_layer_may_magnify_what_a_softmax_loses(gap):
     """Its rows share a large part, as GPT-2's do, which cancels only if the softmax sums to 1."""

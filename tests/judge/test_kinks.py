@@ -82,6 +82,7 @@ def test_a_tie_between_two_inputs(size):
         assert report.findings[0].index == (size - 1,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [3, 12, 200])
 @pytest.mark.parametrize(
     ("op", "function"),

@@ -8,6 +8,7 @@ from benchmarks.kernels import CASES
 from benchmarks.peers import others
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_verdict_matches_the_label(case):
     for dtype in case.dtypes:

@@ -51,6 +51,7 @@ def released_report(name):
     return json.loads((HERE / "reports" / name).read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "needs", "blocks"), list(test_docs.examples(sorted(HERE.glob("docs/*.md"))))
 )

@@ -18,6 +18,7 @@ from tests.kernels import causes, kernel, randn, scaled, tampered
 from tests.routes.routes import forced
 
 
+@pytest.mark.slow
 def test_a_frozen_input_is_tried_at_a_real_size():
     def forward(x, w):
         return x * w

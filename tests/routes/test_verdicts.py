@@ -38,6 +38,7 @@ def largest_sample(op, dtype):
     return max(draw(op, np.dtype(dtype)), key=lambda drawn: min(drawn.inputs[0].size, 200))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["quick", "tiled"])
 @pytest.mark.parametrize("name", catalogue())
 def test_the_catalogue(name, route):

@@ -47,6 +47,7 @@ def one_job(tmp_path_factory):
     return site, *kill_the_hung_worker(site, site.start(OPTIONS))
 
 
+@pytest.mark.slow
 def test_a_segfault_and_a_kill_cost_one_case_each(one_job):
     site, status, printed, data = one_job
     assert status == 1

@@ -181,6 +181,7 @@ def test_a_module_that_two_parents_share(x):
     assert list(run.reports) == ["0", "0.f", "1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [None, 3, 7, 99])
 def test_a_large_embedding_is_checked_in_used_padded_and_unused_rows(row):
     model = nn.Embedding(2**14, 64, padding_idx=7)
