@@ -1,9 +1,10 @@
 """The cost of `check_step` on distilgpt2, against the same step in float64. It needs transformers.
 
-Run: python -m benchmarks.checking_a_step
+Run: python -m benchmarks.checking_a_step [DTYPE...]
 """
 
 import os
+import sys
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def main() -> None:
     os.environ["HF_HOME"] = HF_HOME  # The downloaded model would otherwise move with the cache.
     print_heading()
     (seconds, memory), wide = fresh(in_float64), "the step in float64"
-    for dtype in ("float32", "bfloat16"):
+    for dtype in sys.argv[1:] or ("float32", "bfloat16"):
         first, second, used, verdict = fresh(checked, dtype)
         work = f"distilgpt2, {TOKENS} tokens, {dtype} ({verdict})"
         print(Line(f"First check_step, {work}", first, wide, seconds, None))

@@ -1,9 +1,10 @@
 """The cost of watching one training step of distilgpt2. It needs transformers.
 
-Run: python -m benchmarks.watching
+Run: python -m benchmarks.watching [DTYPE...]
 """
 
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -46,7 +47,7 @@ def main() -> None:
 
     os.environ["HF_HOME"] = HF_HOME  # The downloaded model would otherwise move with the cache.
     print_heading()
-    for dtype in ("float32", "bfloat16"):
+    for dtype in sys.argv[1:] or ("float32", "bfloat16"):
         seconds, memory, watched_seconds, watched_memory = fresh(measure, dtype)
         work, plain = f"distilgpt2, {TOKENS} tokens, {dtype}", "a plain step"
         print(Line(f"First watch, {work}", watched_seconds, plain, seconds, 20))
