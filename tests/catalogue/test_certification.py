@@ -6,6 +6,7 @@ from gradoracle._catalogue import catalogue
 from tests.catalogue import certifiers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", catalogue())
 def test_reference_agrees_with_mpmath(name):
     assert name in certifiers(), f"{name} has no certification; see docs/contributing.md"

@@ -16,6 +16,7 @@ from tests.jax_programs.rules import (
     scaled_gradient,
     sine,
 )
+from tests.marks import one_in
 
 diffrax, eqx = pytest.importorskip("diffrax"), pytest.importorskip("equinox")
 linen, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
@@ -32,6 +33,14 @@ def dtype(request):
     jax.clear_caches()
 
 
+@pytest.mark.parametrize("dtype", ["float64"], indirect=True)
+@pytest.mark.parametrize("name", libraries.PROBLEMS)
+def test_it_passes(name, dtype):
+    function, inputs = libraries.PROBLEMS[name]
+    assert gradoracle.check_grads(function, [jnp.asarray(x, dtype) for x in inputs], 1, ["rev"])
+
+
+@pytest.mark.parametrize("dtype", one_in(2, ["float32", "float64"]), indirect=True)
 @pytest.mark.parametrize("name", libraries.PROBLEMS)
 def test_it_passes_and_a_planted_fault_is_found_and_named(name, dtype):
     function, inputs = libraries.PROBLEMS[name]

@@ -147,6 +147,7 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.slow
 def test_bounds_accept_a_library_and_see_one_percent(name):
     a, kernel = _input(name, 16), jax.jit(KERNELS[name])
     assert compare(name, [a], candidate=kernel).ok

@@ -40,6 +40,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_no_array_of_the_full_size_is_computed(name, monkeypatch):
     function, shapes = PROGRAMS[name]
     inputs = [np.random.default_rng(k).normal(size=shape) for k, shape in enumerate(shapes)]

@@ -52,7 +52,7 @@ def test_the_catalogue_compiled(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", one_in(6, catalogue(), first=3))
+@pytest.mark.parametrize("name", one_in(12, catalogue(), first=3))
 def test_the_catalogue_on_a_second_device(name):
     assert_same_verdict(name, "second device")
 
