@@ -32,7 +32,7 @@ EAGER_ERROR = 0.2  # In σ. Eager code errs by more, and a fused forward by unde
 DIRECT_ROUNDINGS = 2.5  # The backward error of LAPACK's LU and QR and of an FFT, per √log₂(size).
 ROUTINE_ROUNDINGS = 6.0  # The same for its SVD, and for any primitive of which nothing is known.
 LONG_SUM, LOST_PER_TERM = 2**12, 1 / 400  # Softmax over GPT-2's vocabulary drops small terms.
-LANES = 16  # A vectorized sum has so many running sums, of which one holds the largest term.
+LANES = 16  # Partial sums in AVX-512. Only the one with the largest term drops the small ones.
 XLA_ROUNDINGS = 32  # The reference's own σ on a device. XLA's log1p measured 120 off near −0.4.
 MAX_RELATIVE_SIGMA = 0.25  # Nothing is checked beyond this, and a run could change a total's sign.
 

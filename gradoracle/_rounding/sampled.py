@@ -167,7 +167,8 @@ class SampledInterpreter(ErrorInterpreter):
         last_digit = 2 * unit * xp.max(abs(terms), axes, keepdims=True)
         cut = xp.sum(terms - last_digit * xp.round(terms / last_digit), axes)
         lost = xp.where(xp.isfinite(cut), abs(cut) * xp.sign(y.value) / thresholds.LANES, 0.0)
-        # More terms are small beside the total or another tile's, but they make under half of it.
+        # That misses terms that are small only beside the growing total, or beside another tile's
+        # terms. They get a fixed loss each, which is kept below half of the total.
         usual = unit * thresholds.LOST_PER_TERM * count
         lost = lost + y.value * (usual / (1 + 2 * usual))
         # The order of the additions decides how much is lost, so the runs must not agree on it.

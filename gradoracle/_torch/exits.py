@@ -26,8 +26,9 @@ class Exits(Inlining):
 
     def __init__(self, memory: Memory, flow: Flow, stops: dict[Value, str] | None) -> None:
         super().__init__()
-        self.memory, self.flow, self._stops = memory, flow, stops
-        """The last are the recorder's, if stops are part of the definition."""
+        self.memory, self.flow = memory, flow
+        self._stops = stops
+        """Where the recorder notes stopped gradients, or None if the definition ignores them."""
         self.stop = ""
         """Where a value became a Python number outside a custom forward, and lost its gradient."""
         self.escape = ""

@@ -200,7 +200,17 @@ def test_an_output_layer_may_magnify_what_a_softmax_loses(gap):
     def loss(x):
         return F.cross_entropy(F.linear(x, weight, bias), labels)
 
-    assert_tells_apart(from_torch(loss), [torch.randn(32, 4)], loss, 0, 1.3)
+    def in_four_partial_sums(g, y, x):  # As a CPU with 128-bit vectors adds them.
+        logits = F.linear(x, weight, bias).detach()
+        terms = (logits - logits.amax(1, keepdim=True)).exp()
+        totals = terms.numpy().reshape(32, -1, 4).cumsum(1)[:, -1].sum(1, keepdims=True)
+        # A float32 product would drop small terms too, for which the bound has no allowance.
+        mean = (terms / torch.from_numpy(totals)).double() @ weight.double()
+        return g / 32 * (mean - weight[labels]).float()
+
+    x = torch.randn(32, 4)
+    for sound in loss, kernel(loss, in_four_partial_sums):
+        assert_tells_apart(from_torch(loss), [x], sound, 0, 1.3)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -7,8 +7,12 @@ import torch.nn.functional as F
 
 from gradoracle import compare, reference
 from tests.kernels import DTYPES, causes, kernel
+from tests.marks import one_in
 
-SEEDS = range(25)
+
+@pytest.fixture(params=one_in(4, range(0, 100, 25)))
+def seeds(request):
+    return range(request.param, request.param + 25)
 
 
 def arcsin_with(recover_slope):
@@ -28,11 +32,11 @@ def test_reference_is_zero_under_a_zero_head_gradient():
 
 
 @pytest.mark.parametrize("cotangents", [None, [[1.0, 0.0]]])
-def test_dividing_by_the_head_gradient_is_caught(cotangents):
+def test_dividing_by_the_head_gradient_is_caught(cotangents, seeds):
     x = torch.full((2 if cotangents else 1,), 0.5, dtype=torch.float64)
     sound = arcsin_with(lambda dx, grad, x: torch.rsqrt(1 - x * x))
     faulty = arcsin_with(lambda dx, grad, x: dx / grad)
-    for seed in SEEDS:
+    for seed in seeds:
         options = {"order": 2, "cotangents": cotangents, "seed": seed}
         report = compare("arcsin", [x], candidate=sound, **options)
         assert report.ok and report.unchecked == 0, report
@@ -47,9 +51,9 @@ def mod_with(quotient, forward=torch.remainder):
     return kernel(forward, lambda grad, y, a, b: (grad, -quotient * grad))
 
 
-def test_mod_may_take_either_side_of_a_jump():
+def test_mod_may_take_either_side_of_a_jump(seeds):
     near_zero = mod_with(405, lambda a, b: a - 405 * b)
-    for seed in SEEDS:
+    for seed in seeds:
         for candidate in (mod_with(404), mod_with(405), near_zero, torch.remainder, torch.fmod):
             assert compare("mod", BESIDE_A_JUMP, candidate=candidate, seed=seed)
         for quotient in (403, 404.5, 406):
@@ -62,9 +66,9 @@ def test_mod_has_no_value_between_the_sides_of_a_jump():
     assert causes(report) == {"forward"}
 
 
-def test_mod_off_by_one_is_wrong_away_from_a_jump():
+def test_mod_off_by_one_is_wrong_away_from_a_jump(seeds):
     inputs = [torch.tensor([0.8386]), BESIDE_A_JUMP[1]]  # The quotient is 404.48.
-    for seed in SEEDS:
+    for seed in seeds:
         assert compare("mod", inputs, candidate=mod_with(404), seed=seed)
         for quotient in (403, 405):
             assert (
@@ -74,12 +78,12 @@ def test_mod_off_by_one_is_wrong_away_from_a_jump():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.slow
-def test_activations_beside_a_kink(dtype):
+def test_activations_beside_a_kink(dtype, seeds):
     x = torch.tensor([-1e-7, 0, 1e-7], dtype=dtype)
     leaks = kernel(torch.relu, lambda grad, y, x: grad * (x > -1e-3))
     from_output = kernel(F.softplus, lambda grad, y, x: -grad * torch.expm1(-y))
     from_input = kernel(F.softplus, lambda grad, y, x: -grad * torch.expm1(-x))
-    for seed in SEEDS:
+    for seed in seeds:
         assert compare("relu", [x], seed=seed)
         assert compare("relu", [x], candidate=leaks, seed=seed).verdict == "wrong"
         assert compare("softplus", [x], seed=seed)
@@ -87,7 +91,7 @@ def test_activations_beside_a_kink(dtype):
         assert compare("softplus", [x], candidate=from_input, seed=seed).verdict == "wrong"
 
 
-def test_half_precision():
+def test_half_precision(seeds):
     x = torch.tensor([sign * k / 10 for k in range(1, 10) for sign in (-1, 1)]).half()
     slope, params = torch.tensor([0.25]).half(), {"negative_slope": 0.25}
     leaky = kernel(lambda x: F.leaky_relu(x, 0.25), lambda g, y, x: torch.where(x > 0, g, 0.26 * g))
@@ -95,7 +99,7 @@ def test_half_precision():
         F.prelu,
         lambda g, y, x, w: (torch.where(x > 0, g, 0.26 * g), (g * x.clamp(max=0)).sum()[None]),
     )
-    for seed in SEEDS:
+    for seed in seeds:
         assert compare("leaky_relu", [x], params=params, seed=seed)
         assert compare("prelu", [x, slope], seed=seed)
         report = compare(
@@ -106,9 +110,9 @@ def test_half_precision():
         assert report.verdict == "wrong" and [f.wrt for f in report.findings] == [0]
 
 
-def test_division_over_twelve_orders_of_magnitude():
+def test_division_over_twelve_orders_of_magnitude(seeds):
     guarded = kernel(torch.div, lambda g, y, a, b: (g / b, -g * a / (b * b + 1e-12)))
-    for seed in SEEDS:
+    for seed in seeds:
         random = np.random.default_rng(seed)
         numbers = random.choice([-1, 1], (2, 64)) * 10 ** random.uniform(-6, 6, (2, 64))
         numbers[1, 0] = 1e-6

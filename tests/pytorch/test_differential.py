@@ -27,7 +27,7 @@ def disagreements(seeds):
     return "\n".join(filter(None, (disagreement(seed, dtypes[seed // 2 % 2]) for seed in seeds)))
 
 
-@pytest.mark.parametrize("first", range(0, 12, 4))
+@pytest.mark.parametrize("first", one_in(2, range(0, 24, 4)))
 def test_a_few_programs(first):
     assert not disagreements(range(first, first + 4))
 
