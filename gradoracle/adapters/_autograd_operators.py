@@ -9,13 +9,22 @@ from typing import Any
 import autograd.numpy as anp
 import numpy as np
 
-from ._tables import Operator, named, require, slice_axis
+from ._tables import (
+    Operator,
+    full_index,
+    named,
+    only_with,
+    require,
+    rows,
+    slice_axis,
+    take_by_indexing,
+)
 from .base import Unsupported
 
 _need = partial(require, "autograd")
 
 
-def _scipy(module: str, name: str) -> Operator:
+def _scipy(name: str, module: str = "special") -> Operator:
     """A function of `autograd.scipy`, which needs SciPy, as the rest of autograd does not."""
 
     def call(*inputs: Any, **params: Any) -> Any:
@@ -28,20 +37,11 @@ def _scipy(module: str, name: str) -> Operator:
     return call
 
 
-def _special(names: str) -> dict[str, Operator]:
-    return {name: _scipy("special", name) for name in names.split()}
-
-
-def _cumsum(x: Any, axis: int | None, exclusive: bool, reverse: bool) -> Any:
-    _need(not exclusive and not reverse, "exclusive or reversed cumsum")
-    return anp.cumsum(x, axis)
-
-
 def _sort(x: Any, axis: int, descending: bool) -> Any:
     """autograd differentiates the sorting of a vector only."""
     x = anp.swapaxes(x, axis, -1)
-    rows = [-anp.sort(-row) if descending else anp.sort(row) for row in x.reshape(-1, x.shape[-1])]
-    return anp.swapaxes(anp.reshape(anp.stack(rows), x.shape), axis, -1)
+    lines = [-anp.sort(-v) if descending else anp.sort(v) for v in x.reshape(-1, x.shape[-1])]
+    return anp.swapaxes(anp.reshape(anp.stack(lines), x.shape), axis, -1)
 
 
 def _diagonal(x: Any, offset: int, axis1: int, axis2: int) -> Any:
@@ -49,23 +49,6 @@ def _diagonal(x: Any, offset: int, axis1: int, axis2: int) -> Any:
     x = anp.moveaxis(x, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     size = min(x.shape[-2:])
     return anp.diagonal(x[..., :size, :size], 0, -1, -2)
-
-
-def _take(x: Any, indices: Any, axis: int | None) -> Any:
-    return (
-        anp.ravel(x)[indices] if axis is None else x[(slice(None),) * (axis % x.ndim) + (indices,)]
-    )
-
-
-def _gather(x: Any, indices: Any, axis: int) -> Any:
-    grid = list(np.indices(indices.shape))
-    grid[axis] = indices
-    return x[tuple(grid)]
-
-
-def _pad(x: Any, pad_width: Any, mode: str) -> Any:
-    _need(mode == "constant", f"gradient of padding in mode {mode!r}")
-    return anp.pad(x, pad_width, mode)
 
 
 def _norm(x: Any, ord: float, axis: Any, keepdims: bool) -> Any:
@@ -96,7 +79,7 @@ def _svd(a: Any) -> Any:
 
 def _solve_triangular(a: Any, b: Any, lower: bool, unit_diagonal: bool) -> Any:
     _need(a.ndim == 2 and not unit_diagonal, "batched or unit triangular solve")
-    return _scipy("linalg", "solve_triangular")(a, b, lower=lower)
+    return _scipy("solve_triangular", "linalg")(a, b, lower=lower)
 
 
 OPERATORS: dict[str, Operator] = {
@@ -108,19 +91,17 @@ OPERATORS: dict[str, Operator] = {
     **named(anp, "floor ceil trunc round sign"),
     "clip": lambda x, min, max: anp.clip(x, min, max),
     # Special functions
-    **_special("erf erfc erfinv gamma gammaln digamma beta betaln gammainc gammaincc i0 i1"),
-    "log_ndtr": _scipy("stats.norm", "logcdf"),
-    "logit": lambda x, eps: _scipy("special", "logit")(
-        x if eps is None else anp.clip(x, eps, 1 - eps)
-    ),
-    "multigammaln": lambda x, d: _scipy("special", "multigammaln")(x, d),
-    "ndtr": _scipy("stats.norm", "cdf"),
-    "polygamma": lambda x, n: _scipy("special", "polygamma")(n, x),
-    "sigmoid": _scipy("special", "expit"),
+    **rows(_scipy, "erf erfc erfinv gamma gammaln digamma beta betaln gammainc gammaincc i0 i1"),
+    "log_ndtr": _scipy("logcdf", "stats.norm"),
+    "logit": lambda x, eps: _scipy("logit")(x if eps is None else anp.clip(x, eps, 1 - eps)),
+    "multigammaln": lambda x, d: _scipy("multigammaln")(x, d),
+    "ndtr": _scipy("cdf", "stats.norm"),
+    "polygamma": lambda x, n: _scipy("polygamma")(n, x),
+    "sigmoid": _scipy("expit"),
     # Reductions, scans and order
     **named(anp, "sum mean prod max min diff"),
-    "cumsum": _cumsum,
-    "logsumexp": _scipy("special", "logsumexp"),
+    "cumsum": only_with("autograd", anp.cumsum, exclusive=False, reverse=False),
+    "logsumexp": _scipy("logsumexp"),
     "norm": _norm,
     "sort": _sort,
     "std": lambda x, correction, **params: anp.std(x, ddof=correction, **params),
@@ -132,13 +113,15 @@ OPERATORS: dict[str, Operator] = {
     ),
     "concatenate": lambda *arrays, axis: anp.concatenate(arrays, axis),
     "diagonal": _diagonal,
-    "gather": _gather,
-    "pad": _pad,
+    "gather": lambda x, indices, axis: x[full_index(indices, axis)],
+    "pad": only_with(
+        "autograd", lambda x, pad_width: anp.pad(x, pad_width, "constant"), mode="constant"
+    ),
     "reshape": lambda x, shape: anp.reshape(x, shape),
     "slice": slice_axis,
     "split": lambda x, indices_or_sections, axis: list(anp.split(x, indices_or_sections, axis)),
     "stack": lambda *arrays, axis: anp.stack(arrays, axis),
-    "take": _take,
+    "take": take_by_indexing,
     # Linear algebra
     **named(anp, "matmul dot outer tensordot trace kron cross"),
     **named(anp.linalg, "det inv pinv solve"),

@@ -13,13 +13,24 @@ from jax import lax, nn
 from jax.scipy import linalg, special
 
 from . import canonical_forms
-from ._tables import Operator, gated, named, per_axis, scan, slice_axis
+from ._tables import (
+    Operator,
+    affine,
+    at_axis,
+    gated,
+    named,
+    normalized_rank,
+    per_axis,
+    scan,
+    slice_axis,
+)
 from .base import Unsupported
 
 
 def _cumsum(x: Any, axis: int, exclusive: bool, reverse: bool) -> Any:
     if exclusive and x.size:
-        x = jnp.roll(x, -1 if reverse else 1, axis).at[(slice(None),) * axis + (-reverse,)].set(0)
+        shift, first = (-1, -1) if reverse else (1, 0)
+        x = jnp.roll(x, shift, axis).at[at_axis(x, axis, first)].set(0)
     return lax.cumsum(x, axis, reverse)
 
 
@@ -69,17 +80,13 @@ def _per_channel(x: Any, arrays: Sequence[Any]) -> list[Any]:
     return [a.reshape(-1, *[1] * (x.ndim - 2)) for a in arrays]
 
 
-def _last_axes(affine: Sequence[Any], shape: Any) -> range:
-    return range(-np.size(shape or (affine and affine[0].shape) or 1), 0)
-
-
 def _normalised(x: Any, axes: Any, eps: float, weight: Any = 1, bias: Any = 0) -> Any:
     return nn.standardize(x, tuple(axes), epsilon=eps) * weight + bias
 
 
 def _rms_norm(x: Any, *weight: Any, eps: float, normalized_shape: Any) -> Any:
-    y = x * lax.rsqrt(jnp.mean(x * x, _last_axes(weight, normalized_shape), keepdims=True) + eps)
-    return y * weight[0] if weight else y
+    axes = range(-normalized_rank(weight, normalized_shape), 0)
+    return affine(x * lax.rsqrt(jnp.mean(x * x, axes, keepdims=True) + eps), *weight)
 
 
 def _attention(q: Any, k: Any, v: Any, mask: Any = None, **params: Any) -> Any:
@@ -153,16 +160,16 @@ OPERATORS: dict[str, Operator] = {
     # Layers. JAX has few of its own; the others are what its users write.
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _convolve),
     **{f"max_pool{rank}d": partial(_max_pool, rank) for rank in (1, 2, 3)},
-    "batch_norm": lambda x, *affine, eps: _normalised(
-        x, (0, *range(2, x.ndim)), eps, *_per_channel(x, affine)
+    "batch_norm": lambda x, *weights, eps: _normalised(
+        x, (0, *range(2, x.ndim)), eps, *_per_channel(x, weights)
     ),
-    "instance_norm": lambda x, *affine, eps: _normalised(
-        x, range(2, x.ndim), eps, *_per_channel(x, affine)
+    "instance_norm": lambda x, *weights, eps: _normalised(
+        x, range(2, x.ndim), eps, *_per_channel(x, weights)
     ),
-    "layer_norm": lambda x, *affine, eps, normalized_shape: _normalised(
-        x, _last_axes(affine, normalized_shape), eps, *affine
+    "layer_norm": lambda x, *weights, eps, normalized_shape: _normalised(
+        x, range(-normalized_rank(weights, normalized_shape), 0), eps, *weights
     ),
-    "linear": lambda x, weight, bias=None: x @ weight.T if bias is None else x @ weight.T + bias,
+    "linear": lambda x, weight, bias=None: affine(x @ weight.T, bias=bias),
     "matmul": jnp.matmul,
     "rms_norm": _rms_norm,
     # Fused operators

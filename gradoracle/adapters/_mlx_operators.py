@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,16 +9,20 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from ._tables import Operator, affine, named, require, slice_axis
+from . import _tables
+from ._tables import (
+    Operator,
+    affine,
+    at_axis,
+    named,
+    normalized_rank,
+    only_with,
+    require,
+    slice_axis,
+)
 
 _need = partial(require, "MLX")
-
-
-def _channels_last(function: Callable[[Any], Any], x: Any, rank: int) -> Any:
-    """A layer on (N, …, C), applied to (N, C, …)."""
-    if x.ndim < rank + 2:
-        return _channels_last(function, x[None], rank)[0]
-    return mx.moveaxis(function(mx.moveaxis(x, 1, -1)), -1, 1)
+_channels_last = partial(_tables.channels_last, mx.transpose)
 
 
 def _conv(x: Any, weight: Any, bias: Any = None, *, padding: Any, **params: Any) -> Any:
@@ -52,7 +55,7 @@ def _over_last_axes(kernel: Operator, count: int) -> Operator:
     """A kernel that normalises the last axis, with `count` optional arrays, for several axes."""
 
     def norm(x: Any, *weights: Any, eps: float, normalized_shape: Any) -> Any:
-        axes = weights[0].ndim if weights else np.size(normalized_shape)
+        axes = normalized_rank(weights, normalized_shape)
         flat = [a.flatten() for a in weights] + [None] * (count - len(weights))
         return kernel(x.flatten(-axes), *flat, eps).reshape(x.shape)
 
@@ -128,18 +131,11 @@ def _kthvalue(x: Any, k: int, axis: int, keepdims: bool) -> Any:
 
 
 def _full_index(indices: Any, axis: int) -> tuple[Any, ...]:
-    grid = [mx.array(place) for place in np.indices(indices.shape)]
-    grid[axis] = indices
-    return tuple(grid)
+    return tuple(map(mx.array, _tables.full_index(indices, axis)))
 
 
 def _cropped(source: Any, indices: Any) -> Any:
     return source[tuple(map(slice, indices.shape))] if source.ndim else source
-
-
-def _embedding(indices: Any, weight: Any, padding_idx: int | None) -> Any:
-    _need(padding_idx is None, "embedding with padding_idx")
-    return weight[indices]
 
 
 def _pad(x: Any, pad_width: Any, mode: Any) -> Any:
@@ -186,11 +182,11 @@ OPERATORS: dict[str, Operator] = {
     **named(mx, "squeeze expand_dims broadcast_to flip roll repeat split tril triu diagonal"),
     **named(mx, "where take take_along_axis"),
     "concatenate": lambda *arrays, axis: mx.concatenate(list(arrays), axis),
-    "embedding": _embedding,
+    "embedding": only_with("MLX", lambda indices, weight: weight[indices], padding_idx=None),
     "gather": lambda x, indices, axis: x[_full_index(indices, axis)],
-    "index_add": lambda x, indices, source, axis, alpha: x.at[
-        (slice(None),) * (axis % x.ndim) + (indices,)
-    ].add(alpha * source),
+    "index_add": lambda x, indices, source, axis, alpha: x.at[at_axis(x, axis, indices)].add(
+        alpha * source
+    ),
     "pad": _pad,
     "reshape": lambda x, shape: x.reshape(np.ravel(shape).tolist()),
     "scatter": lambda x, indices, source, axis: mx.put_along_axis(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,10 @@ import mxnet as mx
 import numpy as np
 from mxnet import gluon, nd
 
-from ._tables import Operator, named, per_axis, require
+from ._tables import Operator, named, only_with, per_axis, require, rows
 
 _need = partial(require, "MXNet")
+_only_with = partial(only_with, "MXNet")
 
 
 def _fit(y: Any, shape: Sequence[int]) -> Any:
@@ -56,17 +57,6 @@ def _moment(name: str) -> Operator:
     def call(x: Any, correction: float, **params: Any) -> Any:
         _need(correction == int(correction), "fractional correction")
         return _numpy(name)(x, ddof=int(correction), **params)
-
-    return call
-
-
-def _only_with(function: Operator, **fixed: Any) -> Operator:
-    """An operator that MXNet has for just one value of some of the catalogue's parameters."""
-
-    def call(*arrays: Any, **params: Any) -> Any:
-        for key, value in fixed.items():
-            _need((given := params.pop(key)) == value, f"{key}={given!r} for this operator")
-        return function(*arrays, **params)
 
     return call
 
@@ -118,7 +108,7 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
     return nd.FullyConnected(x, weight, bias, **options)
 
 
-def _convolution(rank: int, transposed: bool = False) -> Operator:
+def _convolution(rank: int, *, transposed: bool = False) -> Operator:
     def call(x: Any, weight: Any, bias: Any = None, *, groups: int, **params: Any) -> Any:
         _need(params["padding"] != "same", "padding='same'")
         names = {"padding": "pad", "dilation": "dilate", "output_padding": "adj"}
@@ -175,8 +165,8 @@ def _weights(x: Any, size: int, weight: Any = None, bias: Any = None) -> tuple[A
 def _layer_norm(x: Any, *affine: Any, eps: float, normalized_shape: Any) -> Any:
     own = affine[0].shape if affine else x.shape[-1:]
     size = int(np.prod(own if normalized_shape is None else normalized_shape))
-    rows = x if x.shape[-1] == size else x.reshape((-1, size))
-    return _fit(nd.LayerNorm(rows, *_weights(x, size, *affine), eps=eps), x.shape)
+    flat = x if x.shape[-1] == size else x.reshape((-1, size))
+    return _fit(nd.LayerNorm(flat, *_weights(x, size, *affine), eps=eps), x.shape)
 
 
 def _batch_norm(x: Any, *affine: Any, eps: float) -> Any:
@@ -229,16 +219,16 @@ def _cholesky(a: Any, upper: bool) -> Any:
 
 
 def _eigh(a: Any) -> Any:
-    rows, values = nd.linalg.syevd(_symmetric(a))
-    return values, nd.swapaxes(rows * rows.sum(-1, keepdims=True), a.ndim - 2, a.ndim - 1)
+    vectors, values = nd.linalg.syevd(_symmetric(a))
+    return values, nd.swapaxes(vectors * vectors.sum(-1, keepdims=True), a.ndim - 2, a.ndim - 1)
 
 
 def _qr(a: Any) -> Any:
     _need(a.shape[-2] >= a.shape[-1], "QR of a wide matrix")
     axes = (a.ndim - 2, a.ndim - 1)
-    rows, lower = nd.linalg.gelqf(nd.swapaxes(a, *axes))
+    basis, lower = nd.linalg.gelqf(nd.swapaxes(a, *axes))
     signs = nd.stop_gradient(nd.sign(nd.linalg.extractdiag(lower)))
-    q, r = rows * signs.expand_dims(-1), lower * signs.expand_dims(-2)
+    q, r = basis * signs.expand_dims(-1), lower * signs.expand_dims(-2)
     return nd.swapaxes(q, *axes), nd.swapaxes(r, *axes)
 
 
@@ -250,10 +240,6 @@ def _solve(function: Operator) -> Operator:
     return call
 
 
-def _rows(find: Callable[[str], Operator], names: str) -> dict[str, Operator]:
-    return {name: find(name) for name in names.split()}
-
-
 _losses = gluon.loss
 
 OPERATORS: dict[str, Operator] = {
@@ -261,7 +247,7 @@ OPERATORS: dict[str, Operator] = {
     **named(nd, "sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh"),
     **named(nd, "exp expm1 log log2 log10 log1p sqrt cbrt rsqrt rcbrt square reciprocal"),
     **named(nd, "negative abs radians degrees floor ceil trunc sign erf erfinv gamma gammaln"),
-    **_rows(_numpy, "arctan2 copysign"),
+    **rows(_numpy, "arctan2 copysign"),
     "add": _binary(nd.elemwise_add, nd.broadcast_add),
     "subtract": _binary(nd.elemwise_sub, nd.broadcast_sub),
     "multiply": _binary(nd.elemwise_mul, nd.broadcast_mul),
@@ -286,8 +272,8 @@ OPERATORS: dict[str, Operator] = {
     "silu": lambda x: gluon.nn.Swish()(x),
     "softplus": _only_with(lambda x: nd.Activation(x, "softrelu"), beta=1),
     # Reductions, scans and ordering
-    **_rows(lambda name: _reduction(getattr(nd, name)), "sum mean prod max min"),
-    **_rows(_moment, "var std"),
+    **rows(lambda name: _reduction(getattr(nd, name)), "sum mean prod max min"),
+    **rows(_moment, "var std"),
     "norm": _norm,
     "cumsum": _only_with(_numpy("cumsum"), exclusive=False, reverse=False),
     "diff": _numpy("diff"),
@@ -295,7 +281,7 @@ OPERATORS: dict[str, Operator] = {
     "top_k": lambda x, k, axis, largest: nd.topk(x, axis, k, "value", not largest),
     # Shapes and indexing
     **named(nd, "expand_dims repeat stack"),
-    **_rows(_numpy, "broadcast_to diagonal flip roll squeeze tile transpose tril"),
+    **rows(_numpy, "broadcast_to diagonal flip roll squeeze tile transpose tril"),
     "astype": lambda x, dtype: nd.cast(x, dtype),
     "concatenate": lambda *arrays, axis: nd.concat(*arrays, dim=axis),
     "reshape": lambda x, shape: _numpy("reshape")(x, newshape=shape),
@@ -313,7 +299,7 @@ OPERATORS: dict[str, Operator] = {
     # Layers
     **named(nd, "softmax log_softmax softmin"),
     **{f"conv{rank}d": _convolution(rank) for rank in (1, 2, 3)},
-    **{f"conv_transpose{rank}d": _convolution(rank, True) for rank in (1, 2, 3)},
+    **{f"conv_transpose{rank}d": _convolution(rank, transposed=True) for rank in (1, 2, 3)},
     **{f"{kind}_pool{rank}d": _pool(kind, rank) for kind in ("max", "avg") for rank in (1, 2, 3)},
     "adaptive_avg_pool2d": _adaptive_pool,
     "batch_norm": _batch_norm,
@@ -333,7 +319,7 @@ OPERATORS: dict[str, Operator] = {
     "smooth_l1_loss": _loss(lambda beta: _losses.HuberLoss(beta) if beta else _losses.L1Loss()),
     "soft_margin_loss": _loss(_losses.LogisticLoss),
     # Linear algebra
-    **_rows(_numpy, "dot outer tensordot trace"),
+    **rows(_numpy, "dot outer tensordot trace"),
     "cholesky": _cholesky,
     "det": lambda a: _fit(nd.linalg.det(a), a.shape[:-2]),
     "eigh": _eigh,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,9 +11,11 @@ from tensorflow import linalg, math, nn, signal
 from tensorflow import raw_ops as ops
 from tensorflow.experimental import numpy as tnp
 
-from ._tables import Operator, affine, named, per_axis, require, slice_axis
+from . import _tables
+from ._tables import Operator, affine, named, only_with, per_axis, require, rows, slice_axis
 
 _need = partial(require, "TensorFlow")
+_channels_last = partial(_tables.channels_last, tf.transpose)  # The CPU kernels take no other.
 
 # Without a named layout, several eager gradients raise AttributeError.
 _LAYOUTS = {1: "NWC", 2: "NHWC", 3: "NDHWC"}
@@ -33,14 +34,6 @@ def _as_last(function: Operator, x: Any, axis: int, *others: Any) -> Any:
     order = list(range(x.ndim))
     order[axis], order[-1] = order[-1], order[axis]
     return tf.transpose(function(*(tf.transpose(a, order) for a in (x, *others))), order)
-
-
-def _channels_last(function: Callable[[Any], Any], x: Any, rank: int) -> Any:
-    """A layer on (N, …, C), which is all that the CPU kernels take, applied to (N, C, …)."""
-    if x.ndim < rank + 2:
-        return _channels_last(function, x[None], rank)[0]
-    y = function(tf.transpose(x, [0, *range(2, rank + 2), 1]))
-    return tf.transpose(y, [0, rank + 1, *range(1, rank + 1)])
 
 
 def _conv(x: Any, weight: Any, bias: Any = None, **params: Any) -> Any:
@@ -83,35 +76,31 @@ def _pool(kernel: Operator, rank: int) -> Operator:
     def pool(x: Any, kernel_size: Any, stride: Any, padding: Any, **params: Any) -> Any:
         plain = np.max(params.get("dilation", 1)) == 1 and not params["ceil_mode"]
         _need(plain and not np.any(padding), "pooling with this padding, dilation or ceil_mode")
-        sizes = (
-            per_axis(kernel_size, rank),
-            per_axis(kernel_size if stride is None else stride, rank),
-        )
+        sizes = per_axis(kernel_size, rank), per_axis(stride or kernel_size, rank)
         return _channels_last(lambda x: kernel(x, *sizes, "VALID", _LAYOUTS[rank]), x, rank)
 
     return pool
 
 
-def _normalise(x: Any, axes: Any, weight: Any, bias: Any, eps: float) -> Any:
+def _normalise(x: Any, axes: Any, eps: float, weight: Any = None, bias: Any = None) -> Any:
     return nn.batch_normalization(x, *nn.moments(x, list(axes), keepdims=True), bias, weight, eps)
 
 
-def _layer_norm(x: Any, weight: Any = None, bias: Any = None, **params: Any) -> Any:
-    shape = params["normalized_shape"]
-    count = np.size(shape) if shape is not None or weight is None else max(weight.ndim, 1)
-    return _normalise(x, range(x.ndim - count, x.ndim), weight, bias, params["eps"])
+def _layer_norm(x: Any, *weights: Any, eps: float, normalized_shape: Any) -> Any:
+    count = _tables.normalized_rank(weights, normalized_shape)
+    return _normalise(x, range(x.ndim - count, x.ndim), eps, *weights)
 
 
 def _channel_norm(first: int) -> Operator:
-    return lambda x, weight=None, bias=None, *, eps: _channels_last(
-        lambda x: _normalise(x, range(first, x.ndim - 1), weight, bias, eps), x, x.ndim - 2
+    return lambda x, *weights, eps: _channels_last(
+        lambda x: _normalise(x, range(first, x.ndim - 1), eps, *weights), x, x.ndim - 2
     )
 
 
 def _local_response_norm(x: Any, size: int, alpha: float, beta: float, k: float) -> Any:
     _need(size % 2 == 1, "response normalisation over an even number of channels")
-    rows = tf.reshape(x, [*x.shape[:2], 1, -1])
-    y = _channels_last(lambda x: nn.lrn(x, size // 2, k, alpha / size, beta), rows, 2)
+    images = tf.reshape(x, [*x.shape[:2], 1, -1])
+    y = _channels_last(lambda x: nn.lrn(x, size // 2, k, alpha / size, beta), images, 2)
     return tf.reshape(y, x.shape)
 
 
@@ -119,14 +108,11 @@ def _interpolate(x: Any, size: Any, mode: str, align_corners: bool) -> Any:
     _need(x.ndim in (3, 4), "resizing of volumes")
     if x.ndim == 3:
         return _interpolate(x[:, :, None], [1, *per_axis(size, 1)], mode, align_corners)[:, :, 0]
-    if mode == "nearest":
-        return _channels_last(
-            lambda x: ops.ResizeNearestNeighbor(images=x, size=per_axis(size, 2)), x, 2
-        )
-    corners = {"align_corners": align_corners, "half_pixel_centers": not align_corners}
-    return _channels_last(
-        lambda x: ops.ResizeBilinear(images=x, size=per_axis(size, 2), **corners), x, 2
-    )
+    resize = ops.ResizeNearestNeighbor
+    if mode != "nearest":
+        corners = {"align_corners": align_corners, "half_pixel_centers": not align_corners}
+        resize = partial(ops.ResizeBilinear, **corners)
+    return _channels_last(lambda x: resize(images=x, size=per_axis(size, 2)), x, 2)
 
 
 def _reduced(losses: Any, reduction: str) -> Any:
@@ -178,9 +164,8 @@ def _take(x: Any, indices: Any, axis: int | None) -> Any:
 
 
 def _full_index(x: Any, indices: Any, axis: int) -> Any:
-    grid = list(np.indices(indices.shape))
-    grid[axis] = _wrapped(tf.cast(indices, tf.int64), x.shape[axis])
-    return tf.stack(grid, -1)
+    indices = _wrapped(tf.cast(indices, tf.int64), x.shape[axis])
+    return tf.stack(_tables.full_index(indices, axis), -1)
 
 
 def _scatter(kernel: Operator) -> Operator:
@@ -191,8 +176,7 @@ def _scatter(kernel: Operator) -> Operator:
     return scatter
 
 
-def _embedding(indices: Any, weight: Any, padding_idx: int | None) -> Any:
-    _need(padding_idx is None, "embedding with padding_idx")
+def _embedding(indices: Any, weight: Any) -> Any:
     return nn.embedding_lookup(weight, _wrapped(indices, len(weight)))
 
 
@@ -268,7 +252,7 @@ def _complex(x: Any) -> Any:
     return x if x.dtype.is_complex else tf.complex(x, tf.zeros_like(x))
 
 
-def _fourier(kernel: Operator, inverse: bool, real: bool = False) -> Operator:
+def _fourier(kernel: Operator, *, inverse: bool = False, real: bool = False) -> Operator:
     def transform(x: Any, n: int | None, axis: int, norm: str | None) -> Any:
         n = n or (2 * x.shape[axis] - 2 if real and inverse else x.shape[axis])
 
@@ -284,8 +268,8 @@ def _fourier(kernel: Operator, inverse: bool, real: bool = False) -> Operator:
     return transform
 
 
-_FFT, _IFFT = _fourier(signal.fft, False), _fourier(signal.ifft, True)
-_RFFT = _fourier(signal.rfft, False, real=True)
+_FFT, _IFFT = _fourier(signal.fft), _fourier(signal.ifft, inverse=True)
+_RFFT = _fourier(signal.rfft, real=True)
 
 
 def _over_two_axes(first: Operator, second: Operator) -> Operator:
@@ -329,10 +313,7 @@ OPERATORS: dict[str, Operator] = {
     "polygamma": lambda x, n: math.polygamma(tf.constant(n, x.dtype), x),
     "spence": math.special.spence,
     # Reductions, scans and order
-    **{
-        name: getattr(tf, f"reduce_{name}")
-        for name in ["sum", "mean", "prod", "max", "min", "logsumexp"]
-    },
+    **rows(lambda name: getattr(tf, f"reduce_{name}"), "sum mean prod max min logsumexp"),
     "cumprod": lambda x, axis: math.cumprod(*_along(x, axis)),
     "cumsum": lambda x, axis, exclusive, reverse: tf.cumsum(*_along(x, axis), exclusive, reverse),
     "diff": tnp.diff,
@@ -349,7 +330,7 @@ OPERATORS: dict[str, Operator] = {
     **named(tf, "squeeze expand_dims broadcast_to repeat where"),
     "concatenate": lambda *arrays, axis: tf.concat(arrays, axis),
     "diagonal": _diagonal,
-    "embedding": _embedding,
+    "embedding": only_with("TensorFlow", _embedding, padding_idx=None),
     "flip": lambda x, axis: tf.reverse(x, np.arange(x.ndim) if axis is None else np.ravel(axis)),
     "gather": lambda x, indices, axis: tf.gather_nd(x, _full_index(x, indices, axis)),
     "pad": _pad,
@@ -414,7 +395,7 @@ OPERATORS: dict[str, Operator] = {
     "fft2": _over_two_axes(_FFT, _FFT),
     "ifft": _IFFT,
     "ifft2": _over_two_axes(_IFFT, _IFFT),
-    "irfft": _fourier(signal.irfft, True, real=True),
+    "irfft": _fourier(signal.irfft, inverse=True, real=True),
     "rfft": _RFFT,
     "rfft2": _over_two_axes(_RFFT, _FFT),
 }

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from tinygrad import Tensor, nn
 
-from ._tables import Operator, affine, along, axes_of, named, per_axis, require, scan, slice_axis
+from . import _tables
+from ._tables import Operator, affine, along, axes_of, named, only_with, per_axis, require, scan
 
 _own = partial(named, Tensor)
 _need = partial(require, "tinygrad")
@@ -42,17 +42,13 @@ def _pool(kernel: Operator, rank: int) -> Operator:
     return lambda x, kernel_size, **params: kernel(x, per_axis(kernel_size, rank), **params)
 
 
-def _last_axes(weights: Sequence[Any], shape: Any) -> int:
-    return max(weights[0].ndim, 1) if weights and shape is None else np.size(shape)
-
-
 def _layer_norm(x: Any, *weights: Any, eps: float, normalized_shape: Any) -> Any:
-    axes = tuple(range(-_last_axes(weights, normalized_shape), 0))
+    axes = tuple(range(-_tables.normalized_rank(weights, normalized_shape), 0))
     return affine(x.layernorm(axes, eps), *weights)
 
 
 def _rms_norm(x: Any, *weights: Any, eps: float, normalized_shape: Any) -> Any:
-    rows = x.flatten(-_last_axes(weights, normalized_shape))
+    rows = x.flatten(-_tables.normalized_rank(weights, normalized_shape))
     layer = nn.RMSNorm(rows.shape[-1], eps, elementwise_affine=False)
     return affine(layer(rows).reshape(x.shape), *weights)
 
@@ -83,19 +79,9 @@ def _cross_entropy(x: Any, target: Any, weight: Any = None, **params: Any) -> An
     return x.sparse_categorical_crossentropy(target, ignore_index, **params)
 
 
-def _take(x: Any, indices: Any, axis: int | None) -> Any:
-    x, axis = along(x, axis)
-    return x[(slice(None),) * axis + (indices,)]
-
-
 def _wrapped(indices: Any, size: int) -> Any:
     """Make negative indices positive, since tinygrad's gather and scatter ignore them."""
     return (indices < 0).where(indices + size, indices)
-
-
-def _embedding(indices: Any, weight: Any, padding_idx: int | None) -> Any:
-    _need(padding_idx is None, "embedding with padding_idx")
-    return weight[indices]
 
 
 def _pad(x: Any, pad_width: Any, mode: str) -> Any:
@@ -135,10 +121,7 @@ OPERATORS: dict[str, Operator] = {
     "leaky_relu": lambda x, negative_slope: x.leaky_relu(negative_slope),
     "log_sigmoid": Tensor.logsigmoid,
     # Reductions, scans and order
-    **{
-        name: _reduction(name)
-        for name in ["sum", "mean", "prod", "max", "min", "var", "std", "logsumexp"]
-    },
+    **_tables.rows(_reduction, "sum mean prod max min var std logsumexp"),
     "cummax": lambda x, axis: Tensor.cummax(*along(x, axis))[0],
     "cummin": lambda x, axis: Tensor.cummin(*along(x, axis))[0],
     "cumprod": scan(Tensor.cumprod),
@@ -151,7 +134,7 @@ OPERATORS: dict[str, Operator] = {
     "broadcast_to": lambda x, shape: x.expand(tuple(shape)),
     "concatenate": lambda *arrays, axis: Tensor.cat(*arrays, dim=axis),
     "diagonal": lambda x, offset, axis1, axis2: x.diagonal(offset, axis1, axis2),
-    "embedding": _embedding,
+    "embedding": only_with("tinygrad", lambda indices, weight: weight[indices], padding_idx=None),
     "expand_dims": lambda x, axis: x.unsqueeze(axis),
     "flip": lambda x, axis: x.flip(axes_of(x, axis)),
     "gather": lambda x, indices, axis: x.gather(axis, _wrapped(indices, x.shape[axis])),
@@ -165,11 +148,11 @@ OPERATORS: dict[str, Operator] = {
     "scatter_add": lambda x, indices, source, axis: x.scatter_reduce(
         axis, _wrapped(indices, x.shape[axis]), source, "sum"
     ),
-    "slice": slice_axis,
+    "slice": _tables.slice_axis,
     "split": _split,
     "squeeze": lambda x, axis: x.reshape(np.broadcast_to(0, x.shape).squeeze(axis).shape),
     "stack": lambda *arrays, axis: Tensor.stack(*arrays, dim=axis),
-    "take": _take,
+    "take": _tables.take_by_indexing,
     "tile": lambda x, reps: x.repeat([1] * (x.ndim - np.size(reps)) + np.ravel(reps).tolist()),
     "transpose": lambda x, axes: x.permute(tuple(range(x.ndim)[::-1] if axes is None else axes)),
     "tril": lambda x, k: x.tril(k),

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from . import canonical_forms
-from ._tables import Operator, axes_of, gated, named, scan, slice_axis
+from ._tables import Operator, axes_of, gated, named, rows, scan, slice_axis
 from .base import Unsupported
 
 
@@ -22,7 +22,14 @@ def _with_dim(function: Operator) -> Operator:
 
 
 def _same_with_dim(module: Any, names: str) -> dict[str, Operator]:
-    return {name: _with_dim(function) for name, function in named(module, names).items()}
+    return rows(lambda name: _with_dim(getattr(module, name)), names)
+
+
+def _fourier(name: str) -> Operator:
+    function = getattr(torch.fft, name)
+    if name.endswith("2"):
+        return lambda x, axes, norm: function(x, None, axes, norm)
+    return lambda x, n, axis, norm: function(x, n, axis, norm)
 
 
 def _over_last_axes(norm: Operator) -> Operator:
@@ -146,9 +153,7 @@ OPERATORS: dict[str, Operator] = {
     "polygamma": lambda x, n: torch.special.polygamma(n, x),
     # Reductions, order statistics and scans
     **_same_with_dim(torch, "sum mean var std sort kthvalue quantile diff softmax log_softmax"),
-    **{
-        name: scan(getattr(torch, name)) for name in ("cumprod", "cummax", "cummin", "logcumsumexp")
-    },
+    **rows(lambda name: scan(getattr(torch, name)), "cumprod cummax cummin logcumsumexp"),
     "cumsum": scan(_cumsum),
     "logsumexp": lambda x, axis, keepdims: torch.logsumexp(x, axes_of(x, axis), keepdims),
     "max": _with_dim(torch.amax),
@@ -249,14 +254,7 @@ OPERATORS: dict[str, Operator] = {
     "tensordot": lambda a, b, axes: torch.tensordot(a, b, axes),
     "vecdot": lambda a, b, axis: torch.linalg.vecdot(a, b, dim=axis),
     # Fourier transforms and complex numbers
-    **{
-        name: lambda x, n, axis, norm, name=name: getattr(torch.fft, name)(x, n, axis, norm)
-        for name in ("fft", "ifft", "rfft", "irfft")
-    },
-    **{
-        name: lambda x, axes, norm, name=name: getattr(torch.fft, name)(x, None, axes, norm)
-        for name in ("fft2", "ifft2", "rfft2")
-    },
+    **rows(_fourier, "fft ifft rfft irfft fft2 ifft2 rfft2"),
     **named(torch, "real conj angle complex polar"),
     "imag": lambda z: z.imag if z.is_complex() else torch.zeros_like(z),
 }

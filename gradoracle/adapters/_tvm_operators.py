@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ._tables import Operator, named
+from ._tables import Operator, named, only_with, per_axis
 from .base import Unsupported
 
 
@@ -17,10 +17,6 @@ def _shape(x: Any) -> tuple[int, ...]:
 
 def _like(x: Any, value: float) -> Any:
     return relax.const(value, str(x.ty.dtype))
-
-
-def _pair(value: Any) -> list[int]:
-    return np.broadcast_to(value, 2).tolist()
 
 
 def emit(expression: Any) -> Any:
@@ -34,12 +30,6 @@ def _var(x: Any, axis: Any, keepdims: bool, correction: float) -> Any:
     return y * _like(x, count) / _like(x, max(count - correction, 0)) if correction else y
 
 
-def _cumsum(x: Any, axis: int | None, exclusive: bool, reverse: bool) -> Any:
-    if reverse:
-        raise Unsupported("Relax's cumsum has no reverse")
-    return op.cumsum(x, axis, exclusive=exclusive)
-
-
 def _take(x: Any, indices: Any, axis: int | None) -> Any:
     """Relax's gradient reads and writes out of bounds unless axis and indices count from 0."""
     if axis is None:
@@ -48,12 +38,6 @@ def _take(x: Any, indices: Any, axis: int | None) -> Any:
     rows = op.take(x, op.floor_mod(op.flatten(indices), _like(indices, shape[axis])), axis, "clip")
     full = (*shape[:axis], *_shape(indices), *shape[axis + 1 :])
     return rows if indices.ty.ndim == 1 else op.reshape(rows, full)
-
-
-def _embedding(indices: Any, weight: Any, padding_idx: int | None) -> Any:
-    if padding_idx is not None:
-        raise Unsupported("Relax's take has no padding_idx")
-    return _take(weight, indices, 0)
 
 
 def _cross_entropy(x: Any, target: Any, *weight: Any, label_smoothing: float, **rest: Any) -> Any:
@@ -84,13 +68,14 @@ def _batched(function: Operator) -> Operator:
 def _conv2d(
     x: Any, weight: Any, bias: Any = None, *, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Any:
+    stride, dilation = per_axis(stride, 2), per_axis(dilation, 2)
     if padding == "same":
-        sizes = zip(_shape(x)[2:], _shape(weight)[2:], _pair(stride), _pair(dilation))
+        sizes = zip(_shape(x)[2:], _shape(weight)[2:], stride, dilation)
         totals = [max(d * (k - 1) - (n - 1) % s, 0) for n, k, s, d in sizes]
         pads = [t // 2 for t in totals] + [t - t // 2 for t in totals]
     else:
-        pads = _pair(0 if padding == "valid" else padding)
-    y = op.nn.conv2d(x, weight, _pair(stride), pads, _pair(dilation), groups)
+        pads = list(per_axis(0 if padding == "valid" else padding, 2))
+    y = op.nn.conv2d(x, weight, stride, pads, dilation, groups)
     return y if bias is None else y + op.reshape(bias, (*_shape(bias), 1, 1))
 
 
@@ -98,7 +83,7 @@ def _pool(function: Operator) -> Operator:
     def pool(
         x: Any, kernel_size: Any, stride: Any, padding: Any, dilation: Any = 1, **rest: Any
     ) -> Any:
-        sizes = map(_pair, (kernel_size, stride or kernel_size, padding, dilation))
+        sizes = (per_axis(v, 2) for v in (kernel_size, stride or kernel_size, padding, dilation))
         return function(x, *sizes, **rest)
 
     return _batched(pool)
@@ -112,12 +97,12 @@ OPERATORS: dict[str, Operator] = {
     "masked_fill": lambda x, mask, value: op.where(mask, op.full_like(x, _like(x, value)), x),
     # Reductions
     **named(op, "mean sum"),
-    "cumsum": _cumsum,
+    "cumsum": only_with("Relax", op.cumsum, reverse=False),
     "var": _var,
     # Shapes and indexing
     **named(op, "broadcast_to expand_dims split triu"),
     "concatenate": lambda *arrays, axis: op.concat(arrays, axis),
-    "embedding": _embedding,
+    "embedding": only_with("Relax", lambda indices, w: _take(w, indices, 0), padding_idx=None),
     "reshape": lambda x, shape: op.reshape(x, np.ravel(shape).tolist()),
     "take": _take,
     "transpose": op.permute_dims,
