@@ -48,31 +48,31 @@ class Remote(Adapter):
         )
 
     def evaluate(self, job: Job) -> list[Data | None]:
-        return self._call("evaluate", self._fields(job), os.getcwd())
+        return self._call("evaluate", self._plain(job))
 
     def train(self, job: Job, usage: Usage) -> list[StepOutcome]:
-        outcomes = self._call("train", self._fields(job), usage, os.getcwd())
-        return [StepOutcome(*fields) for fields in outcomes]
+        return self._call("train", self._plain(job), usage)
 
-    def _fields(self, job: Job) -> tuple[Any, ...]:
+    def notes(self) -> list[str]:
+        return self._call("notes")
+
+    def narrowings(self, job: Job) -> list[tuple[str, str]]:
+        return self._call("narrowings", self._plain(job))
+
+    def _plain(self, job: Job) -> Job:
         functions = job.function if isinstance(job.function, tuple) else [job.function]
         if any(map(callable, functions)):
             raise TypeError(
                 f"a Python function cannot pass to {self.python}; put the candidate in a file, "
                 "and name it as candidate='file.py:function' or 'module:function'"
             )
-        return tuple(job)
-
-    def notes(self) -> list[str]:
-        return self._call("notes")
-
-    def narrowings(self, job: Job) -> list[tuple[str, str]]:
-        return self._call("narrowings", self._fields(job), os.getcwd())
+        return job
 
     def _start(self) -> None:
         try:
-            vars(self).update(self._worker.call(f"{_WORKER}:attributes", *self._which))
-            self.usages = frozenset(self.usages)
+            copied = self._worker.call(f"{_WORKER}:attributes", *self._which)
+            sets = {name: frozenset(copied[name]) for name in ("compositions", "usages")}
+            vars(self).update(copied | sets)
         except Exception as error:
             answered = self._worker.running
             self._worker.close()
@@ -80,14 +80,16 @@ class Remote(Adapter):
                 raise ValueError(f"cannot run {self.python}: {error.strerror}") from None
             raise
 
-    def _call(self, name: str, *arguments: Any) -> Any:
+    def _call(self, method: str, *arguments: Any) -> Any:
         # A lock for each process, since a fork may copy one that another thread holds.
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if not self._worker.running:
                 self._start()  # A separate call, so that what a framework prints on import is lost.
             self._worker.printed = ""
             try:
-                return self._worker.call(f"{_WORKER}:{name}", *arguments, *self._which)
+                return self._worker.call(
+                    f"{_WORKER}:call", self._which, os.getcwd(), method, *arguments
+                )
             except Exception as error:
                 if not isinstance(error, Unsupported):
                     # After one error, MXNet's oneDNN stream or a CUDA context fails every call.

@@ -101,8 +101,8 @@ class Process:
     def _died(self, how: str) -> WorkerDied:
         lines = (printed := self.output()).strip().splitlines()[-_LAST_LINES:]
         last = "\n".join(line[:200] for line in lines)
-        separator = "; it last printed:\n" if len(lines) > 1 else ": " * len(lines)
-        error = WorkerDied(f"the worker in {self.python} {how}{separator}{last}")
+        ending = f"; it last printed:\n{last}" if len(lines) > 1 else last and f": {last}"
+        error = WorkerDied(f"the worker in {self.python} {how}{ending}")
         error.status, error.printed = self._worker.returncode, printed
         return error
 

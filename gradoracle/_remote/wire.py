@@ -15,7 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from gradoracle.adapters.base import Data, dtype_name
+from gradoracle.adapters._training import StepOutcome, TrainingStep, Usage
+from gradoracle.adapters.base import Data, Job, dtype_name
 
 MAX_TREE_BYTES = 2**24
 MAX_ARRAY_BYTES = 2**36
@@ -25,6 +26,8 @@ MAX_DEPTH = 32
 _MAGIC = b"GOR1"
 _HEAD = struct.Struct("<4sI")
 _CHUNK = 2**20
+_RECORDS = (Job, StepOutcome, TrainingStep, Usage)
+"""The named tuples that arrive as such, with their class's name as their tag."""
 _DTYPES = {
     name: np.dtype(name).newbyteorder("<")
     for name in (
@@ -96,12 +99,13 @@ def _tree(value: Any, arrays: list[np.ndarray], depth: int) -> Any:
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
     if isinstance(value, Data):
-        values, bits = np.asarray(value.values), False
-        if value.dtype == "bfloat16":
-            bits = values.itemsize == 2
-            values = values.view(np.uint16) if bits else _to_bits(values)
+        values = np.asarray(value.values)
+        if value.dtype == "bfloat16" and values.itemsize == 2:  # The reader may lack ml_dtypes.
+            values = values.view(np.uint16)
         strides = None if value.strides is None else tuple(map(int, value.strides))
-        return node("data", values, value.dtype, strides, value.device, *[True] * bits)
+        return node("data", values, value.dtype, strides, value.device)
+    if isinstance(value, _RECORDS):
+        return node(type(value).__name__, *value)
     if isinstance(value, (list, tuple)):
         return node("list" if isinstance(value, list) else "tuple", *value)
     if isinstance(value, Mapping):
@@ -113,15 +117,6 @@ def _tree(value: Any, arrays: list[np.ndarray], depth: int) -> Any:
     if value is Ellipsis:
         return node("ellipsis")
     raise TypeError(f"{value!r} is not plain data, so it cannot pass to another interpreter")
-
-
-def _to_bits(values: np.ndarray) -> np.ndarray:
-    """Round to the nearest bfloat16, with ties to even, and return the bits as uint16."""
-    flat = np.array(values, np.float32, order="C").reshape(-1)
-    bits = flat.view(np.uint32)
-    upper = bits >> 16
-    rounded = np.where(np.isnan(flat), upper | 0x40, (bits + 0x7FFF + (upper & 1)) >> 16)
-    return rounded.astype(np.uint16).reshape(np.shape(values))
 
 
 def _are_sizes(items: Any) -> bool:
@@ -159,17 +154,11 @@ class _Reader:
         return flat.astype(name, copy=False).reshape(shape)
 
 
-def _data(values: Any, dtype: Any, strides: Any, device: Any, bits: Any = False) -> Data:
+def _data(values: Any, dtype: Any, strides: Any, device: Any) -> Data:
     if not isinstance(values, np.ndarray) or not isinstance(dtype, str):
         raise WireError("data needs an array and the name of a dtype")
     if not (device is None or isinstance(device, str)):
         raise WireError("a device must be a name")
-    if dtype == "bfloat16":
-        if values.dtype != np.uint16:
-            raise WireError(f"bfloat16 travels as uint16, not {values.dtype}")
-        if bits is not True:
-            flat = values.reshape(-1).astype(np.uint32) << 16
-            values = flat.view(np.float32).reshape(values.shape)
     if strides is not None:
         if not isinstance(strides, tuple) or len(strides) != values.ndim or not _are_sizes(strides):
             raise WireError(f"the strides {strides!r:.80} do not fit the shape {values.shape}")
@@ -179,6 +168,7 @@ def _data(values: Any, dtype: Any, strides: Any, device: Any, bits: Any = False)
 
 
 _BUILDERS: dict[str, Any] = {
+    **{record.__name__: record for record in _RECORDS},
     "complex": complex,
     "data": _data,
     "dict": lambda *pairs: dict(pairs),

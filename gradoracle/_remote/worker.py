@@ -39,35 +39,22 @@ def _adapter(target: str, parents_file: str, device: Any) -> Any:
 def attributes(*which: Any) -> Any:
     """The attributes that `Remote` copies from the real adapter. `which` selects that adapter."""
     adapter, names = _adapter(*which), ("name", "device", "dtypes", "conjugate", "strided")
-    found = {name: getattr(adapter, name) for name in names}
-    return {**found, "operators": dict.fromkeys(adapter.operators), "usages": [*adapter.served]}
+    return {
+        **{name: getattr(adapter, name) for name in names},
+        "operators": dict.fromkeys(adapter.operators),
+        "compositions": list(adapter.compositions),
+        "usages": list(adapter.served),
+    }
 
 
-def _job(fields: Any, directory: str) -> Any:
+def call(which: Any, directory: str, method: str, *arguments: Any) -> Any:
+    """Call an adapter's method in the parent's directory. The first argument, if any, is a job."""
     from gradoracle.adapters._load import load_candidate
-    from gradoracle.adapters.base import Job
 
+    adapter = _adapter(*which)
     os.chdir(directory)
-    return Job(load_candidate(fields[0]), *fields[1:])
-
-
-def evaluate(fields: Any, directory: str, *which: Any) -> Any:
-    return list(_adapter(*which).evaluate(_job(fields, directory)))
-
-
-def train(fields: Any, usage: Any, directory: str, *which: Any) -> Any:
-    from gradoracle.adapters._training import TrainingStep, Usage
-
-    steps = [TrainingStep(*step) for step in usage[0]]
-    return _adapter(*which).train(_job(fields, directory), Usage(steps, *usage[1:]))
-
-
-def notes(*which: Any) -> Any:
-    return _adapter(*which).notes()
-
-
-def narrowings(fields: Any, directory: str, *which: Any) -> Any:
-    return _adapter(*which).narrowings(_job(fields, directory))
+    jobs = [job._replace(function=load_candidate(job.function)) for job in arguments[:1]]
+    return list(getattr(adapter, method)(*jobs, *arguments[1:]))
 
 
 def _describe(error: BaseException) -> Any:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
 import sys
 import types
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -67,9 +69,19 @@ def _run_file(path: str, source: bytes) -> types.ModuleType:
     module = types.ModuleType(f"_gradoracle_candidate_{zlib.crc32(os.fsencode(path)):08x}")
     module.__file__ = path
     sys.modules[module.__name__] = module
-    sys.path.append(directory := os.path.dirname(path))
-    try:
+    with importable(os.path.dirname(path)):
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    finally:
-        sys.path.remove(directory)
     return module
+
+
+@contextlib.contextmanager
+def importable(folder: str) -> Iterator[None]:
+    """Let modules be imported from a folder, without changing which module any name finds."""
+    is_added = folder not in sys.path
+    if is_added:
+        sys.path.append(folder)
+    try:
+        yield
+    finally:
+        if is_added:
+            sys.path.remove(folder)

@@ -46,6 +46,13 @@ def test_parameters_cross(torch_there):
     assert gradoracle.compare("sum", [x], framework=torch_there, params=params).ok
 
 
+def test_a_composed_operator_is_still_named_as_one(torch_there):
+    here, there = (
+        gradoracle.compare("cbrt", [[0.5, 2.0]], framework=each) for each in ("torch", torch_there)
+    )
+    assert there.notes == here.notes and here.notes
+
+
 def test_a_refusal_is_unsupported(torch_there):
     report = gradoracle.compare("gammainc", [[2.5], [1.5]], framework=torch_there)
     assert report.verdict == "unsupported"
@@ -146,3 +153,13 @@ def test_an_interpreter_needs_numpy_and_the_framework_and_nothing_else(tmp_path,
             gradoracle.adapter(name, python=python)
     bare = gradoracle.adapter("numpy", python=python)
     assert gradoracle.compare(cube, [X], framework=bare, candidate=f"{KERNELS}:cube_pair").ok
+
+
+def test_loading_a_file_keeps_the_order_of_imports(tmp_path, monkeypatch):
+    (tmp_path / "pair.py").write_text(
+        "import numpy as np\nsine = np.sin, lambda v, x: v * np.cos(x)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    name = f"{tmp_path}/pair.py:sine"
+    assert gradoracle.compare("sin", [[0.5]], candidate=name, framework="numpy").ok
+    assert sys.path[0] == str(tmp_path)

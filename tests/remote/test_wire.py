@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from gradoracle._remote import wire
-from gradoracle.adapters.base import Data
+from gradoracle.adapters._training import StepOutcome, TrainingStep, Usage
+from gradoracle.adapters.base import Data, Job
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -82,23 +83,19 @@ def test_the_layout_is_as_described():
     )
 
 
-def test_bfloat16_crosses_as_its_bits():
+def test_bfloat16_crosses_as_its_bits_or_as_float32():
     bits = np.arange(2**16, dtype=np.uint16)
-    values = bits.view(ml_dtypes.bfloat16).astype(np.float32)
-    numbers = ~np.isnan(values)
-    raw = dump(Data(values[numbers], "bfloat16"))
-    assert raw.endswith(bits[numbers].astype("<u2").tobytes())
-    assert load(raw).values.tobytes() == values[numbers].tobytes()
+    numbers = bits.view(ml_dtypes.bfloat16)
+    wide = numbers.astype(np.float32)
+    for sent, received in [(bits, bits), (numbers, bits), (wide, wide)]:
+        assert essence(load(dump(Data(sent, "bfloat16")))) == essence(Data(received, "bfloat16"))
     assert load(dump(Data(np.array(1.5, np.float32), "bfloat16"))).values.shape == ()
 
 
-def test_other_numbers_round_to_bfloat16_as_ml_dtypes_does():
-    bits = np.random.default_rng(0).integers(0, 2**32, 10**5, dtype=np.uint32)
-    ties_and_nans = np.array([0x3F808000, 0x3F818000, 0x7F800001, 0xFFFFFFFF], np.uint32)
-    values = np.concatenate([bits, ties_and_nans]).view(np.float32)
-    with np.errstate(invalid="ignore"):
-        expected = values.astype(ml_dtypes.bfloat16).astype(np.float32)
-    np.testing.assert_array_equal(load(dump(Data(values, "bfloat16"))).values, expected)
+def test_an_adapters_records_keep_their_classes():
+    x = Data(np.ones(2), "float64")
+    message = [Job("sin", [x], {}), Usage([TrainingStep([x, None])]), StepOutcome([x])]
+    assert essence(load(dump(message))) == essence(message)
 
 
 @seeded
@@ -161,7 +158,7 @@ VECTOR = ["array", "float32", 2]
         (frame(["array", "float64", 0, 2**70]), "malformed"),
         (frame(["data", VECTOR, "float32", ["tuple", 2**40], None], bytes(8)), "the limit is"),
         (frame(["data", VECTOR, "float32", ["tuple", -1], None], bytes(8)), "do not fit"),
-        (frame(["data", VECTOR, "bfloat16", None, None], bytes(8)), "travels as uint16"),
+        (frame(["Job", "sin"]), "malformed"),
         (frame(b'["list",' * 40 + b"0" + b"]" * 40), "nested more than"),
         (frame(b"[" * 10**5), "malformed"),
         (frame(b"\xff"), "malformed"),
