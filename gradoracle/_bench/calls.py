@@ -114,15 +114,10 @@ def _jitted(adapter: gradoracle.Adapter, job: Job) -> Call:
 
     @jax.jit
     def gradients(inputs: list[Any], vectors: list[list[Any]]) -> list[Any]:
-        def outputs(varied: list[Any]) -> list[Any]:
-            given = dict(zip(job.wrt, varied))
-            results = operator([given.get(i, x) for i, x in enumerate(inputs)])
-            return list(filter(adapter.is_floating, results))
-
         def pulled(lower: Any, vector: Sequence[Any], varied: list[Any]) -> list[Any]:
             return list(adapter.vjp(lower, varied, list(vector), False))
 
-        function: Any = outputs
+        function: Any = adapter._varying(job, operator, inputs)
         for vector in vectors:
             function = partial(pulled, function, vector)
         return function([inputs[i] for i in job.wrt])

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 import numpy as np
+import psutil
 
 from gradoracle._bench.plan import draw_shapes, draw_work
 from gradoracle._bench.rows import ORACLE, BenchOptions, Row, Work
@@ -48,6 +49,7 @@ def run(
 
 def _orders(work: Work, options: BenchOptions) -> Iterator[Row]:
     stopped: dict[tuple[str, str | None], str] = {}
+    memory_limit = psutil.virtual_memory().total / 2
     for order in range(1, options.order + 1):
         expected = None
         for framework, candidate in options.contenders:
@@ -57,19 +59,12 @@ def _orders(work: Work, options: BenchOptions) -> Iterator[Row]:
                 note = "no reference to check it against"
             row = Row(work.op, work.size, order, framework, "skipped", note, candidate=candidate)
             if not note:
-                request = Request(row, work, options.device, expected, _memory_limit(), judged)
+                request = Request(row, work, options.device, expected, memory_limit, judged)
                 row, gradients = ask(request, options.timeout)
                 expected = None if options.judged else expected or gradients
             if row.status in _EXHAUSTED:
                 stopped[framework, candidate] = f"{row.status} at order {order}"
             yield row
-
-
-def _memory_limit() -> float:
-    """Half of the machine's memory."""
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2
 
 
 def ask(request: Request, timeout: float) -> tuple[Row, list[np.ndarray]]:
@@ -85,7 +80,7 @@ def ask(request: Request, timeout: float) -> tuple[Row, list[np.ndarray]]:
         except WorkerDied as error:
             code, last = error.status or 0, error.printed.strip().rpartition("\n")[2]
             ending = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-            status, note = "error", f"the process {ending}" + f": {last}" * bool(last)
+            status, note = "error", f"the process {ending}" + (f": {last}" if last else "")
             if code == OUT_OF_MEMORY:
                 status, note = "memory", f"over {request.memory_limit / 2**30:.1f} GiB"
     return request.row._replace(status=status, note=note), []

@@ -23,8 +23,6 @@ _WARM_SECONDS = 0.25
 
 
 class Request(NamedTuple):
-    """What a worker is asked."""
-
     row: Row
     work: Work
     device: str | None
@@ -81,7 +79,8 @@ def measure(request: Request) -> tuple[Row, list[np.ndarray]]:
         return row._replace(status="differs", note=f"in a later call, {fault}"), []
     warm = statistics.median(times)
     row = row._replace(status="ok", cold_seconds=cold, warm_seconds=warm, peak_bytes=peak)
-    return row._replace(compile_seconds=max(cold - warm, 0.0)), first * (row.framework == ORACLE)
+    row = row._replace(compile_seconds=max(cold - warm, 0.0))
+    return row, first if row.framework == ORACLE else []
 
 
 def _reason(report: Report) -> str:
@@ -105,8 +104,8 @@ def run(row: Any, work: Any, *rest: Any) -> tuple[Row, list[np.ndarray]]:
     threading.Thread(target=_limit_memory, args=(request.memory_limit,), daemon=True).start()
     try:
         return measure(request)
+    except Unsupported as error:
+        status, note = "unsupported", first_line(error)
     except Exception as error:
-        status = "unsupported" if isinstance(error, Unsupported) else "error"
-        note = first_line(error)
-        note = note if status == "unsupported" else f"{type(error).__name__}: {note}"
-        return request.row._replace(status=status, note=note), []
+        status, note = "error", f"{type(error).__name__}: {first_line(error)}"
+    return request.row._replace(status=status, note=note), []

@@ -106,7 +106,7 @@ def _chart(results: list[ModuleResult]) -> str:
         x, y = 50 + 744 * (k + 0.5) / len(points), 190 - 180 * (log - low) / (high - low)
         kind, title = "beyond" if result.failed else "within", _text(result.path or _ROOT)
         marks.append(
-            f'<circle class="{kind}" cx="{x:.1f}" cy="{y:.1f}" r="{3 + 2 * result.failed}">'
+            f'<circle class="{kind}" cx="{x:.1f}" cy="{y:.1f}" r="{5 if result.failed else 3}">'
             f"<title>{title}: {result.error:.2g}</title></circle>"
         )
     return f'<svg id="depth" role="img" viewBox="0 0 800 200">{"".join(marks)}</svg>'

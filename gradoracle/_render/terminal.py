@@ -142,7 +142,7 @@ def _table(sweep: Sweep, short: dict[str, str]) -> tuple[Table, list[str]]:
             orders = f"{first}-{rest[-1]}" if rest else str(first)
             name = Text("" if k else printable(op))
             table.add_row(name, f"{orders} forward" if mode == "forward" else orders, *words)
-    remarks = ["pass 3/4: the other inputs were inconclusive or unsupported."] * partial
+    remarks = ["pass 3/4: the other inputs were inconclusive or unsupported."] if partial else []
     if quiet:
         remarks.append(f"Operators not shown: {', '.join(f'{n} {w}' for w, n in quiet.items())}.")
     return table, remarks
@@ -151,5 +151,5 @@ def _table(sweep: Sweep, short: dict[str, str]) -> tuple[Table, list[str]]:
 def _cell_text(cell: summary.Cell | None, short: dict[str, str]) -> Text:
     if cell is None:
         return Text()
-    share = f" {cell.share}/{cell.cases}" * cell.partial
+    share = f" {cell.share}/{cell.cases}" if cell.partial else ""
     return Text(short.get(cell.outcome, cell.outcome) + share, _STYLES[cell.outcome])

@@ -13,7 +13,7 @@ from functools import partial
 
 from gradoracle._core.report import Verdict
 from gradoracle._remote.pool import Worker
-from gradoracle._sweep.run import run_task, workers
+from gradoracle._sweep.run import new_worker, run_task
 from gradoracle._sweep.tasks import AnyTask, Finished, Settings, batches
 
 _CONNECT_SECONDS = 15
@@ -29,7 +29,7 @@ def _run_batch(batch: list[AnyTask], settings: Settings, sweep: str) -> list[Fin
     if not last or last[0] != sweep:
         if last:
             last[1].close()
-        last = _workers[thread] = (sweep, workers(settings, 1)[0])
+        last = _workers[thread] = (sweep, new_worker(settings))
     return [run_task(settings, last[1], task) for task in batch]
 
 

@@ -117,12 +117,9 @@ def _search(settings: Settings, adapter: Adapter, task: Task) -> list[TaskResult
             prepare=sample.prepare and partial(_prepared, sample.prepare, parse_dtype(task.dtype)),
             examples=settings.search,
             remember=settings.cache,
-            order=order,
-            mode=mode,
             params=sample.params,
-            precision=settings.precision,
-            strict=settings.strict,
             device=settings.device,
+            **replace(settings, order=order, mode=mode).options,
         )
         result = split(found, dtype=task.dtype, sample=task.sample, mode=mode)[-1]
         if not found.findings:

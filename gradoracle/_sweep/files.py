@@ -50,4 +50,4 @@ def _verify(settings: Settings, task: FileTask) -> list[TaskResult]:
     except Exception as error:
         return task.unjudged(settings, Verdict.ERROR, explain(error))
     results = split(report, dtype=task.dtype, sample=task.sample, mode=task.mode)
-    return [replace(r, reproducer=task.reproducer(settings) * r.failed) for r in results]
+    return [replace(r, reproducer=task.reproducer(settings)) if r.failed else r for r in results]

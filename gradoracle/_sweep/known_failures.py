@@ -67,7 +67,6 @@ class Entry:
         ]
 
     def as_toml(self) -> str:
-        """The entry as one table."""
         values = {key: getattr(self, key) for key in _KEYS if key not in _NOTES}
         values = {key: value for key, value in values.items() if value} | self.notes
         lines = [f"{key} = {_toml(value)}" for key, value in values.items()]
@@ -76,8 +75,6 @@ class Entry:
 
 @dataclass(frozen=True)
 class KnownFailures:
-    """The contents of a known-failures file."""
-
     entries: tuple[Entry, ...] = ()
     header: str = _HEADER
     """The comment at the top."""
@@ -120,7 +117,6 @@ class KnownFailures:
         return replace(self, entries=tuple(sorted(kept, key=lambda entry: entry.op)))
 
     def as_toml(self) -> str:
-        """The text of the file."""
         return "\n\n".join([self.header, *(entry.as_toml() for entry in self.entries)]) + "\n"
 
 

@@ -79,15 +79,16 @@ def plan(
 ) -> list[Task]:
     """The tasks for some entries, or for all, with up to `limit` samples each."""
     chosen = [OPINFO + name.removeprefix(OPINFO) for name in names]
-    for name in set(chosen) - set(entries()):
-        nearest = difflib.get_close_matches(name, entries(), 1)
-        raise ValueError(f"OpInfo has no entry {name!r} with a gradient; did you mean {nearest}?")
+    if unknown := next((name for name in chosen if name not in entries()), None):
+        nearest = difflib.get_close_matches(unknown, entries(), 1)
+        hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+        raise ValueError(f"OpInfo has no entry {unknown!r} with a gradient{hint}")
     tasks = []
     for name in chosen or sorted(entries()):
         for dtype in dtypes or REAL_DTYPES:
             for seed in seeds:
                 numbers = _chosen(_samples(name, dtype, seed, device), limit)
-                tasks += [Task(name, dtype, seed, k, str(k), False) for k in numbers]
+                tasks += [Task(name, dtype, seed, k, str(k), empty=False) for k in numbers]
     return tasks
 
 
@@ -107,16 +108,17 @@ def results(settings: Settings, task: Task) -> list[TaskResult]:
         return sample.output_process_fn_grad(entry.gradcheck_wrapper(entry.op, *args, **kwargs))
 
     op = replace(from_torch(function), name=task.op)
-    options = {"order": settings.order, "mode": settings.mode, "strict": settings.strict}
-    options["precision"] = settings.precision  # type: ignore[assignment]
     try:
         with warnings.catch_warnings(action="ignore"):
-            report = compare(op, _arguments(sample), seed=task.seed, **options)  # type: ignore
+            report = compare(op, _arguments(sample), seed=task.seed, **settings.options)
     except Untraceable as error:
         return task.unjudged(settings, Verdict.UNSUPPORTED, str(error))
     except ValueError as error:
         if not str(error).startswith("nothing to differentiate"):
             raise
         return []
-    found = split(report, dtype=task.dtype, sample=task.sample, mode=settings.mode)
-    return [replace(r, command=task.command(settings, r.order, r.mode) * r.failed) for r in found]
+    parts = split(report, dtype=task.dtype, sample=task.sample, mode=settings.mode)
+    return [
+        replace(r, command=task.command(settings, r.order, r.mode)) if r.failed else r
+        for r in parts
+    ]

@@ -69,7 +69,6 @@ class Sweep:
 
     @property
     def title(self) -> str:
-        """The framework and its version."""
         return f"{self.framework} {self.version or ''}".strip()
 
     @property
@@ -95,14 +94,6 @@ def derivatives(order: int, mode: str) -> list[tuple[int, str]]:
     """The orders and modes that get a result each."""
     modes = ("reverse", "forward") if mode == "both" else (mode,)
     return [(k, each) for each in modes for k in range(1, order + 1)]
-
-
-def unjudged(order: int, mode: str, verdict: Verdict, note: str, **fields: Any) -> list[TaskResult]:
-    """The results of a call that gave no report, with one verdict for every order and mode."""
-    return [
-        TaskResult(order=k, mode=each, verdict=verdict, notes=[note], **fields)
-        for k, each in derivatives(order, mode)
-    ]
 
 
 def belongs(part: Check | Finding, order: int, mode: str) -> bool:

@@ -19,11 +19,12 @@ _LOG_LINES = 12
 def locally(settings: Settings, tasks: Sequence[AnyTask], jobs: int) -> Generator[Finished]:
     """Yield tasks as they finish on `jobs` processes. Closing the generator ends the processes."""
     groups = batches(tasks)
-    return run_batches(partial(run_task, settings), groups, workers(settings, len(groups[:jobs])))
+    workers = [new_worker(settings) for _ in groups[:jobs]]
+    return run_batches(partial(run_task, settings), groups, workers)
 
 
-def workers(settings: Settings, count: int) -> list[Worker]:
-    """Workers with the environment that a sweep needs."""
+def new_worker(settings: Settings) -> Worker:
+    """A worker with the environment that a sweep needs."""
     # One thread, so that the order of a sum does not depend on the machine's cores or its load.
     defaults = {"OMP_NUM_THREADS": "1"}
     if not settings.cache:
@@ -31,7 +32,7 @@ def workers(settings: Settings, count: int) -> list[Worker]:
     elif path := folder("jax"):  # For JAX as the framework. The oracle always keeps its programs.
         defaults["JAX_COMPILATION_CACHE_DIR"] = str(path)
         defaults["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    return [Worker(environment={**defaults, **os.environ}) for _ in range(count)]
+    return Worker(environment={**defaults, **os.environ})
 
 
 def run_task(settings: Settings, worker: Worker, task: AnyTask) -> Finished:

@@ -41,12 +41,7 @@ class Store:
         self, op: Op, drawn: Drawn, seed: int, settings: Settings, adapter: Adapter
     ) -> tuple[Case, Oracle]:
         """The case that `compare` would make of a sample, and the source of its answers."""
-        options: dict[str, Any] = {"order": settings.order, "mode": settings.mode, "seed": seed}
-        options |= {
-            "params": drawn.params,
-            "strict": settings.strict,
-            "precision": settings.precision,
-        }
+        options = {**settings.options, "seed": seed, "params": drawn.params}
         device = choose_device(settings.device, shared=adapter.device)
 
         @cache

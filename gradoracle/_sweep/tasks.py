@@ -4,10 +4,10 @@ import itertools
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradoracle._core.report import Verdict
-from gradoracle._sweep.results import TaskResult, unjudged
+from gradoracle._sweep.results import TaskResult, derivatives
 from gradoracle.adapters._load import adapter_source
 
 OPINFO = "opinfo:"
@@ -30,6 +30,11 @@ class Settings:
     search: int | None = None
     """If set, each task searches this many inputs that are shaped like its sample."""
     opinfo: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of the settings that are arguments of `compare` and shape its case."""
+        return {key: getattr(self, key) for key in ("order", "mode", "strict", "precision")}
 
 
 class Task(NamedTuple):
@@ -66,9 +71,9 @@ class Task(NamedTuple):
         """The results of a task that gave no report."""
         if self.empty and verdict is not Verdict.ERROR:
             return []
-        command = self.command(settings, settings.order, settings.mode) * (verdict is Verdict.ERROR)
-        case = {"op": self.op, "dtype": self.dtype, "sample": self.sample, "seed": self.seed}
-        return unjudged(settings.order, settings.mode, verdict, note, **case, command=command)
+        order, mode = settings.order, settings.mode
+        command = self.command(settings, order, mode) if verdict is Verdict.ERROR else ""
+        return _unjudged(self, order, mode, verdict=verdict, notes=[note], command=command)
 
 
 class FileTask(NamedTuple):
@@ -96,17 +101,22 @@ class FileTask(NamedTuple):
 
     def unjudged(self, settings: Settings, verdict: Verdict, note: str) -> list[TaskResult]:
         """The results of a task that gave no report."""
-        code = self.reproducer(settings) * (verdict is Verdict.ERROR)
-        case = {"op": self.op, "dtype": self.dtype, "sample": self.sample, "seed": self.seed}
-        return unjudged(self.order, self.mode, verdict, note, **case, reproducer=code)
+        code = self.reproducer(settings) if verdict is Verdict.ERROR else ""
+        return _unjudged(
+            self, self.order, self.mode, verdict=verdict, notes=[note], reproducer=code
+        )
 
 
 AnyTask = Task | FileTask
 
 
-class Finished(NamedTuple):
-    """A task and its results."""
+def _unjudged(task: AnyTask, order: int, mode: str, **fields: Any) -> list[TaskResult]:
+    """The same result for every order and mode."""
+    fields |= {"op": task.op, "dtype": task.dtype, "sample": task.sample, "seed": task.seed}
+    return [TaskResult(order=k, mode=each, **fields) for k, each in derivatives(order, mode)]
 
+
+class Finished(NamedTuple):
     task: AnyTask
     results: list[TaskResult]
     version: str | None

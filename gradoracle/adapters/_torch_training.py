@@ -125,8 +125,8 @@ class _Session:
             if step.batched:
                 found = self.batched(vectors, as_gradcheck=step.as_gradcheck)
             else:
-                adds = step.accumulated or following.accumulated
-                found = self.pull(self.outputs, vectors, self.leaves, not following.fresh, adds)
+                keep, adds = not following.fresh, step.accumulated or following.accumulated
+                found = self.pull(self.outputs, vectors, self.leaves, keep=keep, adds=adds)
             gradients = [None if g is None else self.read(g, step.scale) for g in found]
             for x in self.leaves:  # NaN from a zero cotangent would spoil the next step's sum.
                 if x.grad is not None and not (following.accumulated and _is_zero(x.grad)):
@@ -214,6 +214,7 @@ class _Session:
         outputs: Sequence[Any],
         vectors: Sequence[Any],
         leaves: list[Any],
+        *,
         keep: bool = False,
         adds: bool = False,
     ) -> Sequence[Any]:
@@ -261,15 +262,15 @@ class _Session:
         return Data(data.values.copy(), *data[1:])
 
     def writes(self, step: TrainingStep, vectors: list[Any]) -> list[tuple[str, int]]:
-        found = []
+        written = []
         for i, (x, data) in enumerate(zip(self.given, self.job.inputs)):
             if x._version != self.versions[i] or x.dtype != self.dtypes[i]:
-                found.append(("declared", i))
+                written.append(("declared", i))
             elif self.differs(x, data):
-                found.append(("input", i))
+                written.append(("input", i))
         pairs = enumerate(zip(vectors, step.cotangents))
-        found += [("cotangent", k) for k, (v, data) in pairs if data and self.differs(v, data)]
-        return found or [("saved", 0)] * frees_what_it_saved(self.outputs)
+        written += [("cotangent", k) for k, (v, data) in pairs if data and self.differs(v, data)]
+        return [("saved", 0)] if not written and frees_what_it_saved(self.outputs) else written
 
     def differs(self, x: Any, data: Data) -> bool:
         if is_freed(x):
@@ -313,12 +314,9 @@ def _values(adapter: Adapter, job: Job) -> Sequence[Any]:
 def train(adapter: Adapter, job: Job, usage: Usage) -> list[StepOutcome]:
     """Run the steps of a request."""
     if not usage.steps:
-        values = _values(adapter, job)
-        return [
-            StepOutcome(
-                [adapter._shared(job, y) or adapter.raw(y.detach().clone()) for y in values]
-            )
-        ]
+        outputs = _values(adapter, job)
+        values = [adapter._shared(job, y) or adapter.raw(y.detach().clone()) for y in outputs]
+        return [StepOutcome(values)]
     try:
         return _Session(adapter, job, usage, None).run()
     except RuntimeError as error:

@@ -243,9 +243,8 @@ class Adapter:
             return self._gradients(deeper, function, vectors, primals + heads)
 
         heads = range(count, count + (0 if usage.frozen_cotangents else len(job.vectors[0])))
-        return job._replace(
-            inputs=[*job.inputs, *job.vectors[0]], wrt=[*job.wrt, *heads]
-        ), gradients
+        lifted = job._replace(inputs=[*job.inputs, *job.vectors[0]], wrt=[*job.wrt, *heads])
+        return lifted, gradients
 
     @contextmanager
     def _running(self, job: Job, order: int = 0) -> Iterator[Job]:
@@ -260,10 +259,8 @@ class Adapter:
             with self.context(job):
                 yield job
         except Exception as error:
-            higher = order > 1 or job.forward is not None
-            if reason := refusal(
-                job, error, self.declines, self.lacks_derivative if higher else None
-            ):
+            lacks = self.lacks_derivative if order > 1 or job.forward is not None else None
+            if reason := refusal(job, error, self.declines, lacks):
                 raise Unsupported(reason) from error
             raise
 
@@ -330,19 +327,16 @@ class Adapter:
 
         count, nested = len(job.wrt), len(vectors) < len(job.vectors)
         if len(vectors) == 1:
-            return to_convention(
-                self.vjp(function, primals[:count], to_convention(primals[count:]), nested)
-            )
-        previous_order = partial(self._gradients, job, function, vectors[:-1])
-        return to_convention(self.vjp(previous_order, primals, to_convention(vectors[-1]), nested))
+            primals, cotangents = primals[:count], primals[count:]
+        else:
+            function = partial(self._gradients, job, function, vectors[:-1])
+            cotangents = vectors[-1]
+        return to_convention(self.vjp(function, primals, to_convention(cotangents), nested))
 
     def _forward(self, job: Job, function: Function, vectors: list, varied: list) -> list[Any]:
         nested = len(job.vectors) > 1
         if len(vectors) > 1:
-
-            def previous_order(varied: list[Any]) -> list[Any]:
-                return self._forward(job, function, vectors[:-1], varied)
-
+            previous_order = partial(self._forward, job, function, vectors[:-1])
             return list(self.jvp(previous_order, varied, vectors[-1], nested))
         if job.forward == JOINT:
             return list(self.jvp(function, varied, vectors[0], nested))
@@ -354,9 +348,8 @@ class Adapter:
         return list(self.jvp(along, [varied[k]], [vectors[0][k]], nested))
 
     def _zeros(self, like: Data) -> Any:
-        return self.array(
-            Data(np.zeros(like.values.shape, like.values.dtype), like.dtype, device=like.device)
-        )
+        zeros = np.zeros(like.values.shape, like.values.dtype)
+        return self.array(like._replace(values=zeros, strides=None))
 
 
 def make_adapter(target: str, device: str | None) -> Adapter:

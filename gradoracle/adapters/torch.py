@@ -86,9 +86,8 @@ class Torch(Adapter):
         once = tuple(slice(None if stride else 1) for stride in data.strides or ())
         if not isinstance(values, np.ndarray):
             if values.dtype.name in FLOAT8:  # Older releases of PyTorch lack these in DLPack.
-                return torch.from_dlpack(values.view(np.uint8)).view(
-                    getattr(torch, values.dtype.name)
-                )[once]
+                bits = torch.from_dlpack(values.view(np.uint8))
+                return bits.view(getattr(torch, values.dtype.name))[once]
             return torch.from_dlpack(values)[once]
         values = values[once] if 0 in (data.strides or ()) else values
         if not (values.flags.c_contiguous and values.flags.writeable and values.size > 1):

@@ -1,25 +1,17 @@
 """The `gradoracle` command. The way in is `main`, and each subcommand has a module.
 
-Those modules, and NumPy and JAX within them, are imported late so that `--help` is instant.
+Those modules import NumPy, JAX and rich late, so that `--help` is instant.
 """
 
 import io
 import sys
 import traceback
-from importlib import import_module
 from typing import Any
 
 import click
 
 from gradoracle import __version__
-
-_COMMANDS = {
-    "ops": "List the built-in operators, with their parameters.",
-    "check": "Check a framework's own operators, as in: check torch --ops sin",
-    "fixtures": "Store expected gradients in files, or check against such files.",
-    "bench": "Time the gradients of gradoracle and of the frameworks.",
-}
-"""Each subcommand's help line. The command `ops` is the function `ops` in ops.py, and so on."""
+from gradoracle.cli import bench, check, fixtures, ops
 
 
 class _CannotRun(click.ClickException):
@@ -27,16 +19,6 @@ class _CannotRun(click.ClickException):
 
 
 class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
-
-    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        return getattr(import_module(f"{__name__}.{name}"), name) if name in _COMMANDS else None
-
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(_COMMANDS.items()))
-
     def invoke(self, ctx: click.Context) -> Any:
         """Turn any exception into exit status 2, since status 1 means that a fault was found."""
         try:
@@ -53,7 +35,11 @@ class _Commands(click.Group):
             raise _CannotRun(f"gradoracle itself failed\n{traceback.format_exc()}") from None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[bench.bench, check.check, fixtures.fixtures, ops.ops],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, prog_name="gradoracle")
 def main() -> None:
     """Check gradients in the dtype that you ship, with no tolerance to choose.

@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,43 +15,40 @@ if TYPE_CHECKING:
     from gradoracle._core.op import Op
 
 
-def _read_ops(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> "list[Op]":
+def _read_ops(texts: tuple[str, ...]) -> "list[Op]":
     from gradoracle._bench.plan import load_op
+    from gradoracle.adapters._load import importable
 
-    sys.path.append(os.getcwd())  # A definition's module may be there.
     try:
-        return list(map(load_op, dict.fromkeys(options.split_names(texts))))
-    except (ImportError, OSError, SyntaxError, TypeError, ValueError) as error:
-        raise click.BadParameter(str(error)) from None
-    finally:
-        sys.path.remove(os.getcwd())
+        with importable(os.getcwd()):  # A definition's module may be there.
+            return list(map(load_op, dict.fromkeys(options.split_names(texts))))
+    except (ImportError, OSError, SyntaxError, TypeError) as error:
+        raise ValueError(str(error)) from None
 
 
-def _read_sizes(ctx: click.Context, parameter: click.Parameter, text: str) -> list[int]:
+def _read_sizes(text: str) -> list[int]:
     try:
         sizes = [float(word) for word in text.replace(",", " ").split()]
     except ValueError:
         sizes = []
     if not sizes or not all(size >= 1 and size.is_integer() for size in sizes):
-        raise click.BadParameter(f"sizes must be whole numbers from 1, as in 1000,1e6: {text!r}")
+        raise ValueError(f"sizes must be whole numbers from 1, as in 1000,1e6: {text!r}")
     return sorted(set(map(int, sizes)))
 
 
-def _read_shapes(
-    ctx: click.Context, parameter: click.Parameter, text: str | None
-) -> list[tuple[int, ...]] | None:
+def _read_shapes(text: str | None) -> list[tuple[int, ...]] | None:
     if text is None:
         return None
     shapes = [word.split("x") for word in text.lower().replace(",", " ").split()]
     if not shapes or not all(size.isdecimal() and int(size) for s in shapes for size in s):
-        raise click.BadParameter(f"give one shape for each input, as in 512x1024,1024: {text!r}")
+        raise ValueError(f"give one shape for each input, as in 512x1024,1024: {text!r}")
     return [tuple(map(int, shape)) for shape in shapes]
 
 
 def _read_frameworks(text: str | None, ops: "list[Op]", *, has_candidate: bool) -> list[str]:
     from gradoracle._bench.plan import installed, own_frameworks
 
-    known = installed() + ["numpy"] * has_candidate
+    known = [*installed(), "numpy"] if has_candidate else installed()
     names = list(dict.fromkeys((text or "").lower().replace(",", " ").split()))
     for name in names:
         if name not in known:
@@ -68,27 +64,24 @@ def _read_frameworks(text: str | None, ops: "list[Op]", *, has_candidate: bool) 
     return known if text is None else names
 
 
-@click.command()
-@click.option(
+@click.command(short_help="Time the gradients of gradoracle and of the frameworks.")
+@options.option(
     "--ops",
+    _read_ops,
     multiple=True,
-    callback=_read_ops,
     metavar="A,B",
     help="Operators that `gradoracle ops` lists, or your own definitions as MODULE:FUNCTION.",
 )
 @click.option("--order", default=3, metavar="N", help="Time every order up to N.  [default: 3]")
-@click.option(
+@options.option(
     "--sizes",
+    _read_sizes,
     default="1e3,1e5",
-    callback=_read_sizes,
     metavar="A,B",
     help="Elements in the first input.  [default: 1e3,1e5]",
 )
-@click.option(
-    "--shapes",
-    callback=_read_shapes,
-    metavar="AxB,C",
-    help="In place of --sizes, one shape for each input.",
+@options.option(
+    "--shapes", _read_shapes, metavar="AxB,C", help="In place of --sizes, one shape for each input."
 )
 @click.option(
     "--candidate",

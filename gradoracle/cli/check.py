@@ -11,7 +11,7 @@ _COUNT = click.IntRange(min=1)
 _FILE = options.OutputFile()
 
 
-@click.command()
+@click.command(short_help="Check a framework's own operators, as in: check torch --ops sin")
 @click.argument("framework")
 @options.ops
 @click.option(

@@ -66,9 +66,10 @@ def write(
     if not check:
         _print_lines(*problems, f"Wrote {total} to {folder}.")
         return
-    left = f" Outside this selection, and not checked: {count(len(others), 'file')}."
+    summary = f"{agreeing:,} of {total} up to date."
+    if others:
+        summary += f" Outside this selection, and not checked: {count(len(others), 'file')}."
     cure = ["To bring them up to date, run without --check, and delete any stale file."]
-    summary = f"{agreeing:,} of {total} up to date.{left * bool(others)}"
     _print_lines(*problems, summary, *(cure if problems else ()))
     raise SystemExit(1 if problems else 0)
 

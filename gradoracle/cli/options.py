@@ -59,7 +59,9 @@ def _read_timeout(seconds: float) -> float:
     return seconds
 
 
-def _option(name: str, read: Any, **settings: Any) -> Any:
+def option(name: str, read: Any, **settings: Any) -> Any:
+    """An option whose value goes through `read`, which raises `ValueError` for a bad one."""
+
     def callback(ctx: click.Context, parameter: click.Parameter, value: Any) -> Any:
         try:
             return read(value)
@@ -69,35 +71,35 @@ def _option(name: str, read: Any, **settings: Any) -> Any:
     return click.option(name, callback=callback, **settings)
 
 
-ops = _option(
+ops = option(
     "--ops", _read_ops, multiple=True, metavar="A,B", help="Operators that `gradoracle ops` lists."
 )
 """Gives a list of `Op`, which is empty if the option is absent."""
-dtypes = _option(
+dtypes = option(
     "--dtypes", _read_dtypes, multiple=True, metavar="A,B", help="Dtypes, such as bf16,float32."
 )
 """Gives a list of canonical names, which is empty if the option is absent."""
-order = _option(
+order = option(
     "--order",
     _read_order,
     default=1,
     metavar="N",
     help="The highest derivative, at most 6. Order 2 is the double backward.  [default: 1]",
 )
-seed = _option(
+seed = option(
     "--seed",
     _read_seed,
     type=int,
     metavar="N",
     help="Seed of the random inputs.  [default: GRADORACLE_SEED, else 0]",
 )
-precision = _option(
+precision = option(
     "--precision",
     _read_precision,
     metavar="P",
     help="The arithmetic inside the kernels, such as tf32 or matmul=tf32,accumulate=float16.",
 )
-timeout = _option(
+timeout = option(
     "--timeout",
     _read_timeout,
     default=300.0,

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import gradoracle
+from gradoracle._sweep import opinfo
 
 KNOWN = Path(__file__).parents[2] / "known" / "torch-opinfo.toml"
 
@@ -37,3 +38,11 @@ def test_a_composition_of_ours_is_not_called_pytorchs():
     x = torch.linspace(0.5, 2, 4)
     assert "gradoracle's own composition" in str(gradoracle.compare("cbrt", [x]))
     assert not gradoracle.compare("sqrt", [x]).notes
+
+
+@pytest.mark.parametrize(("name", "end"), [("sinn", "mean 'opinfo:sin'?"), ("?" * 30, "gradient")])
+def test_an_unknown_entry_gets_a_hint_only_if_one_is_near(name, end, monkeypatch):
+    monkeypatch.setattr(opinfo, "entries", lambda: {"opinfo:sin": None})
+    with pytest.raises(ValueError) as caught:
+        opinfo.plan([name], [], [0], None, None)
+    assert str(caught.value).endswith(end)
