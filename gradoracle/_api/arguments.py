@@ -38,28 +38,23 @@ def read_whole(name: str, value: Any, low: int, high: int | None) -> int:
 
 
 def read_params(params: Any) -> dict[str, Any]:
-    if params is not None and not (
-        isinstance(params, Mapping) and all(isinstance(key, str) for key in params)
-    ):
+    params = {} if params is None else params
+    if not (isinstance(params, Mapping) and all(isinstance(key, str) for key in params)):
         raise TypeError(f"params must be a dict of keyword arguments, not {params!r}")
-    return dict(params or {})
+    return dict(params)
 
 
 def check_signature(op: Op, inputs: list[Any], params: dict[str, Any]) -> None:
-    signature = op._signature
-    if signature is None:
+    if op._signature is None:
         return
-    parameters = list(signature.parameters.values())
+    parameters = op._parameters
     keywords = [p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)]
     unknown = [name for name in params if name not in keywords]
     if unknown and not any(p.kind is p.VAR_KEYWORD for p in parameters):
         known = ", ".join(p.name for p in parameters if p.kind is p.KEYWORD_ONLY) or "none"
         raise ValueError(f"{op.name} has no parameter {unknown[0]!r}; its parameters are: {known}")
-    positional = [
-        p
-        for p in parameters
-        if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) and p.name not in params
-    ]
+    unnamed = [p for p in parameters if p.name not in params]
+    positional = [p for p in unnamed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     least = sum(p.default is p.empty for p in positional)
     most = np.inf if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(positional)
     if not least <= len(inputs) <= most:
@@ -70,8 +65,8 @@ def check_signature(op: Op, inputs: list[Any], params: dict[str, Any]) -> None:
             f"but got {len(inputs)}; "
             "pass one array per argument, so a single vector is written [[0.5, -0.3]]"
         )
-    for p in parameters:
-        if p.kind is p.KEYWORD_ONLY and p.default is p.empty and p.name not in params:
+    for p in unnamed:
+        if p.kind is p.KEYWORD_ONLY and p.default is p.empty:
             raise ValueError(f"{op.name} needs the parameter {p.name!r} in params=")
 
 

@@ -30,11 +30,12 @@ def settle(op: Op, attempt: Callable[[Op], tuple[Report, Specialized]]) -> Repor
     if report.verdict is Verdict.INCONCLUSIVE and found.suits_differences:
         if differenced is None:
             differenced, _ = attempt(replace(op, _most_steps=0))
-        return differenced or report
+        return differenced if differenced.ok else report
     if report.verdict is Verdict.IMPRECISE and found.stops and found.is_wide:
         # A stop that changes the gradient by less than float32's rounding is taken as meant. A
         # softmax that detaches its maximum, and adds an epsilon to its sum, has one.
-        return attempt(replace(op, _keeps_stops=True, _most_steps=math.inf))[0] or report
+        stopped, _ = attempt(replace(op, _keeps_stops=True, _most_steps=math.inf))
+        return stopped if stopped.ok else report
     return report
 
 

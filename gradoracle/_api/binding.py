@@ -40,18 +40,16 @@ class Binding:
         if not self.names:
             return report
 
-        def reworded(text: str) -> str:
-            return re.sub(r"\binput (\d+)\b", lambda found: self.names[int(found[1])], text)
+        names = {f"input {k}": name for k, name in enumerate(self.names)}
+
+        def reworded(text: str) -> str:  # A kernel's own message may name any input.
+            return re.sub(r"\binput \d+\b", lambda match: names.get(match[0], match[0]), text)
 
         findings = tuple(replace(f, detail=reworded(f.detail)) for f in report.findings)
         report = replace(report, findings=findings, notes=tuple(map(reworded, report.notes)))
-        return with_seed_as_reproducer(report)._with_names(self.names)
-
-
-def with_seed_as_reproducer(report: Report) -> Report:
-    """Replace the printed call of `compare`, which cannot repeat a call that had another form."""
-    advice = f"# Repeat the same call with seed={report.seed}."
-    return replace(report, reproducer=report.reproducer and advice)
+        # The printed call of `compare` cannot repeat a call that had another form.
+        advice = report.reproducer and f"# Repeat the same call with seed={report.seed}."
+        return replace(report, reproducer=advice)._with_names(self.names)
 
 
 def is_module(item: Any) -> bool:
@@ -100,15 +98,15 @@ def _flattened(op: Any, inputs: Any, wrt: Any, candidate: Any) -> Iterator[Bindi
         arguments = _arguments(operator, as_list(inputs), candidate)
     has_module = operator._module is not None or is_module(candidate)
     if arguments.is_flat and not has_module:
-        yield Binding(
-            operator, arguments.arrays, candidate, arguments.varied if wrt is None else wrt
-        )
+        varied = arguments.varied if wrt is None else wrt
+        yield Binding(operator, arguments.arrays, candidate, varied)
         return
     if isinstance(candidate, str | tuple) and not arguments.is_flat:
         raise TypeError("a NumPy pair or another interpreter takes only arrays; use params=")
     with ExitStack() as stack:
-        bound = Binding(operator, list(arguments.arrays), candidate, None, list(arguments.names))
-        function, varied = operator.function, _varied(arguments, wrt)
+        varied = _varied(arguments, wrt)
+        installers: tuple[Any, Any] = None, None
+        bound = Binding(operator, list(arguments.arrays), candidate, varied, list(arguments.names))
         if has_module:
             from gradoracle._torch.modules import pair
 
@@ -119,8 +117,6 @@ def _flattened(op: Any, inputs: Any, wrt: Any, candidate: Any) -> Iterator[Bindi
             bound.names += [f"parameter {name}" for name in modules.parameters]
             bound.notes += modules.notes
             installers = modules.install_definition, modules.install_candidate
-        else:
-            bound.wrt, installers = varied, (None, None)
 
         def flat(function: Any, install: Any = None) -> Callable[..., Any]:
             def call(*arrays: Any, **params: Any) -> Any:
@@ -130,8 +126,9 @@ def _flattened(op: Any, inputs: Any, wrt: Any, candidate: Any) -> Iterator[Bindi
             return call
 
         if operator._module is not None or not arguments.is_flat:
+            function = flat(operator.function, installers[0])
             formulas = tuple(map(flat, operator.formulas))
-            bound.op = replace(operator, function=flat(function, installers[0]), formulas=formulas)
+            bound.op = replace(operator, function=function, formulas=formulas)
             bound.op = replace(bound.op, domain=(), elementwise=False, _pure=False)
         if callable(candidate):
             bound.candidate = flat(candidate, installers[1])
@@ -141,14 +138,12 @@ def _flattened(op: Any, inputs: Any, wrt: Any, candidate: Any) -> Iterator[Bindi
 def _arguments(op: Op, given: list[Any], candidate: Any) -> Arguments:
     """Decide which entries of `inputs` are arrays, which are pytrees, and which are passed on."""
     if is_listed(op):  # It takes arrays, of which some may be absent, and refuses anything else.
-        parameters = op._signature.parameters.values() if op._signature else ()
-        optional = [k for k, p in enumerate(parameters) if p.default is None]
+        optional = [k for k, p in enumerate(op._parameters) if p.default is None]
         while not callable(candidate) and len(given) - 1 in optional and given[-1] is None:
             given = given[:-1]
-        absent = callable(candidate) and all(
-            k in optional for k, x in enumerate(given) if x is None
-        )
-        return Arguments(given, whole=lambda x: x is not None or not absent)
+        absent = {k for k, x in enumerate(given) if x is None}
+        passes_none = callable(candidate) and absent.issubset(optional)
+        return Arguments(given, whole=lambda x: x is not None or not passes_none)
     if op._module is not None:
         return Arguments(given, leaf=_is_input)
     if op._specialize and Arguments(given).arrays:
@@ -167,11 +162,8 @@ def _varied(arguments: Arguments, wrt: Any) -> list[int]:
     """The arrays to differentiate. A position in `wrt` stands for every floating array in it."""
     if wrt is None and arguments.varied is not None:
         return arguments.varied
-    floating = [
-        k
-        for k, (x, name) in enumerate(zip(arguments.arrays, arguments.names))
-        if is_floating_array(x, name)
-    ]
+    named = zip(arguments.arrays, arguments.names)
+    floating = [k for k, (x, name) in enumerate(named) if is_floating_array(x, name)]
     if wrt is None:
         return floating
     listed: Sequence[Any] = list(wrt) if isinstance(wrt, list | tuple | range | set) else [wrt]

@@ -117,8 +117,8 @@ def prepare(
     ]
     arrays = tuple(copy.array for copy in read)
     positions, strides = read_wrt(wrt, arrays), tuple(copy.strides for copy in read if home)
-    point = Point(arrays, params, positions, tuple(copy.device for copy in read), seed, strides)
-    point = point._replace(shardings=shardings_of(given), order=order)
+    devices = tuple(copy.device for copy in read)
+    point = Point(arrays, params, positions, devices, seed, strides, shardings_of(given), order)
     in_torch = bool(adapter and adapter.name == "torch") and not is_listed(op)
     definition, found = _define(op, point, given, accept, lendable, in_torch=in_torch)
 
@@ -127,16 +127,17 @@ def prepare(
 
     dtypes = [x.dtype for x in arrays if is_floating(x.dtype)]
     wrt_slots = [slot(arrays[i]) for i in positions]
-    slots = [wrt_slots if k else list(map(slot, definition.outputs)) for k in range(order)]
-    elements = sum(math.prod(shape) for shape, _ in map(slot, definition.outputs))
+    output_slots = list(map(slot, definition.outputs))
+    slots = [] if mode == "forward" else [wrt_slots if k else output_slots for k in range(order)]
+    elements = sum(math.prod(shape) for shape, _ in output_slots)
     home = home_for(elements, elements * min(dtype.itemsize for dtype in dtypes), "outputs") or home
     source = vectors.ones if ones else vectors.drawn(seed, 0, dtypes, home)
     cotangents = vectors.for_all_outputs(cotangents, found.differentiated)
-    reverse = vectors.complete(cotangents, slots * (mode != "forward"), source, dtypes, home)
+    reverse = vectors.complete(cotangents, slots, source, dtypes, home)
     if found.values and reverse and cotangents is None:
         outputs = (copy_of(y, "an output", None, home).array for y in found.values)
         reverse = (tuple(map(vectors.leaning_towards, outputs, reverse[0])), *reverse[1:])
-    forward = [wrt_slots] * order * (mode != "reverse")
+    forward = [] if mode == "reverse" else [wrt_slots] * order
     case = Case(
         op=op.name,
         inputs=arrays,
@@ -160,7 +161,7 @@ def prepare(
         device=home,
         strides=strides,
     )
-    return Call(case, definition, point.devices)
+    return Call(case, definition, devices)
 
 
 def _aliases(given: list[Any]) -> tuple[tuple[int, ...], ...]:
@@ -185,7 +186,7 @@ def _define(
     try:
         if op._specialize:
             return _specialize(op, point, given, accept, lendable)
-        definition = _trace(op, point.inputs, dict(point.params), in_torch)
+        definition = _trace(op, point.inputs, dict(point.params), in_torch=in_torch)
         if is_listed(op) or not _oracle.replay.needs_replay(definition.jaxpr):
             return definition, Specialized(op)
     except (TypeError, ValueError) as error:
@@ -236,7 +237,7 @@ def _filled(x: Any, like: Any) -> Any:
 
 
 def _trace(
-    op: Op, arrays: Arrays, params: dict[str, Any], in_torch: bool = False
+    op: Op, arrays: Arrays, params: dict[str, Any], *, in_torch: bool = False
 ) -> "_oracle.definition.Definition":
     try:
         definition = _oracle.definition.trace(op, arrays, params)

@@ -60,7 +60,9 @@ def check_grads(
     args, order = tuple(args), max(read_whole("order", order, 0, None), 1)
     given = [t.values() if isinstance(t, Mapping) else [t] for t in (atol, rtol) if t]
     op = replace(resolve(f), _tolerance=max(map(max, given), default=0.0))
-    arrays = jax.tree.map(_as_array, args)
+    # Take numbers as JAX does: outside 64-bit mode, float64 is float32.
+    number = float | complex | np.generic | np.ndarray
+    arrays = jax.tree.map(lambda x: jax.numpy.asarray(x) if isinstance(x, number) else x, args)
     if not reverse:  # A JVP rule also gives the value, which only reverse mode compares.
         jax_checks.check_close(jax.jvp(f, arrays, arrays)[0], f(*arrays), atol, rtol, "JVP primal")
     try:
@@ -80,11 +82,3 @@ def check_grads(
         reason = f"order {others[0].order} has no reference here"
     jax_checks.check_grads(f, args, order, modes, atol, rtol, eps)
     return report._with_notes(f"JAX's own check_grads decided, because {reason}")
-
-
-def _as_array(leaf: Any) -> Any:
-    """A leaf as JAX takes it: outside 64-bit mode, float64 is float32."""
-    import jax.numpy as jnp
-
-    is_number = isinstance(leaf, float | complex | np.generic | np.ndarray)
-    return jnp.asarray(leaf) if is_number else leaf

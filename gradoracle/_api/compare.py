@@ -124,10 +124,8 @@ def compare_with(
 ) -> Report:
     """`compare`, with any options of `prepare`."""
 
-    def run(bound: Binding, lendable: Sequence[int] = ()) -> Report:
-        return settle(bound.op, lambda op: attempt(replace(bound, op=op), lendable))
-
-    def attempt(bound: Binding, lendable: Sequence[int]) -> tuple[Report, Specialized]:
+    def attempt(bound: Binding, op: Op, lendable: Sequence[int] = ()) -> tuple[Report, Specialized]:
+        bound = replace(bound, op=op)
         is_torch = (candidate is None and bound.op._specialize) or is_module(candidate)
         chosen = framework or ("torch" if is_torch else None)
         adapter = adapter_for(bound.candidate, chosen, bound.inputs, device)
@@ -148,10 +146,10 @@ def compare_with(
 
     try:
         with bind(op, inputs, wrt, candidate) as bound:
-            report = run(bound, lendable=bound.tracked)
+            report = settle(bound.op, partial(attempt, bound, lendable=bound.tracked))
     except ReadFromOutside as error:
         with bind(op, inputs, wrt, candidate, lent=error.positions) as bound:
-            report = run(bound)
+            report = settle(bound.op, partial(attempt, bound))
     if report.ok and bound.unmatched:
         options |= {"device": device, "cotangents": None}
         return _with_own_parameters(report, bound.unmatched, candidate, inputs, options)

@@ -84,7 +84,9 @@ def gradcheck(
             raise ValueError("gradcheck needs an input that requires grad, and none does")
     else:
         arguments = Arguments(as_list(inputs), keywords)
-    op = _definition(func if reference is None else reference, arguments.varied is not None)
+    definition = func if reference is None else reference
+    in_torch = arguments.varied is not None and not isinstance(definition, str | Op)
+    op = from_torch(definition) if in_torch else resolve(definition)
     if reference is None or reference == func:
         op = replace(op, _forward_only=True, _keeps_stops=reference is not None)
         if not op._specialize:
@@ -141,10 +143,6 @@ def _require_function(name: str, given: Any) -> None:
 
 def _is_tensor(item: Any) -> bool:
     return is_array(item) and owner(item) == "torch" and not is_special_constant(item)
-
-
-def _definition(given: Any, in_torch: bool) -> Op:
-    return from_torch(given) if in_torch and not isinstance(given, str | Op) else resolve(given)
 
 
 def _translate(given: dict[str, Any]) -> dict[str, Any]:

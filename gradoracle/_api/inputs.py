@@ -13,15 +13,12 @@ from gradoracle._core.arrays import Array, Strides
 from gradoracle._core.formats import COMPLEX_DTYPES, FLOAT8_DTYPES, REAL_DTYPES, is_floating
 from gradoracle.adapters.base import Adapter, Data
 
+_reader = cache(adapter)
+
 
 def as_list(inputs: Any) -> list[Any]:
     """Return the `inputs` argument as a list. A bare array becomes a list of one."""
     return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-
-
-@cache
-def _reader(framework: str) -> Adapter:
-    return adapter(framework)
 
 
 def size_of(given: Any) -> tuple[int, int]:
@@ -117,11 +114,8 @@ def read_array(
 
 def is_special_constant(item: Any) -> bool:
     """Whether an item is a sparse, nested or quantized tensor that needs no gradient."""
-    return (
-        owner(item) == "torch"
-        and not getattr(item, "requires_grad", True)
-        and bool(_special_layout(item))
-    )
+    is_constant = owner(item) == "torch" and not getattr(item, "requires_grad", True)
+    return is_constant and bool(_special_layout(item))
 
 
 def _special_layout(array: Any) -> str | None:
@@ -139,5 +133,5 @@ def _unusable(what: str, dtype: object) -> str:
     return (
         f"{what} is {dtype}; inputs must be bfloat16, float16, float32, float64, complex64, "
         "complex128, float8_e4m3fn, float8_e5m2, integer or boolean arrays or numbers, and "
-        " other arguments go in params="
+        "other arguments go in params="
     )

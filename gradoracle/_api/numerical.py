@@ -80,11 +80,11 @@ def numerical_gradient(fn: Callable[..., Any], inputs: Any) -> NumericalGradient
     wrt = [i for i, x in enumerate(arrays) if is_floating(x.dtype)]
     if not wrt:
         raise ValueError("nothing to differentiate: no input is floating point")
-    box = _BlackBox(fn, arrays)
+    function = _Function(fn, arrays)
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Steps leave the domain on purpose.
-        found = {i: _gradient(box, i) for i in wrt}
-    values = tuple(map(widen, box.outputs))
+        found = {i: function.gradient(i) for i in wrt}
+    values = tuple(map(widen, function.outputs))
     return NumericalGradient(values[0] if len(values) == 1 else values, found)
 
 
@@ -93,7 +93,7 @@ def _reals(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.float64)
 
 
-class _BlackBox:
+class _Function:
     """A function, and how its outputs change when one real number of its inputs does."""
 
     def __init__(self, fn: Callable[..., Any], inputs: list[np.ndarray]) -> None:
@@ -120,6 +120,18 @@ class _BlackBox:
         moved = _joined(outputs)
         return (moved - self.base).sum(), abs(moved[moved != self.base]).sum()
 
+    def gradient(self, position: int) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient for one input, and its error."""
+        x = self.inputs[position]
+        lines = (
+            slopes.Line(partial(self.change, position, k), value, self.unit, self.scale)
+            for k, value in enumerate(_reals(x.copy()).tolist())
+        )
+        slope, error = np.reshape(list(map(slopes.slope, lines)), (-1, 2)).T.copy()
+        if x.dtype.kind == "c":  # JAX's convention, which gives f′ for a holomorphic function.
+            slope, error = slope.view(complex).conj(), np.hypot(error[::2], error[1::2])
+        return slope.reshape(x.shape), error.reshape(x.shape)
+
 
 def _floating(result: Any) -> list[np.ndarray]:
     """Copies of the floating-point arrays in a result. A Python int is taken for a float."""
@@ -133,15 +145,3 @@ def _floating(result: Any) -> list[np.ndarray]:
 
 def _joined(outputs: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([widen(y).real.ravel() for y in outputs])
-
-
-def _gradient(box: _BlackBox, position: int) -> tuple[np.ndarray, np.ndarray]:
-    x = box.inputs[position]
-    found = [
-        slopes.slope(slopes.Line(partial(box.change, position, k), value, box.unit, box.scale))
-        for k, value in enumerate(_reals(x.copy()).tolist())
-    ]
-    slope, error = np.reshape(found, (-1, 2)).T.copy()
-    if x.dtype.kind == "c":  # JAX's convention, which gives f′ for a holomorphic function.
-        slope, error = slope.view(complex).conj(), np.hypot(error[::2], error[1::2])
-    return slope.reshape(x.shape), error.reshape(x.shape)

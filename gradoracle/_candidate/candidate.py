@@ -58,7 +58,7 @@ class Candidate:
 
     def reverse(self, cotangents: Sequence[Arrays], uses: Sequence[Use] = ()) -> Observed:
         """Compute the gradients of order `len(cotangents)`."""
-        return self.run(Probe("", tuple(cotangents), uses=tuple(uses)))
+        return self.run(Probe(tuple(cotangents), uses=tuple(uses)))
 
     def run(self, probe: Probe) -> Observed:
         """Run a probe from a fresh start, after the backward passes that its uses call for."""
@@ -70,9 +70,9 @@ class Candidate:
         *lower, last = probe.cotangents
         earlier = []
         if probe.has(Way.SHARED) or probe.has(Way.HELD):
-            earlier.append(Probe("", (*lower, self.case.cotangents[len(lower)])))
+            earlier.append(Probe((*lower, self.case.cotangents[len(lower)])))
         if probe.has(Way.ACCUMULATED) or probe.has(Way.HELD):
-            earlier.append(Probe("", (*lower, zeros(last, self.case.device))))
+            earlier.append(Probe((*lower, zeros(last, self.case.device))))
         return self.together([*earlier, probe])[-1]
 
     def together(self, probes: Sequence[Probe], *, watched: bool = False) -> list[Observed]:
@@ -88,9 +88,8 @@ class Candidate:
             watched=watched and not self.built_in,
             frozen_cotangents=bool(last.has(Way.FROZEN)),
         )
-        outcomes = self.adapter.train(
-            job._replace(vectors=self._vectors(probes[0], job)[:-1]), usage
-        )
+        *lower, _ = self._vectors(probes[0], job)
+        outcomes = self.adapter.train(job._replace(vectors=lower), usage)
         if watched:
             self.written = outcomes[0].written
         return [self._observed(job, last, outcome) for outcome in outcomes]
@@ -143,17 +142,15 @@ class Candidate:
         return [to_data(given[i], inputs[i].dtype, inputs[i].device, self.bits) for i in job.wrt]
 
     def _step(self, probe: Probe, job: Job) -> TrainingStep:
-        vectors, used = (
-            self._vectors(probe, job)[-1],
-            probe.has(Way.UNUSED) or probe.has(Way.UNDEFINED),
-        )
-        scale, shared, batched = map(probe.has, (Way.SCALED, Way.SHARED, Way.BATCHED))
+        vectors = self._vectors(probe, job)[-1]
+        used = probe.has(Way.UNUSED) or probe.has(Way.UNDEFINED)
+        shared, batched = probe.has(Way.SHARED), probe.has(Way.BATCHED)
         # A framework's own operators keep no state, and may take other formulas at a higher order.
         is_spared = self.built_in and (shared or len(probe.cotangents) > 1)
         is_masked = probe.has(Way.MASKED)
         return TrainingStep(
             [None if used and k not in used.positions else v for k, v in enumerate(vectors)],
-            scale=2.0 ** int(scale.how) if scale else 1.0,
+            scale=probe.scale,
             values=probe.zeroed is None and not (used or batched or is_spared or is_masked),
             offset=any(u.way is Way.COTANGENTS and u.how in OFFSET_LAYOUTS for u in probe.uses),
             fresh=not shared,

@@ -30,22 +30,20 @@ def against(results: Results, probe: Probe, got: Observed, twin: Observed) -> It
             yield Result(part, total, probe, targets=partial(_target, results.case, terms))
 
 
-def _wide(array: Array) -> Array:
-    return array.astype(np.float32) if array.itemsize < 4 else array
+def finite_mean(xp: Any, x: Array) -> Array:
+    """The mean, with 0 in place of NaN and infinity."""
+    return xp.sum(xp.where(xp.isfinite(x), x, 0.0)) / max(x.size, 1)
 
 
 def _total(xp: Any, terms: list[Array]) -> Array:
-    return xp.asarray(sum(map(_wide, terms)))
+    return xp.asarray(sum(y.astype(np.float32) if y.itemsize < 4 else y for y in terms))
 
 
 def _expectation(
     xp: Any, terms: list[Array], plain: Array, sigma: Array, unit: float, floor: float, top: float
 ) -> tuple[Array, Array, Array]:
     """The twin ran on other numbers than the plain call, so scale that one's σ to its size."""
-
-    def mean(x: Array) -> Array:
-        return xp.sum(xp.where(xp.isfinite(x), x, 0.0)) / max(x.size, 1)
-
+    mean = partial(finite_mean, xp)
     zeros = xp.zeros_like(plain)
     value, size = _total(xp, [zeros, *terms]), _total(xp, [abs(x) for x in (zeros, *terms)])
     size, typical = xp.maximum(size, mean(size)), mean(abs(plain))

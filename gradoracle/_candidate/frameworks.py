@@ -10,25 +10,23 @@ from gradoracle.adapters.base import Adapter, make_adapter
 
 
 class Framework(NamedTuple):
-    """A framework with an adapter in `gradoracle/adapters/`, in the file of the same name."""
+    """A framework whose adapter is in `gradoracle/adapters/`, as a file and a class of its name."""
 
-    adapter: str
-    """The adapter's class."""
     packages: tuple[str, ...]
     """The top-level modules that its arrays come from."""
     install: str
 
 
 FRAMEWORKS = {
-    "jax": Framework("Jax", ("jax", "jaxlib"), "pip install jax"),
-    "autograd": Framework("Autograd", ("autograd",), "pip install autograd"),
-    "mlx": Framework("Mlx", ("mlx",), "pip install 'mlx[cpu]'"),
-    "mxnet": Framework("Mxnet", ("mxnet",), "pip install mxnet numpy==1.23.5"),
-    "numpy": Framework("Numpy", (), "pip install numpy"),
-    "tensorflow": Framework("Tensorflow", ("tensorflow",), "pip install tensorflow"),
-    "tinygrad": Framework("Tinygrad", ("tinygrad",), "pip install tinygrad"),
-    "tvm": Framework("Tvm", ("tvm", "tvm_ffi"), "pip install apache-tvm"),
-    "torch": Framework("Torch", ("torch",), "pip install torch"),
+    "jax": Framework(("jax", "jaxlib"), "pip install jax"),
+    "autograd": Framework(("autograd",), "pip install autograd"),
+    "mlx": Framework(("mlx",), "pip install 'mlx[cpu]'"),
+    "mxnet": Framework(("mxnet",), "pip install mxnet numpy==1.23.5"),
+    "numpy": Framework((), "pip install numpy"),
+    "tensorflow": Framework(("tensorflow",), "pip install tensorflow"),
+    "tinygrad": Framework(("tinygrad",), "pip install tinygrad"),
+    "tvm": Framework(("tvm", "tvm_ffi"), "pip install apache-tvm"),
+    "torch": Framework(("torch",), "pip install torch"),
 }
 _ALIASES = {"pytorch": "torch"}
 ENTRY_POINT_GROUP = "gradoracle.adapters"
@@ -64,7 +62,7 @@ def adapter(
     device = device_name(device)
     key = _ALIASES.get(name.lower(), name.lower())
     framework = FRAMEWORKS.get(key)
-    target = f"gradoracle.adapters.{key}:{framework.adapter}" if framework else _registered(name)
+    target = f"gradoracle.adapters.{key}:{key.capitalize()}" if framework else _registered(name)
     try:
         if python is None:
             return make_adapter(target, device)

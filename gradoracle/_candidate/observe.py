@@ -12,13 +12,13 @@ import numpy as np
 from gradoracle._candidate import consistency, masks, plan
 from gradoracle._candidate.candidate import Candidate
 from gradoracle._candidate.probes import Observed, Probe
-from gradoracle._candidate.results import Fault, Result, Results, Slack
+from gradoracle._candidate.results import Result, Results, Slack
 from gradoracle._candidate.slack import scale_may_explain, slack
 from gradoracle._candidate.uses import Use, Way
 from gradoracle._core import bits
 from gradoracle._core.arrays import Array, Shape
 from gradoracle._core.case import Arrays, Case, Part
-from gradoracle._core.report import Cause, first_line
+from gradoracle._core.report import Cause, Finding, first_line
 from gradoracle.adapters._refusals import DERIVATIVE, FORWARD, stage, stage_of
 from gradoracle.adapters.base import Unsupported
 
@@ -68,7 +68,8 @@ class _Observer:
         detail = f"the number of floating outputs is {len(values)}, expected {len(parts)}"
         if len(values) > len(parts) and results.framework == "numpy":
             detail += "; return an array as a NumPy array, and not as a list of numbers"
-        results.faults.append(Fault(parts[0], Cause.SHAPE, detail, None, len(values), len(parts)))
+        counts = {"got": len(values), "expected": len(parts)}
+        results.faults.append(Finding._wrong(parts[0], Cause.SHAPE, detail, **counts))
         return False
 
     def run_orders(self, mode: str, derive: Callable[..., bool], vectors: Sequence[Arrays]) -> None:
@@ -92,7 +93,7 @@ class _Observer:
 
     def reverse(self, cotangents: tuple[Arrays, ...]) -> bool:
         """Make the plain call of one order in reverse mode, and run its probes."""
-        candidate, plain, order = self.candidate, Probe("", cotangents), len(cotangents)
+        candidate, plain, order = self.candidate, Probe(cotangents), len(cotangents)
         early = [self.sharing(probe) for probe in plan.backward_only(self.case, candidate, order)]
         try:
             first, *others = candidate.together([plain, *early], watched=True)
@@ -159,7 +160,7 @@ class _Observer:
         if what and not self.case.in_place:
             part = Part(order, "reverse", "input", self.case.wrt[0])
             detail = f"it overwrites {what} without telling its framework; write to new memory"
-            self.results.faults.append(Fault(part, Cause.IN_PLACE, detail))
+            self.results.faults.append(Finding._wrong(part, Cause.IN_PLACE, detail))
 
     def attempt(self, probe: Probe, twin: Observed | None = None, *, alone: bool = False) -> None:
         """Run a probe. If a bundle of uses raises, run each `alone`."""
@@ -186,7 +187,7 @@ class _Observer:
             return
         elif use.way not in _RESTRICTIONS:
             cause = use.way.cause if probe.uses else Cause.UNKNOWN
-            self.results.faults.append(Fault(part, cause, raised, probe.title))
+            self.results.faults.append(Finding._wrong(part, cause, raised, probe=probe.title))
         elif not self.results.notes:  # One is enough, since they usually have one cause.
             self.results.notes.append(
                 f"the backward pass should accept {use}, which training may give it, but {raised}"
@@ -210,7 +211,7 @@ class _Observer:
             new += [part] if is_new else []
         if new and scale_may_explain(self.results, self.candidate, probe, observed):
             self.attempt(probe.without(Way.SCALED).without(Way.SHARED))
-            if any(use.way is Way.SCALED and int(use.how) > 0 for use in probe.uses):
+            if probe.scale > 1:
                 return
         for part in new:
             wider = slack(self.results, probe, part)
@@ -219,11 +220,10 @@ class _Observer:
     def known(self, probe: Probe, part: Part, got: Array | None) -> tuple[bool, Array | None]:
         """Whether a probe's result must be judged, and an earlier array with its bits or itself."""
         if probe.zeroes(part):
-            right = got is None or (
-                got.shape == self.results.shape(part) and bits.extent(got).is_zero
-            )
-            return not right, got
-        second_set, found = probe.own_targets and part.order > 0, got
+            if got is None:
+                return False, got
+            return got.shape != self.results.shape(part) or not bits.extent(got).is_zero, got
+        second_set, same_bits = probe.is_second_set(part), got
         for seen in self.results.arrays:
             if seen.part != part or seen.is_second_set != second_set or seen.targets:
                 continue
@@ -232,5 +232,5 @@ class _Observer:
             if got is None or bits.identical(got, seen.got):
                 if seen.slack == Slack() or seen.slack == slack(self.results, probe, part):
                     return False, seen.got
-                found = seen.got
-        return True, found
+                same_bits = seen.got
+        return True, same_bits

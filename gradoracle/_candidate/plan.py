@@ -76,7 +76,7 @@ def _inputs(case: Case, even: str, odd: str) -> list[Use]:
 def backward_only(case: Case, candidate: Candidate, order: int) -> Iterator[Probe]:
     """Yield the probes that may follow the plain call on its graph, in the order that they need."""
     main = case.cotangents[:order]
-    zero = Probe(ZERO, (*main[:-1], zeros(main[-1])), zeroed=order - 1)
+    zero = Probe((*main[:-1], zeros(main[-1])), ZERO, zeroed=order - 1)
     yield zero
     if order == 1 or not candidate.built_in:
         layout = Use(Way.COTANGENTS, "row-padded" if _rank(case) > 1 and order == 1 else "strided")
@@ -84,29 +84,30 @@ def backward_only(case: Case, candidate: Candidate, order: int) -> Iterator[Prob
         if not has_float16_range(candidate):
             uses.append(_SMALL)
         if offered := _offered(candidate, *uses):
-            yield Probe("", main, uses=offered)
+            yield Probe(main, uses=offered)
     if "undefined" in case.asked and _offered(candidate, Use(Way.UNDEFINED)):
         yield zero.using(Use(Way.UNDEFINED))
     if _offered(candidate, Use(Way.HELD)):
-        yield Probe("", main).using(Use(Way.HELD))
+        yield Probe(main).using(Use(Way.HELD))
 
 
 def whole_calls(case: Case, candidate: Candidate, order: int) -> Iterator[Probe]:
     """Yield the probes of one order that need a forward pass of their own."""
     main, second = case.cotangents[:order], case.broadcast_probe().cotangents[:order]
     for k in range(order - 1):
-        yield Probe(ZERO, (*main[:k], zeros(main[k]), *main[k + 1 :]), zeroed=k)
+        yield Probe((*main[:k], zeros(main[k]), *main[k + 1 :]), ZERO, zeroed=k)
     first, *bundles = (_first_order if order == 1 else _higher_order)(case, candidate)
     broadcast = Use(Way.COTANGENTS, "broadcast")
     if len(second) == order and case.has_uniform_cotangents:
-        yield Probe(VARIED, second, own_targets=True, uses=_offered(candidate, *first))
-        bundles += [[broadcast]] if order == 1 and all(map(bits.is_constant, main[0])) else []
+        yield Probe(second, VARIED, uses=_offered(candidate, *first))
+        if order == 1 and all(map(bits.is_constant, main[0])):
+            bundles.append([broadcast])
     elif len(second) == order:
-        yield Probe(CONSTANT, second, own_targets=True, uses=_offered(candidate, broadcast, *first))
+        yield Probe(second, CONSTANT, uses=_offered(candidate, broadcast, *first))
     for bundle in bundles:
         if uses := _offered(candidate, *bundle):
-            yield Probe("", main, uses=uses)
-    yield from (Probe("", main).using(use) for use in _asked(case, candidate, order))
+            yield Probe(main, uses=uses)
+    yield from (Probe(main).using(use) for use in _asked(case, candidate, order))
 
 
 def _first_order(case: Case, candidate: Candidate) -> list[list[Use]]:
@@ -116,9 +117,7 @@ def _first_order(case: Case, candidate: Candidate) -> list[list[Use]]:
     other = _inputs(case, "row-padded", "transposed")
     shifted = _inputs(case, "offset", "offset")
     large = _MODEST if has_float16_range(candidate) else _LARGE
-    offset, transposed, permuted = (
-        Use(Way.COTANGENTS, layout) for layout in ("offset", "transposed", "permuted")
-    )
+    offset, transposed = Use(Way.COTANGENTS, "offset"), Use(Way.COTANGENTS, "transposed")
     checkpoint = [] if _changes_its_inputs(candidate) else [Use(Way.CHECKPOINTED)]
     live = [case.wrt[:1], case.wrt[1:]] if few else subsets(case.wrt)
     splits = len(case.wrt) > 1 and "frozen" in features
@@ -131,6 +130,7 @@ def _first_order(case: Case, candidate: Candidate) -> list[list[Use]]:
         bundles = [shifted, [*other, transposed, *checkpoint]]
         bundles += [[*one, offset, large, *uses] for uses in frozen]
         if rank > 2:
+            permuted = Use(Way.COTANGENTS, "permuted")
             bundles.append([*_inputs(case, "permuted", "permuted"), permuted])
     return bundles if candidate.written else [*bundles, [Use(Way.BATCHED)]]
 
@@ -158,7 +158,7 @@ def _asked(case: Case, candidate: Candidate, order: int) -> Iterator[Use]:
 
 def forward_mode(case: Case, candidate: Candidate) -> Iterator[Probe]:
     """Yield the probes of forward mode. Each must give the sum of the plain calls' results."""
-    joint = Probe(JOINT, case.tangents[:1])
+    joint = Probe(case.tangents[:1], JOINT)
     if "joint" in _features(candidate):
         yield joint.using(*_offered(candidate, *_inputs(case, "transposed", "row-padded")))
     if "batched_forward" in case.asked:
@@ -184,10 +184,10 @@ def unused(
         return
     for used in subsets(tuple(range(len(last)))):
         partly = tuple(v if k in used else zeros((v,))[0] for k, v in enumerate(last))
-        plain, frozen = Probe("", main), None
+        plain, frozen = Probe(main), None
         if order > 1 and "frozen" in features:
             frozen = plain.using(Use(Way.FROZEN, positions=tuple(case.wrt[k] for k in used)))
-        yield plain.using(Use(Way.UNUSED, positions=used)), Probe("", (*lower, partly)), frozen
+        yield plain.using(Use(Way.UNUSED, positions=used)), Probe((*lower, partly)), frozen
 
 
 def aliases(case: Case, candidate: Candidate) -> Iterator[tuple[Probe, Probe | None]]:
@@ -202,7 +202,7 @@ def aliases(case: Case, candidate: Candidate) -> Iterator[tuple[Probe, Probe | N
     pair = next((p for p in combinations(kinds, 2) if kinds[p[0]] == kinds[p[1]]), None)
     if pair and not case.aliases and not candidate.built_in:
         groups = [tuple(i for i in kinds if kinds[i] == kinds[pair[0]])]
-    plain = Probe("", case.cotangents[:1])
+    plain = Probe(case.cotangents[:1])
     for group in (group for group in groups if len(group) > 1):
         copies = None if case.aliases else plain.using(Use(Way.ALIASED, "copies", group))
         yield plain.using(Use(Way.ALIASED, positions=group)), copies

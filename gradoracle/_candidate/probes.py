@@ -21,31 +21,37 @@ VARIED, JOINT = "cotangents that are not all alike", "tangents for all inputs at
 class Probe:
     """Cotangents for one more run, and how to call the candidate."""
 
-    name: str
-    """What the cotangents are. Empty for the case's own."""
     cotangents: tuple[Arrays, ...]
     """One entry for each order. In forward mode these are the tangents."""
+    name: str = ""
+    """What the cotangents are. Empty for the case's own."""
     zeroed: int | None = None
     """The index in `cotangents` of the tuple that is all zeros, if there is one."""
-    own_targets: bool = False
-    """Whether its targets are `Answers.broadcast` rather than `Answers.main`."""
     uses: tuple[Use, ...] = ()
 
     @property
     def title(self) -> str:
-        """Describe the probe for a report."""
         return ", ".join(filter(None, [self.name, *map(str, self.uses)])) or str(Use(Way.REPEATED))
 
     @property
     def mode(self) -> str:
         return "forward" if self.name == JOINT else "reverse"
 
+    @property
+    def scale(self) -> float:
+        """The factor of the last cotangents."""
+        use = self.has(Way.SCALED)
+        return 2.0 ** int(use.how) if use else 1.0
+
+    def is_second_set(self, part: Part) -> bool:
+        """Whether a part's target is among `Answers.broadcast` rather than `Answers.main`."""
+        return self.name in (CONSTANT, VARIED) and part.order > 0
+
     def has(self, way: Way) -> Use | None:
         """Return the first use of this kind, if there is one."""
         return next((use for use in self.uses if use.way is way), None)
 
     def using(self, *uses: Use) -> "Probe":
-        """The same probe with more uses."""
         return replace(self, uses=self.uses + uses)
 
     def apart(self) -> list["Probe"]:
@@ -54,7 +60,6 @@ class Probe:
         return [replace(self, uses=()), *singles] if self.name else singles
 
     def without(self, way: Way) -> "Probe":
-        """The same probe without one kind of use."""
         return replace(self, uses=tuple(use for use in self.uses if use.way is not way))
 
     def zeroes(self, part: Part) -> bool:

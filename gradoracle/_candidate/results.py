@@ -8,7 +8,7 @@ from gradoracle._candidate.probes import Observed, Probe
 from gradoracle._core.answers import Target
 from gradoracle._core.arrays import Array, Shape
 from gradoracle._core.case import Case, Part
-from gradoracle._core.report import Cause
+from gradoracle._core.report import Finding
 
 
 class Slack(NamedTuple):
@@ -34,19 +34,7 @@ class Result:
 
     @property
     def is_second_set(self) -> bool:
-        """Whether its target is among `Answers.broadcast`."""
-        return bool(self.probe and self.probe.own_targets and self.part.order)
-
-
-class Fault(NamedTuple):
-    """A failure that takes no reference to see."""
-
-    part: Part
-    cause: Cause
-    detail: str
-    probe: str | None = None
-    got: object = None
-    expected: object = None
+        return self.probe is not None and self.probe.is_second_set(self.part)
 
 
 @dataclass(eq=False)
@@ -63,7 +51,8 @@ class Results:
     """In the order of the calls. A probe's result is left out if it repeats one or is rightly 0."""
     main: Observed = field(default_factory=dict)
     """The results of the plain call."""
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[Finding] = field(default_factory=list)
+    """The failures that take no reference to see."""
     declined: list[Part] = field(default_factory=list)
     """The parts that the framework does not support."""
     notes: list[str] = field(default_factory=list)
@@ -87,8 +76,6 @@ class Results:
         if got is None or got.shape == (wanted := self.shape(part)):
             self.arrays.append(result)
             return True
-        detail = f"got shape {got.shape}, expected {wanted}"
-        self.faults.append(
-            Fault(part, Cause.SHAPE, detail, probe.title if probe else None, got.shape, wanted)
-        )
+        title = probe.title if probe else None
+        self.faults.append(Finding._misshapen(part, got.shape, wanted, title))
         return False

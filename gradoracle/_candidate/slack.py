@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from gradoracle._candidate.candidate import Candidate
+from gradoracle._candidate.consistency import finite_mean
 from gradoracle._candidate.plan import has_float16_range
 from gradoracle._candidate.probes import Observed, Probe
 from gradoracle._candidate.results import Results, Slack
@@ -27,9 +28,8 @@ def slack(results: Results, probe: Probe, part: Part) -> Slack:
         got = results.main.get(part)
         typical = 0.0 if got is None else float(arrays.measure(_typical, got))
         return Slack(_OTHER_ROUTE, _OTHER_ROUTE * format.unit * typical)
-    if not (scale := probe.has(Way.SCALED)) or not part.order:
+    if (factor := probe.scale) == 1 or not part.order:
         return Slack()
-    factor = 2.0 ** int(scale.how)
     underflow = FLOAT32.floor / factor * _reach(results, probe) if factor < 1 else 0.0
     if format is FLOAT64 and factor > 1:
         # The backward of matrix_exp adds the cotangent to numbers near 1, and loses as many digits
@@ -39,19 +39,15 @@ def slack(results: Results, probe: Probe, part: Part) -> Slack:
 
 
 def _typical(xp: Any, array: Array) -> Array:
-    size = abs(array).astype(float)
-    return xp.sum(xp.where(xp.isfinite(size), size, 0.0)) / max(size.size, 1)
+    return finite_mean(xp, abs(array).astype(float))
 
 
 def scale_may_explain(results: Results, candidate: Candidate, probe: Probe, got: Observed) -> bool:
     """Whether a probe's scale may have taken a correct kernel out of its dtype's range."""
-    scale, gradients = (
-        probe.has(Way.SCALED),
-        [y for p, y in got.items() if p.order and y is not None],
-    )
-    if not scale or not gradients:
+    gradients = [y for part, y in got.items() if part.order and y is not None]
+    if (factor := probe.scale) == 1 or not gradients:
         return False
-    factor, sizes = 2.0 ** int(scale.how), list(map(bits.extent, gradients))
+    sizes = list(map(bits.extent, gradients))
     if factor < 1:
         underflow = FLOAT32.floor / factor * _reach(results, probe)
         return underflow > FLOAT32.unit * min(size.largest for size in sizes)

@@ -21,8 +21,6 @@ TYPICAL_ERROR = 0.42
 
 _NEXT_LOWER = {FLOAT64: replace(FLOAT32, floor=FLOAT64.floor), FLOAT32: TF32}
 """The next lower precision of each format. The range stays the same."""
-_PER_ELEMENT = ("value", "sigma", "unchecked", "no_reference", "may_be_nonfinite")
-_PER_ELEMENT += ("low", "high", "endpoints_only", "nonzero")  # type: ignore[assignment]
 
 
 def run_groups(count: int) -> int:
@@ -51,9 +49,8 @@ class Drifts(NamedTuple):
         if self.are_slopes:
             return self
         along = add_slice_sums(total.along if total else (), self.along, place, shape)
-        return Drifts(
-            along, self.rows if not total or total.rows is None else self.rows + total.rows
-        )
+        rows = self.rows if not total or total.rows is None else self.rows + total.rows
+        return Drifts(along, rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +79,8 @@ class Target:
 
     def arrays(self) -> dict[str, Array]:
         """Return the arrays that have an entry for each element, by field name."""
-        return {name: x for name in _PER_ELEMENT if (x := getattr(self, name)) is not None}
+        others = "drifts", "place"
+        return {name: x for name, x in vars(self).items() if x is not None and name not in others}
 
     def map_arrays(self, change: Callable[[Array], Array]) -> "Target":
         """The same target with `change` applied to each of those arrays."""
@@ -98,10 +96,8 @@ class Target:
             return self
         own = self.map_arrays(lambda array: cut(array, place))
         shifted = [*place, *(slice(0, n) for n in self.value.shape[len(place) :])]
-        for axis, outer in enumerate(self.place):
-            shifted[axis] = slice(
-                outer.start + shifted[axis].start, outer.start + shifted[axis].stop
-            )
+        for axis, (outer, inner) in enumerate(zip(self.place, shifted)):
+            shifted[axis] = slice(outer.start + inner.start, outer.start + inner.stop)
         return replace(own, drifts=None, place=tuple(shifted))
 
 
@@ -190,7 +186,8 @@ class Oracle(NamedTuple):
     shapes: list[Shape]
     """The shapes of the operator's floating-point outputs."""
     ask: Callable[[Question], Iterable[Answers] | None]
-    """Gives None if it has nothing to say about a precision, as when that changes no bound."""
+    """Gives None if it has nothing to say about a precision, as when that changes no bound.
+    The answers are not computed until they are read."""
     is_stored: bool = False
     """Whether it knows only the case's own precision and the next lower one."""
     black_box: BlackBox | None = None
@@ -205,10 +202,6 @@ class Oracle(NamedTuple):
             return [found] if (found := known.get(question.precision)) else None
 
         return cls(shapes, ask, is_stored=True)
-
-    def knows(self, precision: Precision) -> bool:
-        """Whether it has answers for a precision. They are not computed until they are read."""
-        return self.ask(Question(precision)) is not None
 
     def whole(self, precision: Precision | None) -> Answers | None:
         """The final answers in one piece, in NumPy."""

@@ -38,7 +38,6 @@ def on_devices() -> ModuleType:
 
 
 def is_jax(array: Any) -> bool:
-    """Whether an array is JAX's."""
     return not isinstance(array, np.ndarray) and hasattr(array, "devices")
 
 
@@ -66,10 +65,9 @@ def measure(function: Callable[..., Any], *arguments: Any, **static: Hashable) -
 
 def _device_among(arguments: tuple[Any, ...]) -> str | None:
     for given in arguments:
-        arrays = (
-            given.values() if type(given) is dict else given if type(given) is list else [given]
-        )
-        if device := device_of(*arrays):
+        if type(given) is dict:
+            given = list(given.values())
+        if device := device_of(*given) if type(given) is list else device_of(given):
             return device
     return None
 

@@ -26,7 +26,6 @@ class Extent(NamedTuple):
 
     @property
     def is_zero(self) -> bool:
-        """Whether every element is 0."""
         return self.is_finite and not self.largest
 
 
@@ -110,16 +109,12 @@ def _all_equal(xp: Any, array: Array) -> Array:
     return xp.all(array == array[(0,) * array.ndim])
 
 
-def scrambled(bits: Array, seed: Array) -> Array:
-    """Hash 32-bit integers, so that near ones give unrelated bits. This is MurmurHash3's ending."""
-    bits = (bits + seed) * np.uint32(0x9E3779B1)
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)
-
-
 def uniform(xp: Any, shape: tuple[int, ...], seed: Array) -> Array:
     """Numbers from (−1, 1) in float32, which depend on a 32-bit seed and on their places alone."""
-    places = xp.arange(max(np.prod(shape, dtype=int), 1), dtype=np.uint32)
-    bits = scrambled(places, seed)[: np.prod(shape, dtype=int)].reshape(shape)
+    size = np.prod(shape, dtype=int)
+    # This is MurmurHash3's ending, so that near places give unrelated bits.
+    bits = (xp.arange(max(size, 1), dtype=np.uint32) + seed) * np.uint32(0x9E3779B1)
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    bits = (bits ^ (bits >> 16))[:size].reshape(shape)
     return ((bits >> 8).astype(np.float32) + np.float32(0.5 - 2**23)) * np.float32(2.0**-23)

@@ -32,15 +32,13 @@ class Part(NamedTuple):
     """Which floating output, for values, cotangent gradients and forward mode."""
 
     def describe(self) -> str:
-        """Name the part in words."""
         if self.kind == "value":
             return f"value of output {self.output}"
         if self.kind == "cotangent":
             return f"order {self.order} gradient for the cotangent of output {self.output}"
         if self.mode == "forward":
-            return (
-                f"order {self.order} forward derivative of output {self.output}, input {self.wrt}"
-            )
+            what = f"forward derivative of output {self.output}, input {self.wrt}"
+            return f"order {self.order} {what}"
         return f"order {self.order} gradient for input {self.wrt}"
 
 
@@ -116,10 +114,8 @@ class Case:
 
     def format_of(self, part: Part) -> Format:
         """Return the format of a gradient's own input, or else the coarsest of all inputs."""
-        if part.kind == "input" and part.mode == "reverse":
-            assert part.wrt is not None
-            return self.format_of_array(self.inputs[part.wrt])
-        return self._coarsest
+        own = self.input_of(part)
+        return self._coarsest if own is None else self.format_of_array(own)
 
     def format_of_array(self, array: Array) -> Format:
         """Return an input's format in a kernel. Frameworks cast a 0-d one to the arrays' dtype."""

@@ -52,13 +52,11 @@ class Integers:
 
 @dataclass(frozen=True)
 class Booleans:
-    """A mask, true with probability `share`."""
-
-    share: float = 0.6
+    """A mask."""
 
     def place(self, unit: np.ndarray) -> np.ndarray:
         """Map points of [0, 1) into the domain."""
-        return unit < self.share
+        return unit < 0.6
 
 
 Domain = Reals | Integers | Booleans
@@ -88,8 +86,7 @@ def as_domains(domain: Any, count: int) -> tuple[Domain, ...]:
     """Read the `domain` argument of `define`, for a function of `count` arrays."""
     if domain is None:
         return (Reals(),) * count
-    single = _as_domain(domain)
-    if single:
+    if single := _as_domain(domain):
         return (single,) * count
     several = [_as_domain(entry) for entry in domain] if isinstance(domain, list | tuple) else []
     if not several or None in several:
@@ -100,7 +97,7 @@ def as_domains(domain: Any, count: int) -> tuple[Domain, ...]:
 
 
 def _as_domain(entry: Any) -> Domain | None:
-    if isinstance(entry, Reals | Integers | Booleans):
+    if isinstance(entry, Domain):
         return entry
     if entry is bool:
         return Booleans()

@@ -117,14 +117,14 @@ class Op:
         except (TypeError, ValueError):
             return None
 
+    @property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(self._signature.parameters.values()) if self._signature else []
+
     @cached_property
     def _defaults(self) -> dict[str, Any]:
-        parameters = self._signature.parameters.values() if self._signature else ()
-        return {
-            p.name: p.default
-            for p in parameters
-            if p.kind is p.KEYWORD_ONLY and p.default is not p.empty
-        }
+        keywords = [p for p in self._parameters if p.kind is p.KEYWORD_ONLY]
+        return {p.name: p.default for p in keywords if p.default is not p.empty}
 
     def _takes_integers(self, position: int) -> bool:
         return position < len(self.domain) and isinstance(self.domain[position], Integers)
@@ -206,9 +206,6 @@ def define(
 
 
 def _count_arrays(function: Callable[..., Any]) -> int:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return 1
+    parameters = Op("", function)._parameters
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return max(1, sum(p.default is p.empty or p.default is None for p in positional))

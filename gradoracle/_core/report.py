@@ -153,6 +153,15 @@ class Finding(_PartResult):
     probe: str | None = None
     errors: tuple[tuple[int, float, float], ...] = field(default=(), repr=False)
 
+    @classmethod
+    def _wrong(cls, part: Part, cause: Cause, detail: str, **more: Any) -> "Finding":
+        return cls(**part._asdict(), verdict=Verdict.WRONG, cause=cause, detail=detail, **more)
+
+    @classmethod
+    def _misshapen(cls, part: Part, got: Any, expected: Any, probe: str | None = None) -> "Finding":
+        detail = f"got shape {got}, expected {expected}"
+        return cls._wrong(part, Cause.SHAPE, detail, got=got, expected=expected, probe=probe)
+
     def __str__(self) -> str:
         under = f", under {self.probe}" if self.probe else ""
         lines = [
@@ -242,7 +251,6 @@ class Report:
         )
 
     def _with_notes(self, *notes: str) -> "Report":
-        """The same report with more notes."""
         return replace(self, notes=(*self.notes, *notes)) if notes else self
 
     def __bool__(self) -> bool:
@@ -250,11 +258,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data that strict JSON can hold: NaN and infinity become text."""
-        totals = {
-            name: getattr(self, name)
-            for name in ("ok", "checked", "unchecked", "power", "element_power")
-        }
-        return {**_plain(self), **_plain(totals)}
+        totals = "ok", "checked", "unchecked", "power", "element_power"
+        return _plain(self) | {name: _plain(getattr(self, name)) for name in totals}
 
     def __repr__(self) -> str:
         return str(self)

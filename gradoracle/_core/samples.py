@@ -47,10 +47,8 @@ def samples_of(op: Op, complex: bool = False) -> list[Sample]:
     samples, count = list(op.samples), len(op.domain)
     if samples and not op.elementwise:
         first = samples[0]
-        return [
-            *samples,
-            Sample(*first.shapes, prepare=first.prepare, label="strided", **first.params),
-        ]
+        strided = Sample(*first.shapes, prepare=first.prepare, label="strided", **first.params)
+        return [*samples, strided]
     params = samples[0].params if samples else {}
     shapes: dict[str, list[tuple[int, ...]]] = {
         "ragged": [(3, 67)] * count,  # 67 is not a multiple of any SIMD width.

@@ -51,7 +51,7 @@ def diagnose(
     got, imprecise = window.got.reshape(-1), verdict is Verdict.IMPRECISE
     narrow = _narrower_format(case, part, window, failing)
     off = np.union1d(failing, np.flatnonzero(window.ratio > LIKELY_SIGMAS))
-    is_testable = again and len(off) >= _MIN_PATTERN
+    is_testable = len(off) >= _MIN_PATTERN
     if part.kind == "value" and not imprecise:
         if narrow or (again and is_testable and again.is_rounding(off)):
             return _ROUNDING

@@ -13,6 +13,7 @@ from gradoracle._candidate.uses import Use
 from gradoracle._core import arrays, bits
 from gradoracle._core.arrays import Array, to_data
 from gradoracle._core.case import Arrays, Part
+from gradoracle._core.formats import widen
 from gradoracle._diagnosis.patterns import signed_error
 from gradoracle._diagnosis.window import Window
 
@@ -96,14 +97,10 @@ class Experiments:
         return Experiments(moved, self.cotangents, self.part, self.window).run().got.reshape(-1)
 
 
-def _wide(x: Array) -> Array:
-    return x.astype(complex if x.dtype.kind == "c" else float)
-
-
 def _shifted(xp: Any, x: Array, seed: Array, step: float) -> Array:
-    wide, draws = _wide(x), bits.uniform(xp, x.shape, seed).astype(float)
+    wide, draws = widen(x), bits.uniform(xp, x.shape, seed).astype(float)
     outward = xp.asarray(wide * (1 + abs(step) * (1 + abs(draws)) / 2), x.dtype)
-    shift = (_wide(outward) - wide) * xp.sign(draws * step)
+    shift = (widen(outward) - wide) * xp.sign(draws * step)
     return xp.asarray(wide + xp.nan_to_num(shift), x.dtype)
 
 
@@ -112,7 +109,7 @@ def _are_equal(xp: Any, a: Array, b: Array) -> Array:
 
 
 def _product(xp: Any, v: Array, factors: Array) -> Array:
-    return xp.asarray(_wide(v) * factors, v.dtype)
+    return xp.asarray(widen(v) * factors, v.dtype)
 
 
 def _times(factors: float | np.ndarray, v: Array) -> Array:

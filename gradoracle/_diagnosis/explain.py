@@ -22,6 +22,7 @@ from gradoracle._diagnosis.window import Window
 from gradoracle._judge.summary import Summary
 
 _ZERO_COTANGENT = "not finite where a cotangent is 0; does the backward divide by it?"
+_RACE = Diagnosis(Cause.UNKNOWN, "each probe passes alone; is there a race?")
 _RANDOM = "the candidate is random or keeps state: two identical calls gave different values"
 
 
@@ -60,7 +61,7 @@ def _blame_one_use(
         return result, summary, window, _of_use(probe.uses[0])
     if part.order and probe.mode == "reverse":
         plain = next(s for r, s in summaries.items() if r.part == part and not r.probe)
-        repeated = Probe("", results.case.cotangents[: part.order]).using(Use(Way.REPEATED))
+        repeated = Probe(results.case.cotangents[: part.order]).using(Use(Way.REPEATED))
         trials = [(repeated, plain), *trials] if plain.passes else trials
     for single, own in trials:
         with suppress(Exception):  # The kernel refuses this use, or gives no such array under it.
@@ -70,12 +71,7 @@ def _blame_one_use(
             if is_same_tie or not alone.passes:
                 known = _of_use(single.uses[0]) if single.uses else None
                 return replace(result, got=got, probe=single), own, alone, known
-    return (
-        result,
-        summary,
-        window,
-        Diagnosis(Cause.UNKNOWN, "each probe passes alone; is there a race?"),
-    )
+    return result, summary, window, _RACE
 
 
 def _of_use(use: Use) -> Diagnosis:
@@ -114,10 +110,8 @@ def _circumstance(again: Experiments, result: Result) -> Diagnosis | None:
         if case.strict or np.all(np.isfinite(again.run(filled).got.reshape(-1)[nonfinite])):
             return Diagnosis(Cause.NAN_AT_ZERO_COTANGENT, _ZERO_COTANGENT)
     strided = tuple(i for i in range(len(case.inputs)) if case.strides_of(i))
-    for way, suspects in (
-        (Way.COTANGENTS, any(map(arrays.strides_of, given))),
-        (Way.INPUTS, strided),
-    ):
+    has_strided_cotangents = any(map(arrays.strides_of, given))
+    for way, suspects in (Way.COTANGENTS, has_strided_cotangents), (Way.INPUTS, strided):
         if suspects and again.run(uses=[Use(way, "contiguous", strided)]).passes:
             return Diagnosis(Cause.LAYOUT, f"right only if the {way.name.lower()} are contiguous")
     return None

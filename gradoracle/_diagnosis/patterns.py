@@ -48,10 +48,8 @@ def shifted(window: Window) -> str | None:
         if _matches(window, np.flip(got, axis)):
             return f"the right numbers, reversed along axis {axis}"
         for step in (1, -1, 2, -2)[: 2 * (got.shape[axis] // 3)]:
-            moved, edge = (
-                np.roll(got, -step, axis),
-                slice(-step, None) if step > 0 else slice(-step),
-            )
+            moved = np.roll(got, -step, axis)
+            edge = slice(-step, None) if step > 0 else slice(-step)
             edges = (slice(None),) * axis + (edge,)
             moved[edges] = nearest[edges]  # What moved out of the array may be lost.
             if len(np.unique(moved.flat[:_SAMPLE])) > 2 and _matches(window, moved):
@@ -93,9 +91,8 @@ def input_range(case: Case, window: Window) -> str | None:
                 k = int(np.argmax(ratio > LIKELY_SIGMAS))
                 clean = k >= max(_FEW, len(x) // 20) and k + _FEW <= len(x)
                 if clean and np.median(ratio[k : k + 2 * _FEW]) > 4 * ELEMENT_SIGMAS:
-                    return (
-                        f"wrong only where {name} is {side} {x[index[k - 1]]:.4g}; check branches"
-                    )
+                    edge = x[index[k - 1]]
+                    return f"wrong only where {name} is {side} {edge:.4g}; check branches"
     return None
 
 

@@ -9,7 +9,7 @@ from gradoracle._candidate.candidate import Candidate
 from gradoracle._candidate.observe import observe
 from gradoracle._candidate.results import Result, Results
 from gradoracle._candidate.uses import Way
-from gradoracle._core.answers import Oracle
+from gradoracle._core.answers import Oracle, Question
 from gradoracle._core.case import Part
 from gradoracle._core.precision import Precision
 from gradoracle._core.report import Cause, Finding, Report, Verdict, worst
@@ -52,7 +52,7 @@ def decide(results: Results, oracle: Oracle, candidate: Candidate | None = None)
     # What the settings permit is assumed from the start. A tighter first try would change no
     # verdict, and would claim a power that the second try does not have.
     precision, reasons = allowed(results)
-    is_known = not reasons or oracle.knows(precision)
+    is_known = not reasons or oracle.ask(Question(precision)) is not None
     for hypothesis in hypotheses(results.case, precision if is_known else results.case.claimed):
         if hypothesis.thorough and not decision.is_provisional:
             continue
@@ -100,18 +100,15 @@ def report_on(results: Results, oracle: Oracle, candidate: Candidate | None = No
         for result, verdict in _one_for_each_part(decision).items()
     }
     for fault in reversed(results.faults):
-        other = findings.get(fault.part)
+        other = findings.get(fault._part)
         if not other or other.probe or fault.cause is Cause.SHAPE:
-            fields = fault._asdict() | fault.part._asdict()
-            del fields["part"]
-            findings[fault.part] = Finding(**fields, verdict=Verdict.WRONG)
+            findings[fault._part] = fault
     for part in () if findings else narrowed_gradients(case, decision.summaries):
         findings[part] = Finding(
             **part._asdict(), verdict=Verdict.IMPRECISE, cause=Cause.PRECISION, detail=_NARROWED
         )
-    checks, notes = conclude(
-        results, decision.summaries, {p: f.verdict for p, f in findings.items()}
-    )
+    failed = {part: finding.verdict for part, finding in findings.items()}
+    checks, notes = conclude(results, decision.summaries, failed)
     notes = [*results.notes, *notes]
     if any(check.verdict is not Verdict.PASS for check in checks):
         notes += [*decision.notes, *decision.sources]
@@ -164,9 +161,8 @@ def _mildest(results: Results, decision: Decision, oracle: Oracle) -> Precision 
     failing = list(decision.doubts)
     for precision in narrower(results.case, decision.precision, _relative_error(decision)):
         if answers := oracle.ask(decision.question(precision, thorough=False)):
-            summaries = (
-                decision.summaries | judge(results, failing, answers, until_all_fail=True).summaries
-            )
+            judgement = judge(results, failing, answers, until_all_fail=True)
+            summaries = decision.summaries | judgement.summaries
             checks, _ = conclude(results, summaries, {})
             passes = all(summaries[result].passes for result in failing)
             if passes and all(check.verdict is Verdict.PASS for check in checks):

@@ -56,10 +56,8 @@ class Decision:
         self._needs_whole = not judgement.partial
         for result, summary in judgement.summaries.items():
             if summary.seen < summary.size:  # It stopped at a failure, so keep the whole counts.
-                summary.counts, summary.seen = (
-                    self.summaries[result].counts | summary.counts,
-                    summary.size,
-                )
+                summary.counts = self.summaries[result].counts | summary.counts
+                summary.seen = summary.size
             self.summaries[result] = summary
         unsure = set()
         if judgement.provisional:  # More runs may also settle what was too little checked.

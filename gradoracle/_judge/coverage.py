@@ -32,22 +32,19 @@ def conclude(
             )
     concluded = []
     for part in case.parts():
-        found = checks.get(part)
+        found, bare = checks.get(part), Check(**part._asdict(), verdict=Verdict.UNSUPPORTED)
         if part in failed:
-            found = replace(found, verdict=failed[part]) if found else _bare(part, failed[part])
+            concluded.append(replace(found or bare, verdict=failed[part]))
         elif part in results.declined:
-            found = _bare(part, Verdict.UNSUPPORTED)
+            concluded.append(bare)
         elif found and (reason := _shortfall(case, part, found, main[part], checks)):
-            found = replace(found, verdict=Verdict.INCONCLUSIVE)
+            concluded.append(replace(found, verdict=Verdict.INCONCLUSIVE))
             if found.checked < found.size:
                 reason = f"{found.checked:,} of {found.size:,} checked; {reason}"
             notes.append(f"{part.describe()}: {reason}")
-        concluded += [found] if found else []
+        elif found:
+            concluded.append(found)
     return concluded, notes
-
-
-def _bare(part: Part, verdict: Verdict) -> Check:
-    return Check(**part._asdict(), verdict=verdict)
 
 
 def _check(part: Part, summary: Summary) -> Check:
@@ -119,10 +116,8 @@ def _shortfall(
     wider = "" if format is FLOAT64 else ", or use a wider dtype"
     if summary.has_ranges and 2 * (counts["on_kink"] + unanswerable) >= found.size:
         return f"the inputs are on or near kinks, where the slope jumps: move them away{wider}"
-    if (
-        summary.window
-        and 0 < bits.extent(summary.window.value).largest < format.floor / format.unit
-    ):
+    largest = bits.extent(summary.window.value).largest if summary.window else 0
+    if 0 < largest < format.floor / format.unit:
         return (
             f"it underflows in {format.name}: scale the loss, as training does, by passing larger "
             "cotangents="

@@ -19,10 +19,7 @@ _MISSED_TIES = 0.01
 
 
 def with_integers(
-    report: Report,
-    case: Case,
-    results: Sequence[Array],
-    targets: Integers | None,
+    report: Report, case: Case, results: Sequence[Array], targets: Integers | None
 ) -> Report:
     """Add the integer outputs to a report. They are numbered after the floating ones."""
     if not (expected := targets(results) if targets else ()):
@@ -37,7 +34,8 @@ def with_integers(
             found, unsure = _compare(case, part, results[k], target)
         else:
             detail = f"got {len(results)} integer or boolean outputs, expected {len(expected)}"
-            found, unsure = _misshapen(part, detail, len(results), len(expected)), size
+            counts, unsure = {"got": len(results), "expected": len(expected)}, size
+            found = Finding._wrong(part, Cause.SHAPE, detail, **counts)
         verdict = Verdict.WRONG if found else Verdict.INCONCLUSIVE if unsure else Verdict.PASS
         if verdict is Verdict.INCONCLUSIVE:
             notes.append(
@@ -55,28 +53,21 @@ def with_integers(
     )
 
 
-def _misshapen(part: Part, detail: str, got: Any, expected: Any) -> Finding:
-    known = {**part._asdict(), "verdict": Verdict.WRONG, "cause": Cause.SHAPE}
-    return Finding(**known, detail=detail, got=got, expected=expected)
-
-
 def _compare(case: Case, part: Part, got: Array, target: Target) -> tuple[Finding | None, int]:
     """Return the finding if there is one, and how many elements differ with no verdict."""
-    value, known = target.value, {**part._asdict(), "verdict": Verdict.WRONG}
-    if got.shape != value.shape:
-        detail = f"got shape {got.shape}, expected {value.shape}"
-        return _misshapen(part, detail, got.shape, value.shape), got.size
+    if got.shape != target.value.shape:
+        return Finding._misshapen(part, got.shape, target.value.shape), got.size
     if not got.size:
         return None, 0
-    counts = arrays.measure(_differences, got, value, target.low, target.high)
+    counts = arrays.measure(_differences, got, target.value, target.low, target.high)
     failing, differing, free, first, own, right = map(int, counts)
     if failing <= _MISSED_TIES * differing:
         return None, free
     which = (part.output or 0) - case.outputs
-    found = Finding(
-        **known,
-        cause=Cause.FORWARD,
-        detail=f"integer or boolean output {which} differs, and no tie explains it",
+    found = Finding._wrong(
+        part,
+        Cause.FORWARD,
+        f"integer or boolean output {which} differs, and no tie explains it",
         index=tuple(map(int, np.unravel_index(first, got.shape))),
         got=own,
         expected=right,

@@ -1,8 +1,8 @@
 """Compare results with the oracle's answers, piece by piece."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,7 @@ from gradoracle._judge import ties
 from gradoracle._judge.summary import Summary
 
 
-@dataclass
-class Judgement:
+class Judgement(NamedTuple):
     """How some results compare with one set of answers."""
 
     summaries: dict[Result, Summary]
@@ -36,26 +35,26 @@ def judge(
     until_all_fail: bool = False,
 ) -> Judgement:
     """Summarize the errors of some results. With `until_all_fail`, it may skip the last pieces."""
-    case = results.case
-    found = Judgement({})
+    judgement = Judgement({})
     for answers in pieces:
-        if not (answers.partial and found.partial):
-            found.summaries = {result: new_summary(results, result) for result in wanted}
-        found = Judgement(found.summaries, answers.device, answers.provisional, answers.partial)
+        summaries = judgement.summaries
+        if not (answers.partial and judgement.partial):
+            summaries = {result: new_summary(results, result) for result in wanted}
+        judgement = Judgement(summaries, answers.device, answers.provisional, answers.partial)
         broken: dict[int, dict[Part, np.ndarray]] = {}
-        for result, summary in found.summaries.items():
+        for result, summary in summaries.items():
             expected = answers.broadcast if result.is_second_set else answers.main
             if not expected or not (target := expected.targets.get(result.part)):
                 continue
-            summary.add(result.got, target_for(case, result, target))
+            summary.add(result.got, target_for(results.case, result, target))
             if expected.ties and _may_be_tied(result) and summary.passes:
                 if id(result.run) not in broken:
                     broken[id(result.run)] = _broken_ties(results, result, expected)
                 if (tied := broken[id(result.run)].get(result.part)) is not None and len(tied):
                     summary.tied, summary.window = tied, target
-        if until_all_fail and not any(summary.passes for summary in found.summaries.values()):
+        if until_all_fail and not any(summary.passes for summary in summaries.values()):
             break
-    return found
+    return judgement
 
 
 def new_summary(results: Results, result: Result) -> Summary:

@@ -77,7 +77,5 @@ def _quantiles(groups: int) -> tuple[float, float]:
 
 def row_limit(drifts: np.ndarray, rows: float) -> np.ndarray:
     """The limit of the sum of the squared `row_sums`, from the same sum in the oracle's runs."""
-    return (
-        np.maximum(drifts / TYPICAL_ERROR**2, rows)
-        * (SHARED_IN_SLICE + GROUP_MARGIN / rows**0.5) ** 2
-    )
+    sigmas = SHARED_IN_SLICE + GROUP_MARGIN / rows**0.5
+    return np.maximum(drifts / TYPICAL_ERROR**2, rows) * sigmas**2

@@ -52,11 +52,8 @@ def errors(xp: Any, got: Array, target: dict[str, Array], largest: float) -> Err
         checked = finite | ~target["may_be_nonfinite"]
         error = xp.where(checked, error, 0.0)
     if "unchecked" in target:
-        unjudged = (
-            ~xp.isfinite(nearest)
-            | ~xp.isfinite(target["sigma"])
-            | target.get("no_reference", False)
-        )
+        is_defined = xp.isfinite(nearest) & xp.isfinite(target["sigma"])
+        unjudged = ~is_defined | target.get("no_reference", False)
         if got.dtype.kind == "f":
             unjudged |= finite & (abs(nearest) > largest) & (got * xp.sign(nearest) >= largest)
         error, checked = xp.where(unjudged, 0.0, error), checked & ~target["unchecked"]
@@ -94,9 +91,8 @@ def summarize(
         counts["nan_for_zero"] = target["may_be_nonfinite"] & ~xp.isfinite(got) & (value == 0)
     if "low" in target:
         low, high = target["low"], target["high"]
-        width = sigma + (high - low) / (
-            thresholds.ELEMENT_SIGMAS + thresholds.LIKELY_SIGMAS
-        )  # It counts as noise.
+        # The range of valid answers counts as noise.
+        width = sigma + (high - low) / (thresholds.ELEMENT_SIGMAS + thresholds.LIKELY_SIGMAS)
         least = xp.maximum(xp.maximum(low, -high), 0.0)
         best = xp.where(on_kink & checked, least / width, best)
         counts["on_kink"] = on_kink
@@ -104,9 +100,8 @@ def summarize(
         counts["unchecked_kink"] = (on_kink & target.get("unchecked", False)) | singular
     if "nonzero" in target:
         is_zero = xp.broadcast_to(got == 0, value.shape)
-        counts["lost_rows"] = xp.all(is_zero, -1) & (
-            xp.sum(target["nonzero"], -1) >= thresholds.MIN_GROUP
-        )
+        is_evident = xp.sum(target["nonzero"], -1) >= thresholds.MIN_GROUP
+        counts["lost_rows"] = xp.all(is_zero, -1) & is_evident
     along = (error * xp.conj(weight)).real if weight.dtype.kind == "c" else error.real * weight
     # A signal is at most 1 / unit roundoff, so below float64 its square fits float32.
     dtype = np.float32 if xp is not np and largest <= FLOAT32.largest else size.dtype
@@ -170,7 +165,6 @@ class Summary:
 
     @property
     def checked(self) -> int:
-        """How many elements were checked."""
         return self.seen - self.counts["unchecked"]
 
     def add(self, got: Array | None, target: Target) -> None:
@@ -185,8 +179,7 @@ class Summary:
             beside = None if inputs is None else arrays.cut(inputs, block.place)
             own, beside = (x if device or x is None else np.asarray(x) for x in (own, beside))
             given = own, block.arrays(), beside, self.slack, limits.element_limit(self.size)
-            found = arrays.measure(summarize, *given, largest=self.largest)
-            return block.place, found
+            return block.place, arrays.measure(summarize, *given, largest=self.largest)
 
         for inner, (place, (peaks, counts, sums)) in zip(places, in_blocks(work, len(places), 1)):
             for name, peak in peaks.items():

@@ -1,7 +1,7 @@
 """Put into words what a failure needs, and what a search covered."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from gradoracle._core.report import Verdict
 from gradoracle._search.space import SEEDS, Recipe
@@ -45,17 +45,16 @@ def _size_rule(trials: Trials, recipe: Recipe, axis: int) -> str:
     for other, size in others.items():
         rules[" equal to ".join(sorted([name, other]))] = size.__eq__
         rules[" unequal to ".join(sorted([name, other]))] = size.__ne__
-    if own == 1 and len(space.sizes.allowed[name]) > 1:
-        rules = {f"{name} = 1": own.__eq__, **rules} if not _moves_along(trials, recipe) else rules
+    if own == 1 and len(space.sizes.allowed[name]) > 1 and not _moves_along(trials, recipe):
+        rules = {f"{name} = 1": own.__eq__, **rules}
     for block in _BLOCKS:
         above = f"{name} above {edge} and" if edge else f"{name} that is"
         ragged = "odd" if block == 2 else f"not a multiple of {'it' if block == edge else block}"
-        rules[f"{name} that is a multiple of {block}"] = _multiple(block, 0, True)
-        rules[f"{above} {ragged}"] = _multiple(block, edge, False)
-        rules[f"{above} a multiple of {block}"] = _multiple(block, edge, True)
-        rules[f"{name} above {edge} and 1 more than a multiple of {block}"] = _multiple(
-            block, edge, True, 1
-        )
+        one_more = f"{name} above {edge} and 1 more than a multiple of {block}"
+        rules[f"{name} that is a multiple of {block}"] = _leaving([0], block, above=0)
+        rules[f"{above} {ragged}"] = _leaving(range(1, block), block, above=edge)
+        rules[f"{above} a multiple of {block}"] = _leaving([0], block, above=edge)
+        rules[one_more] = _leaving([1], block, above=edge)
     rules[f"{name} = {own}"] = own.__eq__
     for text, holds in rules.items():
         if all(holds(size) == failed for size, failed in seen.items()):
@@ -64,8 +63,8 @@ def _size_rule(trials: Trials, recipe: Recipe, axis: int) -> str:
     return f"{name} such as {', '.join(bad[:4])} but not {', '.join(good[:4])}"
 
 
-def _multiple(block: int, edge: int, wanted: bool, rest: int = 0) -> Callable[[int], bool]:
-    return lambda size: size > edge and (size % block == rest) is wanted
+def _leaving(remainders: Container[int], block: int, *, above: int) -> Callable[[int], bool]:
+    return lambda size: size > above and size % block in remainders
 
 
 def _moves_along(trials: Trials, recipe: Recipe) -> bool:

@@ -26,10 +26,8 @@ def find_failure(trials: Trials, examples: int, seed: int) -> Recipe | None:
     for recipe in itertools.islice(plan(trials.space, seed), _ATTEMPTS * examples):
         if trials(recipe).fails:
             return recipe
-        if (
-            sum(t.outcome not in (REFUSED, UNDEFINED) for t in trials.done.values())
-            >= examples - steered
-        ):
+        judged = sum(t.outcome not in (REFUSED, UNDEFINED) for t in trials.done.values())
+        if judged >= examples - steered:
             break
     return _steer(trials, steered, seed) if steered and trials.done else None
 

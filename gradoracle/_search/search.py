@@ -15,6 +15,7 @@ from gradoracle._api.binding import as_op, bind
 from gradoracle._api.call import prepare as trace
 from gradoracle._api.candidate import adapter_for
 from gradoracle._api.compare import compare
+from gradoracle._core.case import Part
 from gradoracle._core.formats import parse_dtype
 from gradoracle._core.op import Op, define
 from gradoracle._core.report import Check, Report, Verdict, printable, worst
@@ -191,7 +192,7 @@ def _failure(trials: Trials, recipe: Recipe, blank: Found) -> Found:
 def _summary(searched: list[Trials], blank: Found) -> Found:
     """One report for searches without a failure. Each of its checks adds up those that passed."""
     verdicts, notes, refusals = [], [], []
-    parts: dict[tuple[Any, ...], list[Check]] = {}
+    parts: dict[Part, list[Check]] = {}
     for trials in searched:
         done = list(trials.done.values())
         if not done:
@@ -207,8 +208,7 @@ def _summary(searched: list[Trials], blank: Found) -> Found:
         notes += describe.coverage(trials)
         refusals += describe.refusals(trials)
         for check in (check for report in passed for check in report.checks):
-            key = (check.order, check.mode, check.kind, check.wrt, check.output)
-            parts.setdefault(key, []).append(check)
+            parts.setdefault(check._part, []).append(check)
     checks = []
     for group in parts.values():
         size, checked = sum(c.size for c in group), sum(c.checked for c in group)

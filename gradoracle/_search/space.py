@@ -19,7 +19,7 @@ Argument = Span | Integers | Booleans | str
 SEEDS = 2**10
 
 
-def read_domain(op: Op | None, given: Any, sizes: Sizes) -> list[Argument]:
+def read_domain(op: Op, given: Any, sizes: Sizes) -> list[Argument]:
     """Describe each argument's values: as `given` says, or else as the operator's domain does."""
     count = len(sizes.axes)
     if isinstance(given, list):
@@ -30,7 +30,7 @@ def read_domain(op: Op | None, given: Any, sizes: Sizes) -> list[Argument]:
         raise ValueError(f"domain names argument {extra[0]!r}, but shapes has only {count}")
     found: list[Argument] = []
     for position in range(count):
-        entry, own = given.get(position), op.domain if op and op.domain else (Reals(),)
+        entry, own = given.get(position), op.domain or (Reals(),)
         domain = own[min(position, len(own) - 1)]
         if isinstance(entry, str):
             if unknown := set(names_in(entry)) - {*sizes.allowed, *sizes.derived}:
@@ -46,9 +46,9 @@ def read_domain(op: Op | None, given: Any, sizes: Sizes) -> list[Argument]:
     return found
 
 
-def _span(domain: Reals, op: Op | None) -> Span:
+def _span(domain: Reals, op: Op) -> Span:
     """A search may go beyond a catalogue operator's domain, but never beyond a user's."""
-    listed = op and is_listed(op)
+    listed = is_listed(op)
     if domain == Reals() or (listed and (domain.signed or domain.low <= -1 <= 1 <= domain.high)):
         return Span(domain)
     unbounded = listed and domain.low >= 0 and domain.high > 1
@@ -98,7 +98,7 @@ class Space:
         """Each argument's kind of values, and its level if the kind has one."""
         pairs = recipe[len(self.names) :]
         kinds = [kinds[k] for kinds, k in zip(self.kinds, pairs[::2])]
-        return [(kind, k * (kind in values.GRADED)) for kind, k in zip(kinds, pairs[1::2])]
+        return [(kind, k if kind in values.GRADED else 0) for kind, k in zip(kinds, pairs[1::2])]
 
     def measure_growth(self, arrays_in: Callable[[list[Any]], list[int]]) -> None:
         """Learn how the definition's own arrays grow, as attention's do with the length squared.
@@ -123,7 +123,7 @@ class Space:
             shapes, free = self.sizes.shapes(self.sizes.named(recipe)), self.free(recipe)
         except ZeroDivisionError:
             return False
-        if min((size for shape in shapes for size in shape), default=1) < (0 not in free):
+        if min((size for shape in shapes for size in shape), default=1) < (0 if 0 in free else 1):
             return False
         inner = [factor * math.prod(map(pow, free, powers)) for factor, powers in self._growth]
         return round(max([*map(math.prod, shapes), *inner])) <= share * self.max_elements
@@ -132,11 +132,8 @@ class Space:
         sizes = self.sizes.named(recipe)
         shapes, arrays = self.sizes.shapes(sizes), []
         for position, (kind, level) in enumerate(self.values_of(recipe)):
-            argument, shape, seed = (
-                self.arguments[position],
-                shapes[position],
-                [position, recipe[-1]],
-            )
+            argument, shape = self.arguments[position], shapes[position]
+            seed = [position, recipe[-1]]
             if isinstance(argument, Span):
                 arrays.append(values.reals(argument, kind, level, shape, self.dtype, seed))
             elif isinstance(argument, Booleans):

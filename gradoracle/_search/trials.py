@@ -4,11 +4,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gradoracle._core.report import Report, Verdict
+from gradoracle._core.report import FAILURES, Report, Verdict
 from gradoracle._search.space import Recipe, Space
 from gradoracle.adapters._refusals import FORWARD, stage_of
 
-FAILURES = (Verdict.IMPRECISE, Verdict.WRONG, Verdict.ERROR)
 REFUSED, UNDEFINED = "refused by the kernel", "beyond the definition or the dtype"
 _REFUSALS = (ValueError, AssertionError, RuntimeError)
 

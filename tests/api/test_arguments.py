@@ -290,3 +290,14 @@ def test_an_exception_in_the_candidate_keeps_its_traceback(error):
 
 def test_assert_gradients_takes_the_arguments_of_compare():
     assert inspect.signature(gradoracle.assert_gradients) == inspect.signature(compare)
+
+
+def test_a_kernels_message_may_name_an_input_that_the_call_lacks():
+    def backward(grad, _, x):
+        if not grad.any():
+            raise RuntimeError("input 7 of the fused call is empty")
+        return grad * x.cos()
+
+    sine, tree = kernel(torch.sin, backward), {"w": torch.tensor(GRID, requires_grad=True)}
+    report = gradoracle.gradcheck(lambda p: sine(p["w"]), (tree,), raise_exception=False)
+    assert report.verdict == "wrong" and "input 7 of the fused call" in str(report)
