@@ -23,14 +23,8 @@ from gradoracle._derivatives.replay.retrace import FOREIGN, Retracer
 from gradoracle._graph import jax_compat, jax_tracers
 from gradoracle._graph.program import flatten
 from gradoracle._graph.types import Equation
-from gradoracle._rules.hooks import (
-    RuleCall,
-    Site,
-    path_of,
-    recording,
-    reference_for,
-    users_function,
-)
+from gradoracle._rules import hooks
+from gradoracle._rules.hooks import RuleCall, Site
 from gradoracle._watch.judged import Judged, conclude
 from gradoracle._watch.results import ModuleResult
 from gradoracle.adapters._jax_settings import narrowings
@@ -48,16 +42,16 @@ def by_name(reference: Any) -> dict[str, Any]:
         raise TypeError(
             f"reference must map rules or their names to functions, not be {reference!r}"
         )
-    found = {}
+    references = {}
     for rule, function in (reference or {}).items():
-        own = users_function(getattr(rule, "fun", getattr(rule, "fn", rule)))
-        key = rule if isinstance(rule, str) else path_of(own)
+        own = hooks.users_function(getattr(rule, "fun", getattr(rule, "fn", rule)))
+        key = rule if isinstance(rule, str) else hooks.path_of(own)
         if not key or not (function is None or callable(function)):
             raise TypeError(
                 f"reference must map a rule to a function, not {rule!r} to {function!r}"
             )
-        found[key] = function
-    return found
+        references[key] = function
+    return references
 
 
 def _record(
@@ -80,7 +74,7 @@ def _record(
         result = function(*jax.tree.unflatten(structure, given))
         return result[0] if isinstance(result, tuple) else result
 
-    with recording(references) as calls:
+    with hooks.recording(references) as calls:
         jax.block_until_ready(jax.grad(loss)(varied))
     return calls
 
@@ -109,14 +103,15 @@ def check(
     """The result of each rule, by its path."""
     calls = _record_most(function, inputs, references)
     results = _results([call.site for call in reversed(calls)])
-    calls = [call for call in calls if reference_for(references, call.site.path, True)]
+    left_out = {path for path in results if not hooks.reference_for(references, path, default=True)}
+    calls = [call for call in calls if call.site.path not in left_out]
     for call in filter(_is_poisoned, calls):
         reason = "its cotangent is not finite, so look at the code that follows it"
         results[call.site.path].reason = reason
     for group in _groups([call for call in calls if not _is_poisoned(call)]):
         site = group[0].site
         try:
-            has_reference = bool(reference_for(references, site.path))
+            has_reference = bool(hooks.reference_for(references, site.path))
             judged = _judge(group, precision, has_reference=has_reference)
         except Untraceable as error:
             advice = f"pass a plain function as reference={{{site.name!r}: ...}}"
@@ -144,7 +139,8 @@ def _results(sites: list[Site]) -> dict[str, ModuleResult]:
         result = results[site.path]
         callers = {*site.callers, *(result.callers or ())}
         result.callers = tuple(p for p in order[: order.index(site.path)] if p in callers)
-        result.position = result.position or position
+        if result.position is None:
+            result.position = position
     return results
 
 
@@ -197,9 +193,8 @@ def _communicates(site: Site) -> bool:
     """Whether a rule's result on one device depends on the others."""
     if not (site.mesh and site.jaxpr):
         return False
-    return bool(
-        jax_compat.find_equations(site.jaxpr, lambda e: e.primitive.name in _ACROSS_DEVICES)
-    )
+    across = jax_compat.find_equations(site.jaxpr, lambda e: e.primitive.name in _ACROSS_DEVICES)
+    return bool(across)
 
 
 def _extent(site: Site, var: Any) -> tuple[slice, ...]:
@@ -275,9 +270,9 @@ def _judge(group: list[RuleCall], precision: Any, *, has_reference: bool) -> Jud
     op = replace(op, _forward_only=not has_reference, _keeps_stops=has_reference)
     op = replace(op, _tolerance=_SOLVER_ERROR)
     pairs = [(y, v) for y, v in zip(call.outputs, call.cotangents) if y is not None]
-    inputs, found = list(map(jnp.asarray, call.inputs)), list[Specialized]()
+    inputs, accepted = list(map(jnp.asarray, call.inputs)), list[Specialized]()
     case, definition, devices = prepare(
-        op, inputs, wrt=site.wrt, precision=precision, accept=found.append, on_device=True
+        op, inputs, wrt=site.wrt, precision=precision, accept=accepted.append, on_device=True
     )
 
     def array(x: np.ndarray) -> Array:
@@ -286,7 +281,7 @@ def _judge(group: list[RuleCall], precision: Any, *, has_reference: bool) -> Jud
     cotangents = tuple(array(np.zeros_like(y) if v is None else v) for y, v in pairs)
     case = replace(case, cotangents=(cotangents,))
     device = _oracle.devices.choose_device(None, devices)
-    oracle = black_box.oracle(definition, case, found[0], device, second_set=False)
+    oracle = black_box.oracle(definition, case, accepted[0], device, second_set=False)
     recorded = [*(y for y, _ in pairs), *call.gradients]
     got = {part: x if x is None else array(x) for part, x in zip(case.parts(), recorded)}
     settings = partial(narrowings, lambda: function(*inputs), jax.default_backend())
@@ -300,4 +295,4 @@ def _judge(group: list[RuleCall], precision: Any, *, has_reference: bool) -> Jud
             f"pass reference={{{site.name!r}: ...}}, with a function or with None to leave it out"
         )
     report = judged.report._with_notes(*notes) if judged.report.findings else judged.report
-    return judged._replace(report=report, stored=None if found[0].problem else judged.stored)
+    return judged._replace(report=report, stored=None if accepted[0].problem else judged.stored)

@@ -161,7 +161,7 @@ def path_of(function: Any) -> str:
     return f"{name} at {PurePath(code.co_filename).name}:{code.co_firstlineno}" if code else name
 
 
-def reference_for(references: Mapping[str, Any], path: str, default: Any = None) -> Any:
+def reference_for(references: Mapping[str, Any], path: str, *, default: Any = None) -> Any:
     """The reference that a rule has been given, by its path or else by its name."""
     return references.get(path, references.get(path.partition(" at ")[0], default))
 

@@ -46,6 +46,13 @@ def test_a_path_holds_the_name_and_the_line():
     assert list(run.reports) == [f"sine at rules.py:{sine().fun.__code__.co_firstlineno}"]
 
 
+def test_a_rule_has_the_depth_of_its_first_call():
+    first, second = sine(), squash()
+    run = gradoracle.check_rules(lambda x: first(second(first(x))).sum(), X)
+    by_depth = sorted(run._results.values(), key=lambda result: result.position)
+    assert [result.path.split()[0] for result in by_depth] == ["sine", "squash"]
+
+
 def test_a_function_that_has_been_differentiated_before_and_after_is_unchanged():
     loss = jax.jit(lambda x: scanned(sine(2))(x).sum())
     before = jax.grad(loss)(X)
