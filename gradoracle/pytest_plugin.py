@@ -53,7 +53,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if (dtypes := config.getoption("gradoracle_dtypes")) or config.getoption("gradoracle"):
         from gradoracle._suites import calls, redirect, summary
 
-        config.pluginmanager.register(outcomes := summary.Summary())
+        config.pluginmanager.register(outcomes := summary.OutcomeCollector())
         answer = partial(calls.answer, dtypes=dtypes, record=outcomes.record)
         stack = ExitStack()
         stack.enter_context(redirect.redirected(answer))

@@ -12,7 +12,7 @@ from gradoracle._suites.redirect import CaughtCall
 LEFT, REFUSED = "left to the framework", "refused"
 
 
-class Outcome(NamedTuple):
+class CallOutcome(NamedTuple):
     """What became of a call, or of its repetition in a `dtype`."""
 
     status: str
@@ -21,30 +21,29 @@ class Outcome(NamedTuple):
     dtype: str = ""
 
 
-def answer(call: CaughtCall, dtypes: Sequence[str], record: Callable[[Outcome], None]) -> Any:
+def answer(call: CaughtCall, dtypes: Sequence[str], record: Callable[[CallOutcome], None]) -> Any:
     """Check a call, and repeat it in `dtypes` if it is in float64."""
     __tracebackhide__ = True
-    found = check(call)
-    if isinstance(found, Exception) or not (found.ok or found.verdict in FAILURES):
-        record(Outcome(LEFT, reason_of(found)))
+    result = check(call)
+    if isinstance(result, Exception) or not (result.ok or result.verdict in FAILURES):
+        record(CallOutcome(LEFT, reason_of(result)))
         return call.run()
-    record(Outcome(found.verdict.value, reason_of(found)))
-    if not found.ok:
-        return _fail(call, [found], _own_opinion(call))
+    record(CallOutcome(result.verdict.value, reason_of(result)))
+    if not result.ok:
+        return _fail(call, [result], _own_opinion(call))
     failures = []
     for dtype in dtypes:
         if (repeated := _repeat(call, dtype)) is None:
             continue
         if isinstance(repeated, Exception):
             lacks_reference = getattr(repeated, "problem", None)
-            record(
-                Outcome("inconclusive" if lacks_reference else REFUSED, reason_of(repeated), dtype)
-            )
-        elif repeated.ok and repeated.power is None and found.power is not None:
-            record(Outcome("inconclusive", "no gradient reaches the converted inputs", dtype))
+            status = "inconclusive" if lacks_reference else REFUSED
+            record(CallOutcome(status, reason_of(repeated), dtype))
+        elif repeated.ok and repeated.power is None and result.power is not None:
+            record(CallOutcome("inconclusive", "no gradient reaches the converted inputs", dtype))
         else:
             status = REFUSED if repeated.verdict == "unsupported" else repeated.verdict.value
-            record(Outcome(status, reason_of(repeated), dtype))
+            record(CallOutcome(status, reason_of(repeated), dtype))
             if repeated.verdict in FAILURES:
                 failures.append(repeated)
     if failures:
@@ -55,8 +54,7 @@ def answer(call: CaughtCall, dtypes: Sequence[str], record: Callable[[Outcome], 
 def check(call: CaughtCall) -> Report | Exception:
     """The report of gradoracle's function of the same name, or the exception that it raised."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # A suite may turn warnings into errors.
+        with warnings.catch_warnings(action="ignore"):  # A suite may turn warnings into errors.
             arguments = {k: x for k, x in call.arguments.items() if k != "raise_exception"}
             if hasattr(module := arguments.get("func"), "named_parameters"):
                 arguments["func"] = _as_function(module)
@@ -77,13 +75,13 @@ def _as_function(module: Any) -> Callable[..., Any]:
     return function
 
 
-def reason_of(found: Report | Exception) -> str:
+def reason_of(result: Report | Exception) -> str:
     """Why a check did not pass, on one line."""
-    if isinstance(found, Exception):
-        return f"{type(found).__name__}: {first_line(found)}"
-    if found.findings:
-        return ", ".join(line.strip() for line in str(found.findings[0]).splitlines()[:2])
-    return "" if found.ok else "; ".join(found.notes)
+    if isinstance(result, Exception):
+        return f"{type(result).__name__}: {first_line(result)}"
+    if result.findings:
+        return ", ".join(line.strip() for line in str(result.findings[0]).splitlines()[:2])
+    return "" if result.ok else "; ".join(result.notes)
 
 
 def _is_jax(call: CaughtCall) -> bool:

@@ -7,17 +7,17 @@ from typing import Any
 import pytest
 
 from gradoracle._core.report import printable
-from gradoracle._suites.calls import REFUSED, Outcome
+from gradoracle._suites.calls import REFUSED, CallOutcome
 
 
-class Summary:
+class OutcomeCollector:
     """A pytest plugin. Outcomes travel as plain data on the report of their test."""
 
     def __init__(self) -> None:
         self._pending: list[tuple[str, ...]] = []
-        self._by_dtype: dict[str, list[tuple[str, Outcome]]] = defaultdict(list)
+        self._by_dtype: dict[str, list[tuple[str, CallOutcome]]] = defaultdict(list)
 
-    def record(self, outcome: Outcome) -> None:
+    def record(self, outcome: CallOutcome) -> None:
         self._pending.append(tuple(outcome))
 
     @pytest.hookimpl(wrapper=True)
@@ -27,7 +27,7 @@ class Summary:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        for outcome in map(Outcome._make, getattr(report, "gradoracle", ())):
+        for outcome in map(CallOutcome._make, getattr(report, "gradoracle", ())):
             self._by_dtype[outcome.dtype].append((report.nodeid, outcome))
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:

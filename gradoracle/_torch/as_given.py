@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
+from unittest import mock
 
 import torch
 
-from gradoracle._torch.modules import with_hooks
+from gradoracle._torch.modules import before_backward, with_hooks
 from gradoracle._torch.randomness import LOCK
 from gradoracle.adapters._torch_training import writable
-from gradoracle.adapters._training import leaves
 
 Function = Callable[..., Any]
 
@@ -30,32 +30,16 @@ def requiring_grad(function: Function, positions: Sequence[int]) -> Function:
     return call
 
 
-class _Loan:
-    """A caller's tensor, whose Python object stands for another tensor until it is given back.
-
-    A module or a closure holds that object, so it then computes with the other tensor. The original
-    is not touched, nor is its `.grad` or any graph that it is part of.
-    """
-
-    def __init__(self, tensor: Any) -> None:
-        self.tensor, self.keeper = tensor, None
-
-    def lend(self, other: Any) -> None:
-        """`other` must be an object of our own. It holds the original meanwhile."""
-        self.give_back()
-        torch._C._swap_tensor_impl(self.tensor, other)
-        self.keeper = other
-
-    def give_back(self) -> None:
-        if self.keeper is not None:
-            torch._C._swap_tensor_impl(self.tensor, self.keeper)
-            self.keeper = None
-
-
 @contextmanager
 def lending(tensors: dict[int, Any]) -> Iterator[Callable[[Function], Function]]:
-    """Yield a wrapper, under which the caller's tensors are the inputs at their positions."""
-    loans = {id(x): _Loan(x) for x in tensors.values()}
+    """Yield a wrapper, under which the caller's tensors are the inputs at their positions.
+
+    Each Python object stands for another tensor until it is given back, so a module or a closure
+    that holds it computes with that one. The original is not touched, nor is its `.grad` or any
+    graph that it is part of.
+    """
+    lent = {id(x): x for x in tensors.values()}
+    keepers: dict[int, Any] = {}  # Objects of our own, which hold the originals meanwhile.
     hooks = {k: x._backward_hooks for k, x in tensors.items()}
 
     def wrap(function: Function) -> Function:
@@ -67,32 +51,33 @@ def lending(tensors: dict[int, Any]) -> Iterator[Callable[[Function], Function]]
                     others[id(x)] = with_hooks(inputs[k], hooks[k]).view_as(inputs[k])
                     given[k] = x
             lend_all(others, None)
-            result = function(*given, **params)
-            # A checkpointed block runs again during the backward, perhaps after another forward.
-            for y in leaves(result):
-                if getattr(y, "grad_fn", None) is not None:
-                    y.register_hook(partial(lend_all, others))
-            return result
+            return before_backward(function(*given, **params), partial(lend_all, others))
 
         return call
 
+    def give_back(key: int) -> None:
+        if key in keepers:
+            torch._C._swap_tensor_impl(lent[key], keepers.pop(key))
+
     def lend_all(others: dict[int, Any], _gradient: Any) -> None:
         for key, other in others.items():
-            if key in loans and loans[key].keeper is not other:
-                loans[key].lend(other)
+            if key in lent and keepers.get(key) is not other:
+                give_back(key)
+                torch._C._swap_tensor_impl(lent[key], other)
+                keepers[key] = other
 
     def register_lent(module: Any, name: str, param: Any) -> None:
         """Let a function build a module from a lent parameter, although that is now no leaf."""
-        register(module, name, None if id(param) in loans else param)
-        if id(param) in loans:
+        register(module, name, None if id(param) in lent else param)
+        if id(param) in lent:
             module._parameters[name] = param
 
     with LOCK:
         register = torch.nn.Module.register_parameter
-        torch.nn.Module.register_parameter = register_lent
         try:
-            yield wrap
+            with mock.patch.object(torch.nn.Module, "register_parameter", register_lent):
+                yield wrap
         finally:
-            torch.nn.Module.register_parameter = register
-            while loans:
-                loans.popitem()[1].give_back()
+            for key in lent:
+                give_back(key)
+            lent.clear()  # A hook on a graph that lives on must lend nothing.

@@ -29,44 +29,50 @@ def in_order(x: Any, order: Sequence[int]) -> Any:
     return permuted.contiguous().permute(np.argsort(order).tolist())
 
 
-def _matching(found: Recording, seed: int, function: Function) -> Function:
+def _matching(recorded: Recording, seed: int, function: Function) -> Function:
     """Wrap a function to draw the recording's random numbers, and copy inputs that it changes."""
 
     @wraps(function, updated=())
     def call(*inputs: Any, **params: Any) -> Any:
-        given = [x.clone() if k in found.overwritten else x for k, x in enumerate(inputs)]
+        given = [x.clone() if k in recorded.overwritten else x for k, x in enumerate(inputs)]
         with ExitStack() as stack:
-            if found.marks_inputs:
+            if recorded.seen.marks_inputs:
                 stack.enter_context(LikeLeaves())
-            if found.random:
+            if recorded.seen.random:
                 stack.enter_context(seeded(seed))
-                stack.callback(set_random_state, found.generators)
+                stack.callback(set_random_state, recorded.seen.generators)
                 # Dropout fills its mask in memory order, so the layouts must match too.
-                given = list(map(in_order, given, found.orders))
+                given = list(map(in_order, given, recorded.orders))
             return function(*given, **params)
 
-    return call if found.random or found.overwritten or found.marks_inputs else function
+    return (
+        call
+        if recorded.seen.random or recorded.seen.marks_inputs or recorded.overwritten
+        else function
+    )
 
 
-def _run_wide(found: Recording, function: Function, point: Point, arrays: Any) -> list[np.ndarray]:
+def _run_wide(
+    recorded: Recording, function: Function, point: Point, arrays: Any
+) -> list[np.ndarray]:
     """Run the function itself on arrays of 64 bits."""
     point = point._replace(inputs=tuple(arrays), strides=())
     with running(point) as inputs, ExitStack() as stack:
-        if found.has_higher_order or found.reads:
-            stack.enter_context(Impatient(found.reads))
-        if found.needs_widening:
+        if recorded.has_higher_order or recorded.reads:
+            stack.enter_context(Impatient(recorded.reads))
+        if recorded.needs_widening:
             stack.enter_context(Widening())
-        result = _matching(found, point.seed, function)(*inputs, **point.params)
+        result = _matching(recorded, point.seed, function)(*inputs, **point.params)
     outputs = floating_outputs(result)
     return [widen(np.array(y.detach().to_dense().numpy(force=True))) for y in outputs]
 
 
 def _record_at_point(function: Function, point: Point, *, keeps_stops: bool) -> Recording:
     """Values that decide what is recorded, as in routing, must be PyTorch's to the last bit."""
-    found = record(function, point, keeps_stops=keeps_stops)
-    if found.specific and found.has_widened:
+    recorded = record(function, point, keeps_stops=keeps_stops)
+    if recorded.specific and recorded.seen.has_widened:
         return record(function, point, keeps_stops=keeps_stops, may_widen=False)
-    return found
+    return recorded
 
 
 def _with_second_look(
@@ -75,14 +81,14 @@ def _with_second_look(
     """Record again at a second point. What is really a constant is the same there."""
     if first.problem or first.hidden:
         return first
-    if keeps_stops and first.number_stop and not first.escape and any(first.marked):
+    stop, escape = first.seen.number_stop, first.seen.escape
+    if keeps_stops and stop and not escape and any(first.marked):
         return first  # Outside a custom Function, `item` is the user's way to stop a gradient.
-    seen = first.number_stop and f"a value becomes a Python number{first.number_stop}"
-    seen = first.escape or seen
+    sign = escape or (stop and f"a value becomes a Python number{stop}")
     # With no value seen to leave, only native code could have read one. That it does not is shown
     # once for these very lines, steps and numbers.
     cleared = _cleared(first.tape, tuple(node.origin for node in first.tape.nodes))
-    if not seen and (cleared.is_set() or not first.tape.numbers):
+    if not sign and (cleared.is_set() or not first.tape.numbers):
         return first
     for distance in (2**-3, 2**-6):
         try:
@@ -92,17 +98,17 @@ def _with_second_look(
             continue
         first = first._replace(loops=first.loops or first.reads != second.reads)
         if second.problem:
-            if first.escape or second.is_opaque:
+            if escape or second.is_opaque:
                 return first._replace(problem=second.problem, is_opaque=second.is_opaque)
         elif first.tape.has_steps_of(second.tape):
             if first.tape.numbers == second.tape.numbers:
                 cleared.set()
                 return first
             unseen = "it uses numbers that change from call to call, and that no operator made"
-            if seen:
-                return first._replace(hidden=seen)
+            if sign:
+                return first._replace(hidden=sign)
             return first._replace(problem=unseen, is_opaque=True)
-    return first._replace(hidden=seen)
+    return first._replace(hidden=sign)
 
 
 @lru_cache(maxsize=32)
@@ -128,39 +134,40 @@ def _is_small(point: Point) -> bool:
 
 def specialize(op: Op, point: Point) -> Specialized:
     """The jax.numpy operator that computes what a PyTorch one does near a point."""
-    found = _record_at_point(op.function, point, keeps_stops=op._keeps_stops)
+    recorded = _record_at_point(op.function, point, keeps_stops=op._keeps_stops)
     is_wide = all(widen(np.zeros((), x.dtype)).dtype == x.dtype for x in point.inputs)
-    is_wide &= not found.narrows
-    suits_differences = is_wide and not found.problem and _is_small(point)
-    if suits_differences and len(found.tape.nodes) > op._most_steps:
-        found = found._replace(problem=TOO_LONG)
-    found = _with_second_look(found, op.function, point, keeps_stops=op._keeps_stops)
-    can_run = is_wide or not (found.is_opaque or found.has_pointers)
+    is_wide &= not recorded.narrows
+    suits_differences = is_wide and not recorded.problem and _is_small(point)
+    if suits_differences and len(recorded.tape.nodes) > op._most_steps:
+        recorded = recorded._replace(problem=TOO_LONG)
+    recorded = _with_second_look(recorded, op.function, point, keeps_stops=op._keeps_stops)
+    seen, without_values = recorded.seen, recorded._replace(values=[])
+    can_run = is_wide or not (recorded.is_opaque or seen.has_pointers)
     # Code that got an address may have computed anything, and so may a reference that leaves
     # PyTorch for good. The tape then gives not even a bound.
-    is_foreign = found.has_pointers or (op._keeps_stops and not any(found.marked))
-    problem = found.problem or (found.hidden if is_foreign else None) or None
-    stops = found.stops + ([found.number_stop] if found.number_stop and found.hidden else [])
-    is_declared = op._keeps_stops and (found.stops or found.number_stop) and any(found.marked)
-    differentiated = [marked or not any(found.marked) for marked in found.marked]
+    is_foreign = seen.has_pointers or (op._keeps_stops and not any(recorded.marked))
+    problem = recorded.problem or (recorded.hidden if is_foreign else None) or None
+    stops = recorded.stops + ([seen.number_stop] if seen.number_stop and recorded.hidden else [])
+    is_declared = op._keeps_stops and (recorded.stops or seen.number_stop) and any(recorded.marked)
+    differentiated = [marked or not any(recorded.marked) for marked in recorded.marked]
     return Specialized(
-        _traced(found.tape, op.name, op.formulas),
-        found.outputs,
+        _traced(recorded.tape, op.name, op.formulas),
+        recorded.outputs,
         problem,
         differentiated=None if is_declared else differentiated,
-        run=partial(_run_wide, found._replace(values=[]), op.function, point) if can_run else None,
-        narrows=found.narrows,
-        hidden=found.hidden,
-        branches=found.reads,
-        loops=found.loops,
+        run=partial(_run_wide, without_values, op.function, point) if can_run else None,
+        narrows=recorded.narrows,
+        hidden=recorded.hidden,
+        branches=recorded.reads,
+        loops=recorded.loops,
         is_wide=is_wide,
         suits_differences=suits_differences,
-        differentiates=found.differentiates,
+        differentiates=seen.differentiates,
         stops=[] if op._keeps_stops else list(dict.fromkeys(stops)),
-        values=found.values if stops else [],
-        captured=found.captured,
-        random=found.random,
-        matching=partial(_matching, found._replace(values=[]), point.seed),
+        values=recorded.values if stops else [],
+        captured=recorded.captured,
+        random=seen.random,
+        matching=partial(_matching, without_values, point.seed),
         framework="torch",
     )
 
@@ -186,16 +193,16 @@ def _call_in_jax(function: Function, inputs: Sequence[Any], params: Mapping[str,
     arrays = tuple(map(stand_in, inputs))
     wrt = tuple(k for k, x in enumerate(arrays) if is_floating_dtype(x.dtype))
     point = Point(arrays, params, wrt, (None,) * len(arrays), 0)
-    found = _record_at_point(function, point, keeps_stops=True)
-    if found.specific and any(isinstance(x, jax.core.Tracer) for x in inputs):
+    recorded = _record_at_point(function, point, keeps_stops=True)
+    if recorded.specific and any(isinstance(x, jax.core.Tracer) for x in inputs):
         raise Untraceable(
             "this PyTorch function looks at the values of its inputs, so it cannot be called "
             "inside a jax.numpy definition; pass the whole definition to from_torch"
         )
-    found = _with_second_look(found, function, point, keeps_stops=True)
-    if problem := found.problem or found.hidden:
+    recorded = _with_second_look(recorded, function, point, keeps_stops=True)
+    if problem := recorded.problem or recorded.hidden:
         raise Untraceable(problem)
     with jax.enable_x64(True):
         wide = [jax.numpy.asarray(x, widen(a).dtype) for x, a in zip(inputs, arrays)]
-        outputs = found.tape.replay(0, *wide)
+        outputs = recorded.tape.replay(0, *wide)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -1,6 +1,7 @@
 """See the ways in which values leave PyTorch, most of which are no ATen operator."""
 
 from collections import defaultdict
+from dataclasses import dataclass, field
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -12,8 +13,9 @@ from gradoracle._torch.higher_order import Inlining
 from gradoracle._torch.inputs import marks_again
 from gradoracle._torch.lines import where
 from gradoracle._torch.memory import Memory
+from gradoracle._torch.randomness import RandomState
 from gradoracle._torch.storages import is_plain
-from gradoracle._torch.tape import Obstacle, Type, Value, is_floating, leaves
+from gradoracle._torch.tape import Obstacle, Type, Value, is_floating, tensors_in
 
 _ARRAYS = {"numpy", "__array__", "__dlpack__"}
 _POINTERS = {"data_ptr", "untyped_storage", "storage"}
@@ -21,28 +23,39 @@ _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 """These read the tensors in a list as Python numbers."""
 
 
+@dataclass
+class Conduct:
+    """What a function was seen to do, besides the steps on its tape."""
+
+    number_stop: str = ""
+    """Where a value became a Python number outside a custom forward, and lost its gradient."""
+    escape: str = ""
+    """How a value first left in any other way."""
+    has_pointers: bool = False
+    """Whether other code may have been given a tensor's address."""
+    differentiates: bool = False
+    """Whether the function itself asks autograd for a gradient."""
+    marks_inputs: bool = False
+    """Whether it sets `requires_grad` on what it takes to be a leaf."""
+    random: bool = False
+    generators: RandomState = field(default_factory=list)
+    """The user's own generators, each with its state before a draw."""
+    has_widened: bool = False
+    """Whether a 16-bit product was computed in float32, so that its last bits are not PyTorch's."""
+
+
 class Exits(Inlining):
     """Notes what leaves PyTorch while a function is recorded, and from which line."""
 
     def __init__(self, memory: Memory, flow: Flow, stops: dict[Value, str] | None) -> None:
         super().__init__()
-        self.memory, self.flow = memory, flow
+        self.memory, self.flow, self.seen = memory, flow, Conduct()
         self._stops = stops
         """Where the recorder notes stopped gradients, or None if the definition ignores them."""
-        self.stop = ""
-        """Where a value became a Python number outside a custom forward, and lost its gradient."""
-        self.escape = ""
-        """How a value first left in any other way."""
-        self.has_pointers = False
-        """Whether other code may have been given a tensor's address."""
         self.reads: dict[str, list[Any]] = defaultdict(list)
         """The numbers that each line has read, and that depend on the inputs."""
         self.passed: dict[float, Value] = {}
         """The arguments of the running call that are the very objects which `item` returned."""
-        self.differentiates = False
-        """Whether the function itself asks autograd for a gradient."""
-        self.marks_inputs = False
-        """Whether it sets `requires_grad` on what it takes to be a leaf."""
         self._items: dict[int, tuple[float, Value]] = {}
         self._last: Value | None = None
         self._in_library = False
@@ -50,7 +63,7 @@ class Exits(Inlining):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if marks_again(func, args):
-            self.marks_inputs = True
+            self.seen.marks_inputs = True
             return None
         if name == "detach_":
             self.flow.note(args[0], Origin.FORWARD, where())
@@ -59,11 +72,10 @@ class Exits(Inlining):
         elif name == "__set__" and func.__self__ is torch.Tensor.data:
             args = args[0], self._as_data_of(*args)
         elif func is torch.autograd.grad:
-            self.differentiates |= not in_custom_forward()
+            self.seen.differentiates |= not in_custom_forward()
         elif name in _CONSTRUCTORS:
-            for x in leaves([given for given in args if isinstance(given, list | tuple)]):
-                if isinstance(x, torch.Tensor):
-                    self._leave(x, "item")
+            for x in tensors_in([given for given in args if isinstance(given, list | tuple)]):
+                self._leave(x, "item")
         is_plain_call = isinstance(func, BuiltinFunctionType) or (
             getattr(func, "__module__", "") == "torch.nn.functional"
         )
@@ -98,8 +110,8 @@ class Exits(Inlining):
 
     def leak(self, escape: str) -> None:
         """Note that any new constant may now hold an input's values."""
-        self.escape = self.escape or escape
-        self.memory.leak = Obstacle(self.escape, opaque=True)
+        self.seen.escape = self.seen.escape or escape
+        self.memory.leak = Obstacle(self.seen.escape, opaque=True)
 
     def ends_a_loop(self) -> bool:
         """Whether some line tested the same several times, until the answer changed."""
@@ -123,9 +135,10 @@ class Exits(Inlining):
 
     def _note_number(self, value: Value, method: str) -> None:
         if in_custom_forward() or value.problem:
-            self.escape = self.escape or f"a value leaves PyTorch through .{method}(){where()}"
+            escape = f"a value leaves PyTorch through .{method}(){where()}"
+            self.seen.escape = self.seen.escape or escape
         else:
-            self.stop = self.stop or where()
+            self.seen.number_stop = self.seen.number_stop or where()
 
     def _leave(self, tensor: Any, method: str) -> None:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
@@ -136,11 +149,11 @@ class Exits(Inlining):
         self.memory.specific |= value.derived
         escape = f"values leave PyTorch through .{method}(){where()}"
         if method in _POINTERS:
-            self.escape, self.has_pointers = self.escape or escape, True
+            self.seen.escape, self.seen.has_pointers = self.seen.escape or escape, True
         elif not (value.derived and floating):
             return
         elif method in _ARRAYS and in_custom_forward():
-            self.escape, self.has_pointers = self.escape or escape, True
+            self.seen.escape, self.seen.has_pointers = self.seen.escape or escape, True
             if value.active:
                 self.leak(escape)
         else:

@@ -7,9 +7,8 @@ import torch
 
 from gradoracle._torch.operators import AtenCall
 
-_aten = torch.ops.aten
-_RANKS = {_aten.mm.default: 2, _aten.addmm.default: 2, _aten.bmm.default: 3}
-_RANKS[_aten.baddbmm.default] = 3
+aten = torch.ops.aten
+_RANKS = {aten.mm.default: 2, aten.addmm.default: 2, aten.bmm.default: 3, aten.baddbmm.default: 3}
 _MIN_MULTIPLICATIONS = 2**22
 """A smaller product takes a few milliseconds at most."""
 _TILE = 512

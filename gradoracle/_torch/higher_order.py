@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -63,10 +64,6 @@ def uncompiled() -> Iterator[None]:
     """Switch `torch.compile` off, and let `flex_attention` be differentiated on any device."""
     with LOCK, ExitStack() as stack:
 
-        def swap(owner: Any, name: str, other: Any) -> None:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, other)
-
         def compile_later(*args: Any, **kwargs: Any) -> Any:
             if torch.compile is compile_later:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -76,9 +73,9 @@ def uncompiled() -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         else:  # Nothing is compiled yet, and setting the stance would take seconds to import that.
             compile = torch.compile
-            swap(torch, "compile", compile_later)
+            stack.enter_context(mock.patch.object(torch, "compile", compile_later))
         if flex := sys.modules.get("torch.nn.attention.flex_attention"):
-            swap(flex, "_validate_device", lambda *_: None)
+            stack.enter_context(mock.patch.object(flex, "_validate_device", lambda *_: None))
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
         yield

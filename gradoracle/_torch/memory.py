@@ -10,6 +10,7 @@ import torch
 
 from gradoracle._torch import layouts
 from gradoracle._torch.layouts import Layout
+from gradoracle._torch.lines import where
 from gradoracle._torch.storages import covers_storage, fingerprint, flat, is_plain, layout_of
 from gradoracle._torch.tape import Constant, Obstacle, TapeNode, Type, Value, is_floating
 
@@ -38,8 +39,7 @@ class _Captured:
 class Memory:
     """Finds the `Value` of a tensor, adding to `nodes` whatever that takes."""
 
-    def __init__(self, where: Callable[[], str]) -> None:
-        self.where = where
+    def __init__(self) -> None:
         self.nodes: list[TapeNode] = []
         self.slots = 0
         self.storages: WeakKeyDictionary[Any, _Storage] = WeakKeyDictionary()
@@ -65,10 +65,10 @@ class Memory:
         )
 
     def apply(self, function: Callable[..., Any], like: Any, *args: Any) -> Value:
-        """Add a step whose result has the shape and dtype of a tensor or a `Type`."""
+        """Add a step whose result has the shape and dtype of a tensor."""
         y = self.value(*(x for x in args if isinstance(x, Value)))
-        wanted = like if isinstance(like, Type) else Type.of(like)
-        self.nodes.append(TapeNode((function,), args, {}, (y,), (wanted,), origin="a view or copy"))
+        types = (Type.of(like),)
+        self.nodes.append(TapeNode((function,), args, {}, (y,), types, origin="a view or copy"))
         return y
 
     def freeze(self, tensor: Any, *, derived: bool) -> Value:
@@ -131,9 +131,9 @@ class Memory:
         if layout.covers(tensor.untyped_storage().nbytes()):
             storage.whole, storage.layout = value, layout
         else:
-            wide = Type(storage.layout.shape, Type.of(torch.empty(0, dtype=storage.layout[3]))[1])
+            like = torch.empty(storage.layout.shape, dtype=storage.layout.dtype, device="meta")
             storage.whole = self._reinterpreted(storage, tensor) or self.apply(
-                layouts.update, wide, storage.whole, storage.layout, value, layout
+                layouts.update, like, storage.whole, storage.layout, value, layout
             )
         storage.views = {storage.layout: storage.whole, layout: value}
         storage.fingerprint = fingerprint(tensor)
@@ -172,7 +172,7 @@ class Memory:
         if tensor.untyped_storage() in self.literals:
             storage.whole = self.freeze(elements, derived=False)
         elif is_floating(elements):
-            text = f"a kernel outside PyTorch wrote the tensor that is used{self.where()}"
+            text = f"a kernel outside PyTorch wrote the tensor that is used{where()}"
             storage.whole = self.unknown(Obstacle(text, opaque=True))
         else:
             storage.whole = self.freeze(elements, derived=True)  # Integers lose no gradient.
@@ -183,5 +183,5 @@ class Memory:
         """A stand-in for a tensor that reads a storage's bits as another dtype."""
         if storage.layout.dtype.to_real() == tensor.dtype.to_real():
             return None
-        text = f"the bits of {storage.layout.dtype} are viewed as {tensor.dtype}{self.where()}"
+        text = f"the bits of {storage.layout.dtype} are viewed as {tensor.dtype}{where()}"
         return self.unknown(Obstacle(text, opaque=True))

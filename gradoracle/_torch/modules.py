@@ -39,6 +39,14 @@ def with_hooks(x: Any, hooks: Any) -> Any:
     return x
 
 
+def before_backward(result: Any, hook: Callable[[Any], None]) -> Any:
+    """Hook a result. A checkpointed block runs again in its backward, perhaps after other calls."""
+    for y in leaves(result):
+        if getattr(y, "grad_fn", None) is not None:
+            y.register_hook(hook)
+    return result
+
+
 class ModuleState:
     """A module's attributes, and those of its submodules, as they were at the start.
 
@@ -90,15 +98,7 @@ class ModuleState:
                 if name in parameters:
                     table[key] = made[id(x)]
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            result = self.module(*args, **kwargs)
-            # A checkpointed block runs again during the backward, perhaps after another forward.
-            for y in leaves(result):
-                if getattr(y, "grad_fn", None) is not None:
-                    y.register_hook(reinstall)
-            return result
-
-        return run
+        return lambda *args, **kwargs: before_backward(self.module(*args, **kwargs), reinstall)
 
 
 class Pair(NamedTuple):
@@ -115,8 +115,10 @@ class Pair(NamedTuple):
     install_candidate: Install | None
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def listed(names: Sequence[str | None]) -> str:
+    """The first few of some names."""
+    shown = ", ".join(map(str, names[:5]))
+    return f"{shown} and {len(names) - 5} more" if len(names) > 5 else shown
 
 
 @contextmanager
@@ -146,8 +148,8 @@ def pair(definition: Any, candidate: Any) -> Iterator[Pair]:
 def _matched(ours: ModuleState, theirs: ModuleState) -> Pair:
     if missing := [name for name in ours.parameters if name not in theirs.parameters]:
         raise ValueError(
-            f"parameters are matched by name, and the candidate has no {_listed(missing)}; it has "
-            f"{_listed(list(theirs.parameters)) or 'none'}"
+            f"parameters are matched by name, and the candidate has no {listed(missing)}; it has "
+            f"{listed(list(theirs.parameters)) or 'none'}"
         )
     first: dict[int, str] = {}
     source = {name: first.setdefault(id(x), name) for name, x in ours.parameters.items()}

@@ -6,8 +6,9 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradoracle._torch.tape import leaves, map_leaves
+from gradoracle._torch.tape import map_leaves, tensors_in
 
 _Key = torch._C.DispatchKey
 _META = torch.device("meta")
@@ -20,6 +21,14 @@ _IRRELEVANT |= {"generator", "out_dtype"}
 _SAMPLERS = {"bernoulli", "cauchy", "exponential", "geometric", "log_normal", "normal", "poisson"}
 _SAMPLERS |= {"random", "uniform"}
 _STATISTICS = ("running_mean", "running_var")
+
+
+class OperatorMode(TorchDispatchMode):
+    """The base of our dispatch modes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports the compiler, which takes seconds.
 
 
 class _Parameter(NamedTuple):
@@ -36,10 +45,10 @@ def _parameters(op: Any) -> list[_Parameter]:
     return [
         _Parameter(
             a.name,
-            not a.kwarg_only and not a.has_default_value(),
-            a.default_value,
-            bool(a.alias_info and a.alias_info.is_write),
-            a.is_out,
+            positional=not a.kwarg_only and not a.has_default_value(),
+            default=a.default_value,
+            written=bool(a.alias_info and a.alias_info.is_write),
+            out=a.is_out,
         )
         for a in op._schema.arguments
     ]
@@ -106,8 +115,7 @@ class AtenCall:
         self.written = self._tensors(written)
 
     def _tensors(self, names: Any) -> list[Any]:
-        given = [self.named.get(name) for name in names]
-        return [x for x in leaves(given) if isinstance(x, torch.Tensor)]
+        return tensors_in([self.named.get(name) for name in names])
 
     def operands(self) -> list[Any]:
         """The tensors whose elements the operator reads."""

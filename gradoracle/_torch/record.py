@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from jax import lax
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradoracle._core.report import first_line
-from gradoracle._torch import half_products, operators, table, ties
+from gradoracle._torch import half_products, table, ties
 from gradoracle._torch.exits import Exits
 from gradoracle._torch.flow import Flow, Origin, in_custom_forward
 from gradoracle._torch.lines import where
 from gradoracle._torch.memory import Memory
+from gradoracle._torch.operators import AtenCall, OperatorMode
 from gradoracle._torch.storages import is_plain
 from gradoracle._torch.tape import (
     Constant,
@@ -27,14 +27,11 @@ from gradoracle._torch.tape import (
     is_floating,
     leaves,
     map_leaves,
+    tensors_in,
 )
 from gradoracle._torch.widening import may_be_conventional
 
 _ARITHMETIC = {"add", "div", "full", "full_like", "mul", "new_full", "rsub", "sub"}
-
-
-def _tensors(nested: Any) -> list[Any]:
-    return [x for x in leaves(nested) if isinstance(x, torch.Tensor)]
 
 
 def cannot_record(what: str, error: Exception) -> str:
@@ -47,30 +44,28 @@ def _ignored_stop(x: Any) -> Any:
     return x
 
 
-class Recorder(TorchDispatchMode):
+class AtenRecorder(OperatorMode):
     """Turns the operators that run under it into nodes of `memory`."""
 
     def __init__(self, inputs: list[Any], *, keeps_stops: bool, may_widen: bool) -> None:
         super().__init__()
-        self.memory, self.keeps_stops = Memory(where), keeps_stops
+        self.memory, self.keeps_stops = Memory(), keeps_stops
         self.dtypes = [x.dtype for x in inputs if is_floating(x)]
         self.opened: list[Any] = []
         """The operators whose insides are being recorded, outermost first."""
         self.flow = Flow(self.opened)
-        self.may_widen, self.has_widened = may_widen, False
-        """Whether slow 16-bit products may be computed in float32, and whether one was."""
+        self.may_widen = may_widen
+        """Whether slow 16-bit products may be computed in float32."""
         self.stops: dict[Value, str] = {}
         """The values whose gradient is stopped, each with the line that stopped it."""
-        self.exits = Exits(self.memory, self.flow, self.stops if keeps_stops else None)
         self.frozen: dict[Value, str] = {}
         """Those of them that became constants, because the steps before them are unknown."""
+        self.exits = Exits(self.memory, self.flow, self.stops if keeps_stops else None)
+        self.seen = self.exits.seen
         self.has_conventions = False
         """Whether some operator's gradient may not be its slope."""
-        self.generators: list[tuple[Any, Any]] = []
-        """The user's own generators, each with its state before a draw."""
         self.failure = ""
         """What could not be recorded. From there on, operators are only run."""
-        self.random = False
         self.inputs = [(x, self.memory.value()) for x in inputs]
         for x, value in self.inputs:
             value.active, value.derived = x.requires_grad, True
@@ -83,10 +78,6 @@ class Recorder(TorchDispatchMode):
             for k, (x, first) in enumerate(self.inputs)
             if not first.active and x.numel() and self.memory.read(x) is not first
         ]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The default imports the compiler, which takes seconds.
 
     @contextmanager
     def recording(self, *inside: Any) -> Iterator[Any]:
@@ -137,18 +128,18 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
-            call = operators.AtenCall(op, args, kwargs or {})
+            call = AtenCall(op, args, kwargs or {})
             if call.is_meta or self.failure:
                 return call.run()
             try:
                 result = self._dispatch(call)
-                self.flow.note_results(call, _tensors(result))
+                self.flow.note_results(call, tensors_in(result))
             except Exception as error:
                 # Only the operator's own errors may pass: some callers in C++ abort on any other.
                 result, self.failure = call.run(), cannot_record(f"{op}{where()}", error)
             return result
 
-    def _dispatch(self, call: operators.AtenCall) -> Any:
+    def _dispatch(self, call: AtenCall) -> Any:
         if inside := call.composite():
             with self.recording(call.op):
                 return inside()
@@ -163,12 +154,12 @@ class Recorder(TorchDispatchMode):
         if twin := call.functional():
             # An in-place operator is its functional twin and a copy.
             with self.recording(call.op):
-                results = _tensors(twin())
+                results = tensors_in(twin())
             written = [self._write(*pair, computed=True) for pair in zip(call.written, results)]
             return call.returned(written)
         return self._compute(call)
 
-    def _write(self, target: Any, source: Any, computed: bool = False) -> Any:
+    def _write(self, target: Any, source: Any, *, computed: bool = False) -> Any:
         if computed and target.shape != source.shape:  # Only `out=` may be resized.
             self.memory.allocate(target.resize_(source.shape))
         source = torch.as_tensor(source)
@@ -186,7 +177,7 @@ class Recorder(TorchDispatchMode):
         self.memory.store(target, value)
         return target
 
-    def _compute(self, call: operators.AtenCall) -> Any:
+    def _compute(self, call: AtenCall) -> Any:
         lowering, operands = table.find(call), call.operands()
         values = {id(x): self.read(x) for x in operands}
         known = self.memory.value(*values.values())
@@ -205,12 +196,12 @@ class Recorder(TorchDispatchMode):
         for x in call.written:
             self.memory.prepare_write(x)
         if (generator := call.named.get("generator")) is not None:
-            self.generators.append((generator, generator.get_state()))
+            self.seen.generators.append((generator, generator.get_state()))
         result = self._run(call)
-        outputs = _tensors(result)
+        outputs = tensors_in(result)
         changed = list({id(y): y for y in (*outputs, *call.written)}.values())
-        self.random |= call.draws and not (lowering and "recorded" not in lowering.keywords)
-        found: list[Value | None] = []
+        self.seen.random |= call.draws and not (lowering and "recorded" not in lowering.keywords)
+        made: list[Value | None] = []
         if not outputs and not call.written:
             self.exits.note_scalar(result, known, self._item(call, result, values))
         elif not all(map(is_plain, outputs)) and known.active:
@@ -225,21 +216,19 @@ class Recorder(TorchDispatchMode):
             if "order" in lowering.keywords:
                 kwargs["order"] = ties.order(call, outputs)
             lowered = outputs[: lowering.outputs]
-            found += self._lower(lowering, call.op, args, kwargs, operands, lowered)
+            made += self._lower(lowering, call.op, args, kwargs, operands, lowered)
         elif any(map(is_floating, outputs)) and not call.draws and not call.written:
-            found += self._decompose(call, outputs)
+            made += self._decompose(call, outputs)
         for k, y in enumerate(changed):
             fresh = is_plain(y) and not any(
                 is_plain(x) and x.untyped_storage() is y.untyped_storage() for x in operands
             )
             if fresh or any(y is x for x in call.written):
-                value = found[k] if k < len(found) else None
+                value = made[k] if k < len(made) else None
                 self.memory.create(y, self._settled(call, y, value, known))
         return result
 
-    def _item(
-        self, call: operators.AtenCall, result: Any, values: dict[int, Value]
-    ) -> Value | None:
+    def _item(self, call: AtenCall, result: Any, values: dict[int, Value]) -> Value | None:
         """The value that `item` has read, for any arithmetic that later takes the number as is."""
         if call.name != "_local_scalar_dense" or type(result) is not float:
             return None
@@ -250,15 +239,13 @@ class Recorder(TorchDispatchMode):
             return value
         return self._stopped(call.args[0], value)
 
-    def _run(self, call: operators.AtenCall) -> Any:
+    def _run(self, call: AtenCall) -> Any:
         if self.may_widen and not self.memory.specific and half_products.is_slow(call):
-            self.has_widened = True
+            self.seen.has_widened = True
             return half_products.in_float32(call)
         return call.run()
 
-    def _settled(
-        self, call: operators.AtenCall, y: Any, value: Value | None, known: Value
-    ) -> Value:
+    def _settled(self, call: AtenCall, y: Any, value: Value | None, known: Value) -> Value:
         """The value of a result. One that has no gradient can do without a lowering."""
         if value is None:
             value = replace(self.memory.value(known), active=known.active and is_floating(y))
@@ -267,15 +254,13 @@ class Recorder(TorchDispatchMode):
             value.active &= is_moved or not call.samples
             text = f"gradoracle has no derivative for {self._origin(call.op)}"
             value.problem = known.problem or Obstacle(text, opaque=False)
-        if value.problem and not value.problem.opaque and not value.active:
+        is_unknown = value.problem and not value.problem.opaque and not value.active
+        # A narrow constant is taken as the kernel has it.
+        if is_unknown or (not (self.keeps_stops or value.derived) and self.is_narrow(y.dtype)):
             return self.memory.freeze(y, derived=known.derived or call.draws)
-        if not (self.keeps_stops or value.derived) and self.is_narrow(y.dtype):
-            return self.memory.freeze(
-                y, derived=known.derived or call.draws
-            )  # As the kernel has it.
         return value
 
-    def _decompose(self, call: operators.AtenCall, outputs: list[Any]) -> list[Value | None]:
+    def _decompose(self, call: AtenCall, outputs: list[Any]) -> list[Value | None]:
         """Record PyTorch's own expression of an operator in simpler ones, if it has one."""
         if call.op in self.opened or not (inside := call.decomposition()):
             return []
@@ -286,7 +271,7 @@ class Recorder(TorchDispatchMode):
             self.flow.note(x, Origin.COMPUTED)
         try:
             with self.recording(call.op):
-                twins = _tensors(inside())
+                twins = tensors_in(inside())
         except (AssertionError, RuntimeError, TypeError, ValueError, IndexError):
             return []  # Decompositions refuse some arguments that their operators take.
         pairs = zip(outputs, twins)

@@ -9,11 +9,12 @@ import torch
 from gradoracle._core.arrays import to_data
 from gradoracle._core.op import Point
 from gradoracle._torch import place_of
+from gradoracle._torch.exits import Conduct
 from gradoracle._torch.higher_order import Inlining, uncompiled
 from gradoracle._torch.inputs import LikeLeaves, as_input
 from gradoracle._torch.lines import where_raised
-from gradoracle._torch.randomness import RandomState, seeded, set_random_state
-from gradoracle._torch.record import Recorder, cannot_record
+from gradoracle._torch.randomness import seeded, set_random_state
+from gradoracle._torch.record import AtenRecorder, cannot_record
 from gradoracle._torch.storages import axis_order
 from gradoracle._torch.tape import Obstacle, Tape, Type, Value, is_floating
 from gradoracle.adapters._training import leaves
@@ -37,12 +38,7 @@ class Recording(NamedTuple):
     """Says which of the tape's constants depend on the inputs, if any are known to."""
     stops: list[str]
     """The lines that stop the gradient of a tensor on the tape."""
-    number_stop: str
-    escape: str
-    differentiates: bool
-    marks_inputs: bool
-    has_pointers: bool
-    """These five are as in `Exits`."""
+    seen: Conduct
     reads: int
     """How many numbers Python has read, to branch on them or to compute with them."""
     loops: bool
@@ -51,15 +47,11 @@ class Recording(NamedTuple):
     """Whether a step or an output has a narrower dtype than the inputs."""
     needs_widening: bool
     has_higher_order: bool
-    random: bool
     orders: list[Any]
     """The order in memory of each input's axes."""
-    generators: RandomState
     overwritten: list[int]
     captured: dict[Any, bool]
     """As in `Specialized`."""
-    has_widened: bool
-    """Whether a 16-bit product was computed in float32, so that its last bits are not PyTorch's."""
 
 
 @contextmanager
@@ -101,10 +93,10 @@ def record(
 ) -> Recording:
     """Record a function. An exception reaches the caller only if a plain call raises it too."""
     with running(point, distance) as inputs, seeded(point.seed), ExitStack() as stack:
-        recorder = Recorder(inputs, keeps_stops=keeps_stops, may_widen=may_widen)
+        recorder = AtenRecorder(inputs, keeps_stops=keeps_stops, may_widen=may_widen)
         orders = list(map(axis_order, inputs))
         stack.callback(recorder.memory.restore)
-        stack.callback(set_random_state, recorder.generators)
+        stack.callback(set_random_state, recorder.seen.generators)
         try:
             with recorder.recording():
                 result = function(*inputs, **point.params)
@@ -116,11 +108,11 @@ def record(
             text = recorder.failure or cannot_record(f"what runs{where_raised(error)}", error)
     with running(point) as inputs, seeded(point.seed), Inlining(), LikeLeaves():
         tensors = _all_outputs(function(*inputs, **point.params))
-    recorder.random = True  # Nothing is known of the rest of the function.
+    recorder.seen.random = True  # Nothing is known of the rest of the function.
     return _summed_up(recorder, tensors, orders, Obstacle(text, opaque=True))
 
 
-def _output_values(recorder: Recorder, outputs: list[Any]) -> list[Value]:
+def _output_values(recorder: AtenRecorder, outputs: list[Any]) -> list[Value]:
     """As in PyTorch's gradcheck, an output that does not require grad has none, if another does."""
     if recorder.keeps_stops or not any(y.requires_grad for y in outputs):
         return list(map(recorder.read, outputs))
@@ -133,7 +125,7 @@ def _output_values(recorder: Recorder, outputs: list[Any]) -> list[Value]:
 
 
 def _summed_up(
-    recorder: Recorder, tensors: list[Any], orders: list[Any], failure: Obstacle | None = None
+    recorder: AtenRecorder, tensors: list[Any], orders: list[Any], failure: Obstacle | None = None
 ) -> Recording:
     memory, exits = recorder.memory, recorder.exits
     outputs = list(filter(is_floating, tensors))
@@ -141,7 +133,7 @@ def _summed_up(
     # Indices that PyTorch's own run has fixed would hold a kernel to its way of breaking ties.
     exact = [recorder.read(y) for y in tensors if not failure and not is_floating(y)]
     traced = not memory.specific and not any(value.problem for value in exact)
-    tape = Tape(memory.nodes, values + exact * traced)
+    tape = Tape(memory.nodes, values + exact if traced else values)
     problem = memory.value(*values).problem
     made = [node.outputs[0] for node in tape.nodes]
     # What comes before an unknown step is not on the tape, though the outputs may need it.
@@ -153,30 +145,24 @@ def _summed_up(
     narrows = any(y.active or recorder.keeps_stops for y in casts)  # The others are constants.
     narrows |= any(recorder.is_narrow(y.dtype) for y in outputs)
     is_wide = all(dtype.to_real() == torch.float64 for dtype in recorder.dtypes)
+    ignores_stop = not recorder.keeps_stops and (stops or recorder.seen.number_stop)
     return Recording(
         tape=tape,
         outputs=list(map(Type.of, outputs)),
         marked=[y.requires_grad for y in outputs],
-        values=[y.detach() for y in outputs if not recorder.keeps_stops and (stops or exits.stop)],
+        values=[y.detach() for y in outputs] if ignores_stop else [],
         problem=problem and problem.text,
         is_opaque=bool(problem and problem.opaque),
         hidden=next(filter(None, map(recorder.frozen.get, made)), ""),
         stops=stops,
-        number_stop=exits.stop,
-        escape=exits.escape,
-        differentiates=exits.differentiates,
-        marks_inputs=exits.marks_inputs,
-        has_pointers=exits.has_pointers,
+        seen=recorder.seen,
         reads=sum(map(len, exits.reads.values())),
         loops=exits.ends_a_loop(),
         specific=memory.specific,
         narrows=narrows,
         needs_widening=narrows or not is_wide or recorder.has_conventions,
         has_higher_order=exits.has_inlined,
-        random=recorder.random,
         orders=orders,
-        generators=recorder.generators,
         overwritten=[] if failure else recorder.overwritten(),
         captured={place_of(x): x.requires_grad for x in captured},
-        has_widened=recorder.has_widened,
     )

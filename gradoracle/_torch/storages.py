@@ -13,7 +13,7 @@ count of terms would cancel. Primes keep a tensor's own rows from lining up with
 
 def layout_of(tensor: Any) -> Layout:
     shape = tuple(tensor.shape)
-    strides = tuple(stride * (n > 1) for n, stride in zip(shape, tensor.stride()))
+    strides = tuple(stride if n > 1 else 0 for n, stride in zip(shape, tensor.stride()))
     flags = tensor.is_conj(), tensor.is_neg()
     return Layout(shape, strides, tensor.storage_offset(), tensor.dtype, *flags)
 

@@ -129,6 +129,10 @@ def leaves(nested: Any) -> Iterator[Any]:
             yield from leaves(item)
 
 
+def tensors_in(nested: Any) -> list[Any]:
+    return [x for x in leaves(nested) if isinstance(x, torch.Tensor)]
+
+
 def map_leaves(change: Callable[[Any], Any], nested: Any) -> Any:
     """An ATen argument with each item changed, and tuples for lists."""
     if isinstance(nested, dict):

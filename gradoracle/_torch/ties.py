@@ -21,13 +21,11 @@ def order(call: AtenCall, outputs: list[Any]) -> tuple[int, Constant] | None:
     descending = named.get("largest", True) if call.name == "topk" else named.get("descending")
     ranked, places = x.sort(dim=dim, descending=bool(descending), stable=True)
     if call.name in ("sort", "topk"):
-        ranks = torch.arange(indices.shape[dim], device=x.device).view(
-            -1, *[1] * (x.ndim - 1 - dim)
-        )
+        ranks = torch.arange(indices.shape[dim], device=x.device)
+        ranks = ranks.view(-1, *[1] * (x.ndim - 1 - dim))
         if not named.get("sorted", True):
-            indices = indices.gather(
-                dim, values.argsort(dim=dim, descending=descending, stable=True)
-            )
+            by_rank = values.argsort(dim=dim, descending=descending, stable=True)
+            indices = indices.gather(dim, by_rank)
     else:
         indices = indices.reshape([1 if k == dim else n for k, n in enumerate(x.shape)])
         ranks = (ranked == ranked).sum(dim, keepdim=True).sub(1).clamp(min=0) // 2
@@ -38,7 +36,7 @@ def order(call: AtenCall, outputs: list[Any]) -> tuple[int, Constant] | None:
     # The chosen elements go to their ranks, and the others fill the remaining ranks in turn.
     is_chosen = torch.zeros_like(places, dtype=torch.bool).scatter(dim, indices, True)
     is_taken = torch.zeros_like(is_chosen).scatter(dim, ranks, True)
-    found = places.scatter(dim, ranks, indices)
+    permutation = places.scatter(dim, ranks, indices)
     others = places.movedim(dim, -1)[~is_chosen.gather(dim, places).movedim(dim, -1)]
-    found.movedim(dim, -1)[~is_taken.movedim(dim, -1)] = others
-    return dim, Constant(found)
+    permutation.movedim(dim, -1)[~is_taken.movedim(dim, -1)] = others
+    return dim, Constant(permutation)

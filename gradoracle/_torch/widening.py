@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from gradoracle._torch.higher_order import Inlining
-from gradoracle._torch.operators import AtenCall
+from gradoracle._torch.operators import AtenCall, OperatorMode
 from gradoracle._torch.tape import is_floating
 
 _ONE_TRIANGLE = {"_linalg_eigh", "linalg_cholesky_ex"}
@@ -51,12 +50,8 @@ class Impatient(Inlining):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-class Widening(TorchDispatchMode):
+class Widening(OperatorMode):
     """Widens the arguments and results of every operator. It refuses where differences mislead."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The default imports the compiler, which takes seconds.
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():

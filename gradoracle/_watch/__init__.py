@@ -5,5 +5,5 @@ it. `backward` follows each pass through that graph, and has `check` judge each 
 gradients at its edges. `grads` accounts for what then reaches each `.grad`.
 
 `step` is `check_step`, and `story` puts its findings into words. Both checks end in `judge`.
-Only `results`, `judged` and `story` may be imported without PyTorch.
+Only `results` and `judged` may be imported without PyTorch.
 """

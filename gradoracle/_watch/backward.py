@@ -52,9 +52,8 @@ class Segment:
 
 
 def _root(root: Any) -> tuple[Any, int]:
-    return tuple(torch.autograd.graph.get_gradient_edge(root) if torch.is_tensor(root) else root)[
-        :2
-    ]
+    edge = torch.autograd.graph.get_gradient_edge(root) if torch.is_tensor(root) else root
+    return edge[0], edge[1]
 
 
 def _grad_versions(node: Any) -> list[Any]:
@@ -133,9 +132,8 @@ class BackwardPass:
         for node, owner in self.owners.items():
             if isinstance(owner, ModuleCall) and node in self.running:
                 if owner not in self.segments:
-                    self.segments[owner] = Segment(
-                        owner, self.watcher.modules, values, self.is_differentiable
-                    )
+                    segment = Segment(owner, self.watcher.modules, values, self.is_differentiable)
+                    self.segments[owner] = segment
                     saved = *owner.reads, *owner.names, *owner.outputs().values()
                     values.update({x.edge: x.value for x in saved if x.edge})
                 self.segments[owner].left += 1

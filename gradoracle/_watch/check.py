@@ -35,7 +35,7 @@ def check(
     """Add a call's reports to `result`, or raise `Unchecked`. `references` are modules by path."""
     is_own = not (segment.call.own and references)
     try:
-        _Check(segment, plan_for(segment, references), result, precision).run(is_own=is_own)
+        _CallCheck(segment, plan_for(segment, references), result, precision).run(is_own=is_own)
     except Untraceable as error:
         hint = "pass a plain model as reference=" if is_own else "it must be plain PyTorch"
         hint = hint if segment.call.own else "move it into a module, and pass reference="
@@ -52,11 +52,11 @@ def _pull(outputs: list[Any], cotangents: list[Any], inputs: list[Any], **option
         return [None] * len(inputs)
     ys, vs = zip(*pairs)
     with ranks.before_collectives(ranks.refuse):
-        found = torch.autograd.grad(ys, inputs, vs, allow_unused=True, **options)
-    return [g if g is None else g.to_dense() for g in found]
+        gradients = torch.autograd.grad(ys, inputs, vs, allow_unused=True, **options)
+    return [g if g is None else g.to_dense() for g in gradients]
 
 
-class _Check:
+class _CallCheck:
     def __init__(self, segment: Segment, plan: Plan, result: ModuleResult, precision: Any) -> None:
         self.segment, self.plan, self.result, self.precision = segment, plan, result, precision
         self.names, values = list(plan.inputs.values()), plan.values.items()
@@ -164,24 +164,22 @@ class _Check:
         first = [drawn(y, k) for k, y in enumerate(outputs)]
         for v, y in zip(first, self.plan.outputs):
             v.mul_(y.edge in self.segment.exits).requires_grad_(order > 1)
-        found = _pull(outputs, first, [inputs[k] for k in self.wanted], create_graph=order > 1)
+        pulled = _pull(outputs, first, [inputs[k] for k in self.wanted], create_graph=order > 1)
         if order == 1:
-            return [first], dict(zip(map(_gradient, self.wanted), found))
-        gradients = dict(zip(self.wanted, found))
+            return [first], dict(zip(map(_gradient, self.wanted), pulled))
+        gradients = dict(zip(self.wanted, pulled))
         second = [drawn(inputs[k], -k - 1).mul_(k in gradients) for k in wrt]
-        found = _pull(list(map(gradients.get, wrt)), second, [*(inputs[k] for k in wrt), *first])
+        pulled = _pull(list(map(gradients.get, wrt)), second, [*(inputs[k] for k in wrt), *first])
         parts = [_gradient(k, order=2) for k in wrt]
         parts += [Part(2, "reverse", "cotangent", output=k) for k in range(len(first))]
-        return [first, second], dict(zip(parts, found))
+        return [first, second], dict(zip(parts, pulled))
 
     def _looked_up(self, gradients: dict[int, Any]) -> Judged | None:
         """Pass a large embedding without the rows that were not read, if their gradient is 0."""
         call, gradient = self.segment.call, gradients.get(1)
         functions = [operation.function for operation in call.operations]
-        if (
-            functions != [torch.nn.functional.embedding]
-            or self.plan.real is not self.plan.definition
-        ):
+        is_own = self.plan.real is self.plan.definition
+        if not is_own or functions != [torch.nn.functional.embedding]:
             return None
         (tokens, table), options = self.plan.values.values(), call.operations[0].given[1]
         rows, numbers = tokens.unique(return_inverse=True)

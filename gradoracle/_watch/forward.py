@@ -18,6 +18,7 @@ from gradoracle._torch.lines import where
 from gradoracle._watch import calls, models, ranks
 from gradoracle._watch.calls import Boundary, Link, ModuleCall, Saved, Surroundings, mapped, tensors
 from gradoracle._watch.cuts import CUT, Cuts
+from gradoracle._watch.grads import Grads
 from gradoracle._watch.intercept import Interceptor, swapped, unobserved
 from gradoracle._watch.results import OUTSIDE, ModuleResult, Unchecked
 
@@ -71,11 +72,11 @@ def _indexed(place: Iterable[Any]) -> str:
 class ForwardRecorder(Interceptor):
     """The forward half of `watch`. A node's owner is a `ModuleCall` or a `Link`."""
 
-    def __init__(
-        self, modules: dict[str, Any], results: dict[str, ModuleResult], *, is_whole: bool
-    ):
+    def __init__(self, model: Any, modules: dict[str, Any]) -> None:
         super().__init__()
-        self.modules, self.results, self.is_whole = modules, results, is_whole
+        self.modules, self.is_whole, self.grads = modules, "" in modules, Grads(model)
+        self.results = models.empty_results(modules.items())
+        self.results[OUTSIDE] = ModuleResult(OUTSIDE, "the loss and other code")
         self.paths = {id(x): path for path, m in modules.items() for x in models.layers(m)}
         self.parameters = WeakIdKeyDictionary()
         """The name of each parameter that the model had at the start."""
@@ -87,9 +88,6 @@ class ForwardRecorder(Interceptor):
 
     def ended(self, call: ModuleCall) -> None:
         """A module's call has returned."""
-
-    def met(self, module: Any) -> None:
-        """Any module is about to be called."""
 
     @contextmanager
     def aside(self, path: str) -> Iterator[None]:
@@ -125,15 +123,15 @@ class ForwardRecorder(Interceptor):
         self, owner: ModuleCall | Link, made: Iterable[Any], start: int, old: Any = ()
     ) -> bool:
         """Give an owner the free nodes behind some tensors, from `start` on and not `old`."""
-        waiting, found = [x.grad_fn for x in made if x is not None], False
+        waiting, has_claimed = [x.grad_fn for x in made if x is not None], False
         while waiting:
             node = waiting.pop()
             is_free = node is not None and not calls.is_leaf(node) and not self.owner(node)
             if is_free and node._sequence_nr() >= start and node not in old:
-                node.metadata[self.key], found = owner, True
+                node.metadata[self.key], has_claimed = owner, True
                 following = (each for each, _ in node.next_functions if each is not None)
                 waiting += [each for each in following if calls.cast_leaf(each) is None]
-        return found
+        return has_claimed
 
     def save(self, _: Any, tensor: Any) -> Saved:
         """Copy a tensor, unless its last copy is still right. A raw kernel may have changed it."""
@@ -162,11 +160,10 @@ class ForwardRecorder(Interceptor):
                 return run()
         hooks, boundary = ModuleCall(parent.path if path is None else path), None
         with self.aside(hooks.path):
-            self.met(module)
+            self.grads.meet(module)
             if parent.own and path is not None:
-                boundary = Boundary(
-                    path, self._hand_over(parent, (args, kwargs)), Surroundings.now()
-                )
+                given = self._hand_over(parent, (args, kwargs))
+                boundary = Boundary(path, given, Surroundings.now())
         with ExitStack() as stack, ExitStack() as until_forward:
             if path is not None or not parent.own:
                 stack.enter_context(self.inside(hooks))
@@ -209,7 +206,7 @@ class ForwardRecorder(Interceptor):
         call = ModuleCall(path, module, training=module.training)
         with self.aside(path):
             call.own = Boundary(path, mapped(self.save, (args, kwargs)), Surroundings.now())
-            call.names = _by_name(models.layers(module)[-1].forward, call.own.given)
+            call.names = _by_name(models.unwrapped(module).forward, call.own.given)
             for name, table, key in models.places(module):
                 call.state[name] = self.save((), table[key])
                 call.names.setdefault(call.state[name], name)
@@ -324,9 +321,8 @@ class ForwardRecorder(Interceptor):
             if made and (has_nodes or is_own):
                 results = {place: Saved(None, calls.edge_of(y)) for place, y in made.items()}
                 call.known.update({y: results[place] for place, y in made.items()})
-                call.operations.append(
-                    calls.Operation(function, given, settings, results, bool(written))
-                )
+                operation = calls.Operation(function, given, settings, results, bool(written))
+                call.operations.append(operation)
                 self._name(call, function, given)
                 call.line = call.line or where()
                 self.calls.add(call)

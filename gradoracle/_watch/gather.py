@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from gradoracle._core import memory
+from gradoracle._torch.modules import listed
 from gradoracle._watch import models, ranks
-from gradoracle._watch.story import listed
 
 
 class Whole(NamedTuple):
@@ -37,9 +37,7 @@ def _own(model: Any, plain: Any) -> dict[str, Any]:
     shards = models.shards_of(model)
     own = {name: shards.get(id(x), x) for name, x in own.items()}
     if ranks.count() > 1:
-        size = sum(
-            x.numel() * x.element_size() for x in {id(x): x for x in wanted.values()}.values()
-        )
+        size = sum(x.numel() * x.element_size() for x in set(wanted.values()))
         device = next((str(x.device) for x in own.values() if not x.is_cpu), None)
         memory.require(2 * size, device, "gathering the parameters and their gradients")
     return {name: x for name, x in own.items() if name in wanted}
@@ -85,9 +83,10 @@ def gathered(model: Any, plain: Any, gather: Callable[[str, Any], Any] | None) -
     }
 
     def join() -> list[str]:
-        for table in (values, gradients) if gather else ():
-            names = [name for name in table if isinstance(own[name], torch.nn.Parameter)]
-            table.update({name: _joined(gather, name, table[name]) for name in names})  # type: ignore[arg-type]
+        for table in values, gradients:
+            for name, shard in table.items():
+                if gather and isinstance(own[name], torch.nn.Parameter):
+                    table[name] = _joined(gather, name, shard)
         values.update({name: values[firsts[id(x)]] for name, x in own.items()})
         return _require_shapes(values, wanted)
 

@@ -28,6 +28,8 @@ class Grads:
         self.replicated: dict[int, Any] = {}
         """The DistributedDataParallel that each parameter belongs to."""
         self.sharded = {id(x.sharded_param): (g, x) for g, x in models.sharded_parameters(model)}
+        for module in model.modules():
+            self.meet(module)
 
     def meet(self, module: Any) -> None:
         """Learn whether a module averages its gradients over the ranks."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch._dynamo  # It keeps `Module.__call__` as it is when this import first runs.
+from torch._dynamo.utils import set_torch_function_mode_stack
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
@@ -34,22 +35,15 @@ def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
                 base.__setattr__(owner, name, before)
 
 
-def _set_modes(modes: list[Any]) -> None:
-    while torch._C._len_torch_function_stack():
-        torch._C._pop_torch_function_stack()
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
-
-
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Hide a block from every interceptor."""
     modes = _get_current_function_mode_stack()
-    _set_modes([mode for mode in modes if not isinstance(mode, Interceptor)])
+    set_torch_function_mode_stack([mode for mode in modes if not isinstance(mode, Interceptor)])
     try:
         yield
     finally:
-        _set_modes(modes)
+        set_torch_function_mode_stack(modes)
 
 
 class Interceptor(TorchFunctionMode):

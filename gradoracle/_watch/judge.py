@@ -54,15 +54,15 @@ def define(
     **options: Any,
 ) -> Defined:
     """Record a function, or raise `Untraceable`. The real run has also had these `dtypes`."""
-    settings, found = _Halves(), list[Specialized]()
+    settings, accepted = _Halves(), list[Specialized]()
 
     def watched(*given: Any) -> Any:
         with settings:
             return function(*given)
 
     op = replace(from_torch(watched), name=name, _keeps_stops=keeps_stops)
-    prepared = call.prepare(op, list(inputs), accept=found.append, on_device=True, **options)
-    if problem := found[0].problem or found[0].hidden:
+    prepared = call.prepare(op, list(inputs), accept=accepted.append, on_device=True, **options)
+    if problem := accepted[0].problem or accepted[0].hidden:
         raise Untraceable(problem)
     narrowings = settings.narrowings()
     met = {*settings.dtypes, *dtypes, *(x.dtype for x in inputs)}
@@ -70,7 +70,7 @@ def define(
     if halves and any(inputs[k].element_size() > 2 for k in prepared.case.wrt):
         # A float32 weight then gets its gradient from 16-bit activations.
         narrowings.append((halves[0], f"it computes with {halves[0]} tensors"))
-    return Defined(prepared, found[0].random, narrowings)
+    return Defined(prepared, accepted[0].random, narrowings)
 
 
 def judge(

@@ -12,9 +12,10 @@ from gradoracle._api.call import ReadFromOutside
 from gradoracle._core.op import Untraceable
 from gradoracle._torch.definition import in_order
 from gradoracle._torch.higher_order import uncompiled
+from gradoracle._torch.modules import listed
 from gradoracle._torch.randomness import seeded
 from gradoracle._torch.storages import axis_order
-from gradoracle._watch import models, story
+from gradoracle._watch import models
 from gradoracle._watch.gather import Whole
 from gradoracle._watch.intercept import swapped
 from gradoracle._watch.judge import Defined, define
@@ -35,11 +36,8 @@ class _FixedRouting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if (
-            func not in (torch.topk, torch.Tensor.topk)
-            or not args
-            or not args[0].is_floating_point()
-        ):
+        is_topk = func in (torch.topk, torch.Tensor.topk)
+        if not (is_topk and args and args[0].is_floating_point()):
             return result
         self.was_needed, dim = True, args[2] if len(args) > 2 else (kwargs or {}).get("dim", -1)
         # The product tells the recorder that whatever follows from these depends on the inputs.
@@ -48,9 +46,9 @@ class _FixedRouting(TorchFunctionMode):
 
 
 def _active_dropout(model: Any) -> set[str]:
-    found = ((path, models.layers(module)[-1]) for path, module in models.modules(model))
+    modules = ((path, models.unwrapped(module)) for path, module in models.modules(model))
     kind = torch.nn.modules.dropout._DropoutNd
-    return {path for path, x in found if isinstance(x, kind) and x.training and x.p > 0}
+    return {path for path, x in modules if isinstance(x, kind) and x.training and x.p > 0}
 
 
 class Loss:
@@ -114,7 +112,7 @@ class Loss:
         try:
             # Only an input that requires grad is recognised when the loss reads it from outside.
             tracked = [x.detach().requires_grad_(k in wrt) for k, x in enumerate(self.inputs)]
-            found = define(self, "step", tracked, dtypes, wrt=wrt, precision=precision, seed=0)
+            defined = define(self, "step", tracked, dtypes, wrt=wrt, precision=precision, seed=0)
             if self.has_exports:  # A step in NumPy would otherwise count as a stop that is meant.
                 define(self, "step", self.inputs, keeps_stops=False, wrt=wrt)
         except (Untraceable, Unchecked) as error:
@@ -124,16 +122,16 @@ class Loss:
             ) from None
         except ReadFromOutside:
             raise ValueError(_NOT_GIVEN) from None
-        again = define(self, "step", self.inputs, wrt=wrt, seed=1) if found.is_random else found
-        if again.call.definition.op is not found.call.definition.op:
+        again = define(self, "step", self.inputs, wrt=wrt, seed=1) if defined.is_random else defined
+        if again.call.definition.op is not defined.call.definition.op:
             raise ValueError(_NOT_REPEATABLE.format("it draws random numbers, as dropout does"))
-        return found
+        return defined
 
     def require_repeatable(self) -> None:
         """Before the step is blamed, raise `ValueError` if no loss could have matched it."""
         if dropout := sorted(_active_dropout(self.model) - _active_dropout(self.plain)):
-            raise ValueError(_NOT_REPEATABLE.format(f"dropout was on in {story.listed(dropout)}"))
-        modes = {path: models.layers(x)[-1].training for path, x in models.modules(self.model)}
+            raise ValueError(_NOT_REPEATABLE.format(f"dropout was on in {listed(dropout)}"))
+        modes = {path: models.unwrapped(x).training for path, x in models.modules(self.model)}
         first, second = self._values(2, {})
         if self._values(1, {}) != [first]:
             return  # It is not deterministic, so nothing more can be learned.
@@ -149,7 +147,7 @@ class Loss:
         with uncompiled(), torch.enable_grad(), self._alone():
             self._install([x.clone() for x in given])
             for path, module in models.modules(self.plain):
-                own = models.layers(module)[-1]
+                own = models.unwrapped(module)
                 own.training = modes.get(path, own.training)
             for _ in range(calls):
                 with seeded(0):

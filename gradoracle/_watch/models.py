@@ -1,6 +1,6 @@
 """A model's modules and tensors under their plain names, whatever has been wrapped around them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from gradoracle._torch.modules import ModuleState
 from gradoracle._torch.randomness import LOCK, random_state, set_random_state
 from gradoracle._watch import ranks
+from gradoracle._watch.results import ModuleResult
 
 _WRAPPED = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
 
@@ -23,10 +24,14 @@ def layers(module: Any) -> list[Any]:
     return [module, *(layers(inner[0]) if inner else ())]
 
 
+def unwrapped(module: Any) -> Any:
+    return layers(module)[-1]
+
+
 def modules(model: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each module by its path, with its wrappers. One that has two parents comes twice."""
     yield path, model
-    for name, child in layers(model)[-1]._modules.items():
+    for name, child in unwrapped(model)._modules.items():
         if child is not None:
             yield from modules(child, f"{path}.{name}".lstrip("."))
 
@@ -34,11 +39,15 @@ def modules(model: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 def places(model: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
     """Yield (name, table, key) for each parameter, buffer and tensor attribute, `table[key]`."""
     for path, module in modules(model):
-        owner = layers(module)[-1]
+        owner = unwrapped(module)
         for table in (owner._parameters, owner._buffers, vars(owner)):
             for key, x in list(table.items()):
                 if isinstance(x, torch.Tensor):
                     yield f"{path}.{key}".lstrip("."), table, key
+
+
+def empty_results(by_path: Iterable[tuple[str, Any]]) -> dict[str, ModuleResult]:
+    return {path: ModuleResult(path, type(unwrapped(x)).__name__) for path, x in by_path}
 
 
 def is_compiled(module: Any) -> bool:

@@ -96,8 +96,8 @@ def _require_no_cut(segment: Segment, values: Values) -> None:
     call = segment.call
 
     def function(*given: Any) -> list[Any]:
-        found = replay.forward(call, segment.modules, {**values, **dict(zip(call.names, given))})
-        return [given[wrt[0]], *(found[place] for place in call.outputs() if place in found)]
+        made = replay.forward(call, segment.modules, {**values, **dict(zip(call.names, given))})
+        return [given[wrt[0]], *(made[place] for place in call.outputs() if place in made)]
 
     if wrt := [k for k, x in enumerate(call.names) if x.edge]:
         # Where stops are kept, values that leave for NumPy count as one.

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradoracle._core.report import first_line
+from gradoracle._torch.operators import OperatorMode
 from gradoracle._watch.results import Unchecked
 
 T = TypeVar("T")
@@ -33,14 +33,10 @@ def is_distributed(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh") and hasattr(tensor, "full_tensor")
 
 
-class _Collectives(TorchDispatchMode):
+class _Collectives(OperatorMode):
     def __init__(self, before: Callable[[Any], None]) -> None:
         super().__init__()
         self.before = before
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The default imports the compiler, which takes seconds.
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in op.namespace and "wait" not in op.name() and "wrap" not in op.name():

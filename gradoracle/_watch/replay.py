@@ -61,7 +61,7 @@ def needed(call: ModuleCall, wanted: Collection[Saved]) -> list[Operation]:
 
 def repeat(call: ModuleCall, wanted: list[Saved], values: Mapping[Saved, Any]) -> list[Any]:
     """Compute some of a call's own tensors from the values of those that it has read."""
-    known, found, operations = dict(values), {}, needed(call, wanted)
+    known, computed, operations = dict(values), {}, needed(call, wanted)
     with LOCK, ranks.before_collectives(ranks.refuse), warnings.catch_warnings(action="ignore"):
         for k, (function, given, settings, results, _) in enumerate(operations):
             args, kwargs = mapped(lambda _, saved: known[saved], given)
@@ -69,10 +69,10 @@ def repeat(call: ModuleCall, wanted: list[Saved], values: Mapping[Saved, Any]) -
             with settings.restored():
                 made = touched(function(*args, **kwargs), args, kwargs)
             for place, saved in results.items():
-                known[saved] = found[saved] = made[place]
+                known[saved] = computed[saved] = made[place]
                 if saved in wanted and any(later.writes for later in operations[k + 1 :]):
-                    found[saved] = made[place].clone()
-    return [found[saved] for saved in wanted]
+                    computed[saved] = made[place].clone()
+    return [computed[saved] for saved in wanted]
 
 
 def _require_same_grad_mode(child: Boundary, module: Any, given: Mapping[Place, Any]) -> None:
@@ -90,31 +90,31 @@ def forward(
     assert call.own
     outputs: dict[Place, Any] = {}
     waiting = dict(enumerate(call.children, 1))
-    module = models.layers(modules[call.path])[-1]
+    module = models.unwrapped(modules[call.path])
 
     def stand_in(path: str, /, *args: Any, **kwargs: Any) -> Any:
-        number = next((k for k, found in waiting.items() if found.path == path), None)
+        number = next((k for k, child in waiting.items() if child.path == path), None)
         if number is None:  # A fused module may skip a child that its reference calls.
             return modules[path]._call_impl(*args, **kwargs)
-        found, given = waiting.pop(number), tensors((args, kwargs))
-        _require_same_grad_mode(found, modules[path], given)
+        child, given = waiting.pop(number), tensors((args, kwargs))
+        _require_same_grad_mode(child, modules[path], given)
         outputs.update({(number, *place): x for place, x in given.items()})
-        set_random_state(found.settings.random)
+        set_random_state(child.settings.random)
         below = dict(models.modules(modules[path]))
-        for name, saved in found.stored.items():
+        for name, saved in child.stored.items():
             owner, _, key = name.rpartition(".")
             if owner in below:
-                vars(models.layers(below[owner])[-1])[key] = values[saved]
+                vars(models.unwrapped(below[owner]))[key] = values[saved]
 
         def result(place: Place, saved: Saved) -> Any:
-            if (source := found.returned.get(place)) not in given:
+            if (source := child.returned.get(place)) not in given:
                 return values[saved]
-            if tensors(found.given)[source] is not saved:  # The child works in place.
+            if tensors(child.given)[source] is not saved:  # The child works in place.
                 outputs[number, *source] = given[source].clone()
                 given[source].copy_(values[saved])
             return given[source]
 
-        return mapped(result, found.result)
+        return mapped(result, child.result)
 
     with ExitStack() as stack:
         for each in module, *(modules[x.path] for x in call.children if x.path in modules):
@@ -127,15 +127,13 @@ def forward(
                 raise Unchecked(f"its reference has the parameter {name}, which it lacks")
         if module.training != call.training:
             module.train(call.training)
-        for path in {found.path for found in call.children} & modules.keys():
+        for path in {child.path for child in call.children} & modules.keys():
             vars(modules[path])["_compiled_call_impl"] = partial(stand_in, path)
         args, kwargs = mapped(lambda _, saved: values[saved], call.own.given)
         # The call of a compiled module has included the hooks of the plain one.
-        run = module.forward
+        outer, run = modules[call.path], module.forward
         if models.is_compiled(call.module):
-            run = (
-                modules[call.path].forward if "_orig_mod" in modules[call.path]._modules else module
-            )
+            run = outer.forward if "_orig_mod" in outer._modules else module
         with call.own.settings.restored():
             result = run(*args, **kwargs)
         stored = {name: table[key] for name, table, key in models.places(module)}

@@ -13,6 +13,7 @@ from gradoracle._core.answers import Answers, Oracle, Question
 from gradoracle._core.case import Part
 from gradoracle._core.precision import parse_precision
 from gradoracle._core.report import Cause, Check, Report, worst
+from gradoracle._torch.modules import listed
 from gradoracle._watch import models, ranks, story
 from gradoracle._watch.gather import Whole, gathered
 from gradoracle._watch.intercept import unobserved
@@ -84,9 +85,9 @@ def _share(loss: Loss, whole: Whole, scale: float, precision: Any) -> _Share | N
     return _Share(judged, loss.depths, digests)
 
 
-def _merged(found: list[_Share | None], scale: float) -> tuple[Report, dict[Any, Judged]]:
+def _merged(by_rank: list[_Share | None], scale: float) -> tuple[Report, dict[Any, Judged]]:
     """One report with the worst rank's result for each parameter, and that rank's own for each."""
-    if not (shares := [share for share in found if share]):
+    if not (shares := [share for share in by_rank if share]):
         raise ValueError("the model has no parameter that requires grad")
     checks: dict[Any, Check] = {}
     sources: dict[Any, Judged] = {}
@@ -99,10 +100,10 @@ def _merged(found: list[_Share | None], scale: float) -> tuple[Report, dict[Any,
     findings = tuple(x for name in names for x in sources[name].report.findings if x.name == name)
     ordered = tuple(checks[name] for name in names)
     digests = {n: [share.digests[n] for share in shares if n in share.digests] for n in names}
-    notes = story.tell(ordered, findings, digests, ranks=len(found), scale=scale)
-    failing = [str(k) for k, share in enumerate(found) if share and not share.judged.report.ok]
-    if 0 < len(failing) < len(found):
-        notes.append(f"of the {len(found)} ranks, all pass but {story.listed(failing)}")
+    notes = story.tell(ordered, findings, digests, ranks=len(by_rank), scale=scale)
+    failing = [str(k) for k, share in enumerate(by_rank) if share and not share.judged.report.ok]
+    if 0 < len(failing) < len(by_rank):
+        notes.append(f"of the {len(by_rank)} ranks, all pass but {listed(failing)}")
     notes += dict.fromkeys(note for share in shares for note in share.judged.report.notes)
     report = replace(shares[0].judged.report, verdict=worst(check.verdict for check in ordered))
     return replace(report, findings=findings, checks=ordered, notes=tuple(notes)), sources
@@ -110,9 +111,7 @@ def _merged(found: list[_Share | None], scale: float) -> tuple[Report, dict[Any,
 
 def _by_module(plain: Any, report: Report, sources: dict[Any, Judged]) -> list[ModuleResult]:
     """The result of each module's own parameters, for the page."""
-    results = {
-        p: ModuleResult(p, type(models.layers(x)[-1]).__name__) for p, x in models.modules(plain)
-    }
+    results = models.empty_results(models.modules(plain))
     for k, check in enumerate(report.checks):
         result = results[str(check.name).rpartition(".")[0]]
         findings = tuple(found for found in report.findings if found.name == check.name)
@@ -140,7 +139,7 @@ def check(
 
     with unobserved():
         ranks.together(require_valid)
-        plain, scale = models.layers(plain)[-1], float(scale)
+        plain, scale = models.unwrapped(plain), float(scale)
         whole = gathered(model, plain, gather)
         function = Loss(loss, model, plain, whole)
         shares = ranks.together(lambda: _share(function, whole, scale, precision))

@@ -4,17 +4,12 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from gradoracle._core.report import Cause, Check, Finding, Verdict
+from gradoracle._torch.modules import listed
 
 _SAME_FACTOR = 0.03
 """Factors within this share of their median count as one. bfloat16 gives them two digits."""
 _LOSS_SCALE = 100
 """A larger factor is more likely a loss scale than a count of ranks or micro-batches."""
-
-
-def listed(names: Sequence[str | None]) -> str:
-    """The first few of some names."""
-    shown = ", ".join(map(str, names[:5]))
-    return f"{shown} and {len(names) - 5} more" if len(names) > 5 else shown
 
 
 def _is_near(factor: float, other: float) -> bool:
@@ -46,10 +41,10 @@ def _times(factor: float, ranks: int, scale: float) -> str:
 def _extent(checks: Sequence[Check], wrong: Sequence[Finding]) -> str:
     """Where on the way back from the loss the gradients start to be wrong."""
     names = [check.name for check in checks if check.power or check.verdict is not Verdict.PASS]
-    failing = [found.name for found in wrong]
+    failing = [x.name for x in wrong]
     first, verdict = names.index(failing[0]), wrong[0].verdict
     if len(failing) == len(names):
-        if all(found.verdict is Verdict.IMPRECISE for found in wrong):
+        if all(x.verdict is Verdict.IMPRECISE for x in wrong):
             return "every gradient is imprecise; if the step ran under autocast, so must the loss"
         return "every gradient is wrong, so look at the loss, and at how the batches are weighted"
     if not first or names[-1] not in failing or 2 * len(failing) <= max(len(names) - first, 2):
@@ -80,17 +75,17 @@ def tell(
         return [f"the value of this replica differs between ranks: {listed(drifted)}"]
     if unequal := [x.name for x in findings if len({grad for _, grad in digests[x.name]}) > 1]:
         lines.append(f"the gradient of this replica differs between ranks: {listed(unequal)}")
-    if missing := [found.name for found in findings if found.cause is Cause.MISSING]:
+    if missing := [x.name for x in findings if x.cause is Cause.MISSING]:
         lines.append(f"these parameters have no gradient, and should: {listed(missing)}")
-    if lost := [found.name for found in findings if found.cause is Cause.NON_FINITE]:
+    if lost := [x.name for x in findings if x.cause is Cause.NON_FINITE]:
         lines.append(f"these gradients are not finite, as after an overflow: {listed(lost)}")
-    wrong = [found for found in findings if found.cause not in (Cause.MISSING, Cause.NON_FINITE)]
+    wrong = [x for x in findings if x.cause not in (Cause.MISSING, Cause.NON_FINITE)]
     if not wrong:
         return lines
     # A gradient that is 0 in theory shows no factor, though its noise may fail.
     telling = {check.name for check in checks if check.power}
-    scaled = [found for found in wrong if found.name in telling]
-    factors = [found.factor for found in scaled if found.factor]
+    scaled = [x for x in wrong if x.name in telling]
+    factors = [x.factor for x in scaled if x.factor]
     factor = statistics.median(factors) if factors else 0.0
     if not factor or len(factors) < len(scaled) or not all(_is_near(x, factor) for x in factors):
         return [*lines, _extent(checks, wrong)]

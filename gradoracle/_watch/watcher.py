@@ -18,9 +18,8 @@ from gradoracle._watch.backward import BackwardPass, Segment
 from gradoracle._watch.calls import Link, ModuleCall
 from gradoracle._watch.check import check
 from gradoracle._watch.forward import ForwardRecorder
-from gradoracle._watch.grads import Grads
 from gradoracle._watch.intercept import unobserved
-from gradoracle._watch.results import OUTSIDE, ModuleResult
+from gradoracle._watch.results import OUTSIDE
 from gradoracle._watch.sums import Sum
 
 
@@ -30,13 +29,14 @@ def _is_below(path: str, parents: Sequence[str]) -> bool:
 
 def _by_path(model: Any) -> dict[str, Any]:
     """Each module once. One that is compiled counts as a whole."""
-    found: dict[int, tuple[str, Any]] = {}
+    firsts: dict[int, tuple[str, Any]] = {}
     closed: list[str] = []
     for path, module in models.modules(model):
         if not _is_below(path, closed):
-            found.setdefault(id(module), (path, module))
-            closed += [path] if any(map(models.is_compiled, models.layers(module))) else []
-    return dict(found.values())
+            firsts.setdefault(id(module), (path, module))
+            if any(map(models.is_compiled, models.layers(module))):
+                closed.append(path)
+    return dict(firsts.values())
 
 
 def _chosen(modules: dict[str, Any], only: Sequence[Any]) -> dict[str, Any]:
@@ -44,28 +44,22 @@ def _chosen(modules: dict[str, Any], only: Sequence[Any]) -> dict[str, Any]:
     parents: list[str] = []
     for wanted in only:
         if isinstance(wanted, str):
-            found = [path for path in modules if fnmatchcase(path, wanted)]
+            paths = [path for path in modules if fnmatchcase(path, wanted)]
         else:
-            found = [p for p, x in modules.items() if isinstance(models.layers(x)[-1], wanted)]
-        if not found:
+            paths = [p for p, x in modules.items() if isinstance(models.unwrapped(x), wanted)]
+        if not paths:
             raise ValueError(f"only={wanted!r} matches no module of the model")
-        parents += found
-    return {path: x for path, x in modules.items() if "" in parents or _is_below(path, parents)}
+        parents += paths
+    return {path: x for path, x in modules.items() if _is_below(path, parents)}
 
 
 class Watcher(ForwardRecorder):
     """Everything that is watched, and the results so far."""
 
     def __init__(self, model: Any, reference: Any, only: Sequence[Any], precision: Any) -> None:
-        modules = _chosen(_by_path(model), only)
-        results = {
-            p: ModuleResult(p, type(models.layers(x)[-1]).__name__) for p, x in modules.items()
-        }
-        results[OUTSIDE] = ModuleResult(OUTSIDE, "the loss and other code")
-        super().__init__(modules, results, is_whole="" in modules)
+        super().__init__(model, _chosen(_by_path(model), only))
         self.references = None if reference is None else dict(models.modules(reference))
-        self.precision, self.lock, self.grads = precision, threading.RLock(), Grads(model)
-        self.model = model
+        self.model, self.precision, self.lock = model, precision, threading.RLock()
         self.passes: list[BackwardPass] = []
         self.waiting: list[ModuleCall] = []
         """Calls that a pass may not reach, though their definitions would have it do so."""
@@ -74,8 +68,6 @@ class Watcher(ForwardRecorder):
         for name, table, key in models.places(model):
             if isinstance(x := table[key], torch.nn.Parameter):
                 self.parameters.setdefault(shards.get(id(x), x), name)
-        for module in model.modules():
-            self.met(module)
 
     @contextmanager
     def watching(self, progress: bool | None) -> Iterator[None]:
@@ -93,9 +85,6 @@ class Watcher(ForwardRecorder):
                 vars(call).update(vars(ModuleCall(call.path)))
             self.saved.clear()
             self.results[OUTSIDE].position = next(self.positions)
-
-    def met(self, module: Any) -> None:
-        self.grads.meet(module)
 
     def ended(self, call: ModuleCall) -> None:
         if self.results[call.path].position is None:
@@ -127,9 +116,9 @@ class Watcher(ForwardRecorder):
     def blame(self, path: str, name: str, cause: Cause, detail: str, factor: Any = None) -> None:
         """Report a gradient that has changed between two nodes."""
         part: Any = Part(1, "reverse", "input", 0)._asdict() | {"verdict": Verdict.WRONG}
-        found = Finding(**part, name=name, cause=cause, detail=detail, factor=factor)
-        report = Report(verdict=found.verdict, op=self.results[path].kind, framework="torch")
-        self.results[path].add(replace(report, findings=(found,)))
+        finding = Finding(**part, name=name, cause=cause, detail=detail, factor=factor)
+        report = Report(verdict=finding.verdict, op=self.results[path].kind, framework="torch")
+        self.results[path].add(replace(report, findings=(finding,)))
 
     def blame_hook(self, path: str, name: str, expected: Sum, got: Any) -> None:
         detail, ratio = "a hook changes the gradient", expected.factor_of(got)
