@@ -30,6 +30,7 @@ from gradoracle._rounding.interpreter import (
     ErrorInterpreter,
     StepContext,
 )
+from gradoracle._rounding.small_terms import lost_in_product, lost_in_sum
 from gradoracle._rounding.sums import PRODUCTS
 from gradoracle._rounding.tracked import (
     Error,
@@ -122,8 +123,8 @@ class SampledInterpreter(ErrorInterpreter):
             y.is_total = not y.derivative and _is_total(step, y, operands)
             if y.sigma is not None and y.value.dtype.kind == "f" and not self.arithmetic.is_float64:
                 self._add_repeated_rounding(step, y, operands)
-            if step.name == "reduce_sum" and y.active and not y.derivative:
-                self._lose_small_terms(step, y, operands[0].value)
+                if step.name in ("dot_general", "reduce_sum") and (y.active or y.derivative):
+                    self._lose_small_terms(step, y, operands)
             if y.active and y.derivative and self._is_correction(step, program):
                 y.sigma = self.sigma_of(y)
         return results
@@ -154,26 +155,18 @@ class SampledInterpreter(ErrorInterpreter):
         # XLA reduces a short axis slowly.
         return runs.sum(0) if self.xp is np else reduce(self.xp.add, runs)
 
-    def _lose_small_terms(self, step: Step, y: Tracked, terms: Array) -> None:
-        """A long running sum drops the terms below its last digit, so all rows come out too small.
-
-        PyTorch's float32 softmax over GPT-2's 50,257 logits loses 260 roundings on average.
-        """
-        xp, axes = self.xp, tuple(step.params["axes"])
-        count = step.tiles * terms.size / max(y.value.size, 1)
-        if count <= thresholds.LONG_SUM or self.arithmetic.is_float64:
-            return
+    def _lose_small_terms(self, step: Step, y: Tracked, operands: list[Tracked]) -> None:
+        """Take from the runs what a long sum or a long matrix product may drop."""
         unit = self.arithmetic.accumulator(self.arithmetic.working(y.format)).unit
-        last_digit = 2 * unit * xp.max(abs(terms), axes, keepdims=True)
-        cut = xp.sum(terms - last_digit * xp.round(terms / last_digit), axes)
-        lost = xp.where(xp.isfinite(cut), abs(cut) * xp.sign(y.value) / thresholds.LANES, 0.0)
-        # That misses terms that are small only beside the growing total, or beside another tile's
-        # terms. They get a fixed loss each, which is kept below half of the total.
-        usual = unit * thresholds.LOST_PER_TERM * count
-        lost = lost + y.value * (usual / (1 + 2 * usual))
-        # The order of the additions decides how much is lost, so the runs must not agree on it.
-        shares = np.resize([0.5, 1.5], self.count).reshape(-1, *[1] * y.value.ndim)
-        y.runs = self._runs_of(y) - self.held(lost * shares.astype(self.dtype))
+        values, lost = [x.value.astype(y.value.dtype, copy=False) for x in operands], None
+        if step.name == "reduce_sum" and not y.derivative:
+            lost = lost_in_sum(self.xp, step, y.value, values[0], unit)
+        elif step.name == "dot_general" and self.dtype is not np.float32:  # Unless in 16 bits.
+            lost = lost_in_product(self.xp, step, values[0], values[1], unit)
+        if lost is not None:
+            # The order of the additions decides how much is lost, so the runs must not agree on it.
+            shares = np.resize([0.5, 1.5], self.count).reshape(-1, *[1] * y.value.ndim)
+            y.runs = self._runs_of(y) - self.held(lost * shares.astype(self.dtype))
 
     def _runs_of(self, x: Tracked) -> Array:
         return (

@@ -194,23 +194,52 @@ def test_a_softmax_over_a_large_vocabulary_loses_its_smallest_terms():
 def test_an_output_layer_may_magnify_what_a_softmax_loses(gap):
     """Its rows share a large part, as GPT-2's do, which cancels only if the softmax sums to 1."""
     torch.manual_seed(0)
-    bias, weight = torch.randn(2**16) - gap, 1 + torch.randn(2**16, 4) / 1000
-    bias[0], labels = 0, torch.ones(32, dtype=torch.long)
+    bias, weight = torch.randn(2**16) - gap, 1 + torch.randn(2**16) / 1000
+    bias[0], weight[1], labels = 0, 1.005, torch.ones(32, dtype=torch.long)
 
-    def loss(x):
-        return F.cross_entropy(F.linear(x, weight, bias), labels)
+    def loss(x):  # It has no matrix product, whose own allowance would cover the softmax's loss.
+        return F.cross_entropy(x[:, None] * weight + bias, labels)
 
     def in_four_partial_sums(g, y, x):  # As a CPU with 128-bit vectors adds them.
-        logits = F.linear(x, weight, bias).detach()
+        logits = (x[:, None] * weight + bias).detach()
         terms = (logits - logits.amax(1, keepdim=True)).exp()
         totals = terms.numpy().reshape(32, -1, 4).cumsum(1)[:, -1].sum(1, keepdims=True)
-        # A float32 product would drop small terms too, for which the bound has no allowance.
         mean = (terms / torch.from_numpy(totals)).double() @ weight.double()
         return g / 32 * (mean - weight[labels]).float()
 
-    x = torch.randn(32, 4)
+    x = torch.randn(32)
     for sound in loss, kernel(loss, in_four_partial_sums):
         assert_tells_apart(from_torch(loss), [x], sound, 0, 1.3)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_long_product_may_drop_the_tail_of_a_softmax(side):
+    torch.manual_seed(0)
+    scores, values = torch.randn(2**14) / 10, 1 + torch.randn(2**14, 4) / 10
+    scores[0] = 18
+
+    def definition(p):
+        return p @ values if side == "left" else values.T @ p
+
+    def in_turn(p):  # One running sum, as in a matrix product's inner loop.
+        return torch.from_numpy((p[:, None] * values).numpy().cumsum(0)[-1])
+
+    p = scores.softmax(0)
+    assert (in_turn(p) / (p.double() @ values.double()) < 1 - 1e-4).all()
+    sound = kernel(in_turn, lambda g, y, p: values @ g)
+    assert_tells_apart(from_torch(definition), [p], sound, 0, 1.0001)
+
+
+@pytest.mark.slow
+def test_a_ctc_loss_may_use_the_forward_backward_algorithm():
+    """With confident predictions one path dominates, and autodiff would be far more accurate."""
+    torch.manual_seed(0)
+    logits, labels = 18 * torch.rand(120, 4, 8) - 9, torch.randint(1, 8, (4, 30))
+
+    def loss(x):
+        return F.ctc_loss(x.log_softmax(-1), labels, [120] * 4, [30] * 4, reduction="sum")
+
+    assert_tells_apart(from_torch(loss), [logits], loss, 0, 1.01)
 
 
 @pytest.mark.parametrize("seed", range(3))

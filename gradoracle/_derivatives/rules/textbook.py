@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from gradoracle._derivatives.rules.elementary import logaddexp
 from gradoracle._derivatives.rules.registry import COMPOSED, TEXTBOOK, Rule, with_slopes
-from gradoracle._graph.primitives import Atom, above, division
+from gradoracle._graph.primitives import Atom, above, division, stored
 from gradoracle._graph.types import ArrayLike
 
 # Many kernels take tanh as 2 · sigmoid(2x) − 1, so that near 0 its error is absolute.
@@ -29,11 +29,24 @@ _share = with_slopes(
     lambda a, b, y, s: -s * (1 - s),
     None,
 )
-_logaddexp: Rule = with_slopes(
-    lambda a, b: jnp.maximum(a, b) + lax.log(1 + lax.exp(-lax.abs(a - b))),
-    _share,
-    lambda a, b, y: _share(b, a, y),
-)
+
+
+def _logaddexp_value(a: Array, b: Array) -> Array:
+    return jnp.maximum(a, b) + lax.log(1 + lax.exp(-lax.abs(a - b)))
+
+
+_logaddexp = with_slopes(_logaddexp_value, _share, lambda a, b, y: _share(b, a, y))
+
+_MASKED = -1e9
+
+
+def _share_of_a_state(a: Array, b: Array, y: Array) -> Array:
+    """The forward-backward algorithm, as in CTC, takes exp(α + β − total).
+
+    So the rounding of each step's result reaches the slopes, even where the result is just the
+    larger operand. For a masked state that rounding is so large that exp would overflow.
+    """
+    return jnp.where(above(y, _MASKED), _share(a, b, stored(y, 0.0)), lax.logistic(a - b))
 
 
 _logistic = with_slopes(lax.logistic, lambda _, y: y * (1 - y))
@@ -116,8 +129,11 @@ TEXTBOOK |= {
     "tanhshrink()": lambda x: x - _tanh(x),
 }
 
-# A kernel for expm1 or log1p alone must be accurate near 0. In a longer formula it need not be.
 COMPOSED |= {
+    "logaddexp()": with_slopes(
+        _logaddexp_value, _share_of_a_state, lambda a, b, y: _share_of_a_state(b, a, y)
+    ),
+    # A kernel for expm1 or log1p alone must be accurate near 0. In a longer formula it need not be.
     "expm1": with_slopes(lambda x: lax.exp(x) - 1, lambda _, y: y + 1),
     "log1p": lambda x, **_: lax.log(1 + x),
 }
