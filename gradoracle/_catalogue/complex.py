@@ -1,12 +1,14 @@
 """Taking complex numbers apart, and putting them together."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from gradoracle._core.domains import Reals, Sample
-from gradoracle._core.op import define
+from gradoracle._core.op import Op, define
 
 
 def _off_the_axis(x: np.ndarray) -> list[np.ndarray]:
@@ -19,28 +21,15 @@ _PAIRS = [Sample((5, 7), (5, 7)), Sample((3, 1), (4,))]
 _NONZERO = Reals(0.25, 4.0, special=(), log=True, signed=True)
 
 
-@define(domain=_NONZERO, samples=_SAMPLES, complex=True)
-def real(z: Array) -> Array:
-    """The real part."""
-    return jnp.real(z)
+def _of_complex(name: str, function: Callable[[Array], Array], *aliases: str) -> Op:
+    decorate = define(name=name, domain=_NONZERO, samples=_SAMPLES, aliases=aliases, complex=True)
+    return decorate(lambda z: function(z))
 
 
-@define(domain=_NONZERO, samples=_SAMPLES, complex=True)
-def imag(z: Array) -> Array:
-    """The imaginary part."""
-    return jnp.imag(z)
-
-
-@define(domain=_NONZERO, samples=_SAMPLES, aliases=["conjugate"], complex=True)
-def conj(z: Array) -> Array:
-    """The complex conjugate."""
-    return jnp.conj(z)
-
-
-@define(domain=_NONZERO, samples=_SAMPLES, complex=True)
-def angle(z: Array) -> Array:
-    """The argument, from −π to π."""
-    return jnp.angle(z)
+real = _of_complex("real", jnp.real)
+imag = _of_complex("imag", jnp.imag)
+conj = _of_complex("conj", jnp.conj, "conjugate")
+angle = _of_complex("angle", jnp.angle)
 
 
 @define(name="complex", samples=_PAIRS)

@@ -1,52 +1,38 @@
-"""Discrete Fourier transforms."""
+"""Discrete Fourier transforms, as NumPy defines them.
+
+`irfft` ignores the imaginary parts that no real signal's spectrum has.
+"""
 
 import jax.numpy as jnp
 from jax import Array
 
 from gradoracle._core.domains import Sample
-from gradoracle._core.op import define
+from gradoracle._core.op import Op, define
 
 _LINES = [Sample((3, 8)), Sample((7, 2), axis=0, norm="ortho"), Sample((6,), n=9, norm="forward")]
 _PLANES = [Sample((4, 6)), Sample((3, 2, 5), axes=(0, 2), norm="ortho")]
 
 
-@define(samples=_LINES, complex=True)
-def fft(x: Array, *, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
-    """Σⱼ xⱼ exp(−2πi jk / n)."""
-    return jnp.fft.fft(x, n, axis, norm)
+def _along_one_axis(name: str, *, complex: bool) -> Op:
+    def transform(
+        x: Array, *, n: int | None = None, axis: int = -1, norm: str | None = None
+    ) -> Array:
+        return getattr(jnp.fft, name)(x, n, axis, norm)
+
+    return define(name=name, samples=_LINES, complex=complex)(transform)
 
 
-@define(samples=_LINES, complex=True)
-def ifft(x: Array, *, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
-    """Σⱼ xⱼ exp(2πi jk / n) / n."""
-    return jnp.fft.ifft(x, n, axis, norm)
+def _along_two_axes(name: str, *, complex: bool) -> Op:
+    def transform(x: Array, *, axes: tuple[int, int] = (-2, -1), norm: str | None = None) -> Array:
+        return getattr(jnp.fft, name)(x, axes=axes, norm=norm)
+
+    return define(name=name, samples=_PLANES, complex=complex)(transform)
 
 
-@define(samples=_LINES)
-def rfft(x: Array, *, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
-    """The first n // 2 + 1 terms of a real signal's fft."""
-    return jnp.fft.rfft(x, n, axis, norm)
-
-
-@define(samples=_LINES, complex=True)
-def irfft(x: Array, *, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
-    """The inverse of rfft. Imaginary parts that no real signal's spectrum has are ignored."""
-    return jnp.fft.irfft(x, n, axis, norm)
-
-
-@define(samples=_PLANES, complex=True)
-def fft2(x: Array, *, axes: tuple[int, int] = (-2, -1), norm: str | None = None) -> Array:
-    """fft along two axes."""
-    return jnp.fft.fft2(x, axes=axes, norm=norm)
-
-
-@define(samples=_PLANES, complex=True)
-def ifft2(x: Array, *, axes: tuple[int, int] = (-2, -1), norm: str | None = None) -> Array:
-    """ifft along two axes."""
-    return jnp.fft.ifft2(x, axes=axes, norm=norm)
-
-
-@define(samples=_PLANES)
-def rfft2(x: Array, *, axes: tuple[int, int] = (-2, -1), norm: str | None = None) -> Array:
-    """rfft along the second of two axes, and fft along the first."""
-    return jnp.fft.rfft2(x, axes=axes, norm=norm)
+fft = _along_one_axis("fft", complex=True)
+ifft = _along_one_axis("ifft", complex=True)
+rfft = _along_one_axis("rfft", complex=False)
+irfft = _along_one_axis("irfft", complex=True)
+fft2 = _along_two_axes("fft2", complex=True)
+ifft2 = _along_two_axes("ifft2", complex=True)
+rfft2 = _along_two_axes("rfft2", complex=False)

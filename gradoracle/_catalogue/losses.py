@@ -88,10 +88,6 @@ def binary_cross_entropy(x: Array, target: Array, *, reduction: str = "mean") ->
     return _reduce(-xlogy(target, x) - xlog1py(1 - target, -x), reduction)
 
 
-def _logit_entropy(x: Array, target: Array) -> Array:
-    return target * nn.softplus(-x) + (1 - target) * nn.softplus(x)
-
-
 @define(
     domain=[Reals(), Reals(0.0, 1.0, special=(0.0, 1.0))],
     samples=[*_pairs(), Sample((7,), (7,), reduction="none", prepare=spread, label="saturated")],
@@ -103,7 +99,7 @@ def _logit_entropy(x: Array, target: Array) -> Array:
 )
 def binary_cross_entropy_with_logits(x: Array, target: Array, *, reduction: str = "mean") -> Array:
     """The binary cross entropy of sigmoid(x)."""
-    return _reduce(_logit_entropy(x, target), reduction)
+    return _reduce(target * nn.softplus(-x) + (1 - target) * nn.softplus(x), reduction)
 
 
 def _class_loss(

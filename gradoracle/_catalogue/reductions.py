@@ -1,6 +1,8 @@
 """Reductions. As in NumPy, `axis=None` reduces the whole array."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ from jax import Array, lax, nn
 
 from gradoracle._catalogue._tensors import Axis, masked, offset, spread, tied, with_zeros
 from gradoracle._core.domains import Sample
-from gradoracle._core.op import define
+from gradoracle._core.op import Op, define
 from gradoracle._graph.primitives import above, exact
 
 _SHAPES = [Sample((3, 5)), Sample((3, 67), axis=1), Sample((2, 3, 4), axis=(0, 2), keepdims=True)]
@@ -22,50 +24,29 @@ _MOMENTS = [
 ]
 
 
-@define(samples=[*_SHAPES, *_EDGES], complex=True)
-def sum(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    """Σ x."""
-    return jnp.sum(x, axis, keepdims=keepdims)
+def _reduction(name: str, function: Callable[..., Array], *samples: Sample, **options: Any) -> Op:
+    def reduce(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
+        return function(x, axis, keepdims=keepdims)
+
+    return define(name=name, samples=samples, **options)(reduce)
 
 
-@define(samples=[*_SHAPES, *_EDGES], complex=True)
-def mean(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    """Σ x / n."""
-    return jnp.mean(x, axis, keepdims=keepdims)
-
-
-@define(
+sum = _reduction("sum", jnp.sum, *_SHAPES, *_EDGES, complex=True)
+mean = _reduction("mean", jnp.mean, *_SHAPES, *_EDGES, complex=True)
+prod = _reduction(
+    "prod",
+    jnp.prod,
+    Sample((3, 5), axis=1),
+    Sample((5,)),
+    Sample((2, 3, 2), axis=(0, 2), keepdims=True),
+    Sample((3, 4), axis=1, prepare=with_zeros, label="zeros"),
+    *_EDGES,
     domain=(-2, 2),
-    samples=[
-        Sample((3, 5), axis=1),
-        Sample((5,)),
-        Sample((2, 3, 2), axis=(0, 2), keepdims=True),
-        Sample((3, 4), axis=1, prepare=with_zeros, label="zeros"),
-        *_EDGES,
-    ],
     complex=True,
 )
-def prod(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    """Π x."""
-    return jnp.prod(x, axis, keepdims=keepdims)
-
-
-@define(samples=[*_SHAPES, _TIES, *_EDGES], aliases=["amax"])
-def max(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The largest element."""
-    return jnp.max(x, axis, keepdims=keepdims)
-
-
-@define(samples=[*_SHAPES, _TIES, *_EDGES], aliases=["amin"])
-def min(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The smallest element."""
-    return jnp.min(x, axis, keepdims=keepdims)
-
-
-@define(samples=[*_SHAPES, _TIES])
-def ptp(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    """max x − min x."""
-    return jnp.ptp(x, axis, keepdims=keepdims)
+max = _reduction("max", jnp.max, *_SHAPES, _TIES, *_EDGES, aliases=["amax"])
+min = _reduction("min", jnp.min, *_SHAPES, _TIES, *_EDGES, aliases=["amin"])
+ptp = _reduction("ptp", jnp.ptp, *_SHAPES, _TIES)
 
 
 def _uncentred(
@@ -135,18 +116,15 @@ def norm(x: Array, *, ord: float = 2, axis: Axis = None, keepdims: bool = False)
     return y if keepdims else y.squeeze(axis)
 
 
-@define(
-    samples=[
-        *_SHAPES,
-        Sample((3, 5), axis=1, prepare=masked, label="masked"),
-        Sample((3, 5), axis=1, prepare=spread, label="saturated"),
-        _TIES,
-        *_EDGES,
-    ]
+logsumexp = _reduction(
+    "logsumexp",
+    nn.logsumexp,
+    *_SHAPES,
+    Sample((3, 5), axis=1, prepare=masked, label="masked"),
+    Sample((3, 5), axis=1, prepare=spread, label="saturated"),
+    _TIES,
+    *_EDGES,
 )
-def logsumexp(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    """log Σ exp(x)."""
-    return nn.logsumexp(x, axis, keepdims=keepdims)
 
 
 @define(samples=[Sample((3, 5), (3, 5)), Sample((4, 3), (4, 3), axis=0)], aliases=["trapz"])

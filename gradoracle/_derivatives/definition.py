@@ -18,6 +18,7 @@ from gradoracle._derivatives.draws import draws_of, with_draws_of
 from gradoracle._derivatives.interpolation import with_rounded_positions
 from gradoracle._derivatives.nesting import Vector, all_parts, wide_type
 from gradoracle._derivatives.rewrite import Rewriter, read
+from gradoracle._graph.axes import SUMS
 from gradoracle._graph.caches import limit_caches
 from gradoracle._graph.interpret import interpret
 from gradoracle._graph.program import Program, flatten
@@ -71,12 +72,10 @@ def _widened(value: Any) -> Any:
     return replace(value, steps=tuple(steps))
 
 
-def _narrows(value: Any) -> bool:
-    if isinstance(value, Program):
-        return any(_narrows(entry) for step in value.steps for entry in step.params.values())
-    if isinstance(value, list):
-        return any(map(_narrows, value))
-    return isinstance(value, np.dtype) and value.name.startswith(("float16", "float8"))
+def _narrows(program: Program) -> bool:
+    dtypes = (x for step in program.steps for x in step.params.values() if isinstance(x, np.dtype))
+    own = any(dtype.name.startswith(("float16", "float8")) for dtype in dtypes)
+    return own or any(_narrows(body) for body, _ in program.inner)
 
 
 def is_exact(array: Array) -> bool:
@@ -108,13 +107,10 @@ class Definition:
         self.jaxpr = jaxpr = jaxpr if op._keeps_stops else stops.without_stops(jaxpr)
         self.outputs: list[Type] = [wide_type(t.shape, np.dtype(t.dtype)) for t in jaxpr.out_avals]
         shapes = {t.shape for t in (*types, *self.outputs)}
-        self._program = read(jaxpr, op._forward_only)
+        self._program = read(jaxpr, forward_only=op._forward_only)
         self.plain = flatten(jaxpr)
         """Its steps without any rule. They are read now, since a kernel may change a constant."""
-        # Some of JAX's elementwise functions hide loops and bit casts, which our rules replace.
-        self.elementwise = len(shapes) == 1 and (
-            _is_elementwise(self.plain) or _is_elementwise(flatten(self._rewritten()))
-        )
+        self.elementwise = len(shapes) == 1 and self._has_elementwise_steps()
         if op.elementwise and shapes == {()} and not self.elementwise:
             raise ValueError(f"{op.name} is declared elementwise, but uses primitives that are not")
         self.narrows = _narrows(self._program)
@@ -142,8 +138,13 @@ class Definition:
                 return wide
         return with_draws_of(narrow, wide)
 
-    def _rewritten(self) -> Jaxpr:
-        return jax.make_jaxpr(Rewriter(self._program))(*self.types)
+    def _has_elementwise_steps(self) -> bool:
+        if _is_elementwise(self.plain):
+            return True
+        if self._program.names() & SUMS:  # No rule removes a sum, so spare the trace.
+            return False
+        # Some of JAX's elementwise functions hide loops and bit casts, which our rules replace.
+        return _is_elementwise(flatten(jax.make_jaxpr(self.stable_function())(*self.types)))
 
     @cached_property
     def is_its_slope(self) -> bool:
@@ -181,26 +182,21 @@ class Definition:
         return with_rounded_positions(self._program, [t.shape for t in self.types])
 
     def _differentiate(self, case: Case, others: list[Callable[..., Any]]) -> Derivatives:
-        parts = tuple(case.parts())
-        formulas: list[Callable[..., Any]] = [Rewriter(self._program)]
-        if not case.strict:
-            textbook = Rewriter(self._program, textbook=True)
-            jax.eval_shape(textbook, *self.types)
-            formulas += [textbook] * textbook.differs
-            formulas += [Rewriter(read(self._trace(f)), textbook=True) for f in self.op.formulas]
-            formulas += others
-
-        def everything(inputs: Vector, cotangents: list[Vector], tangents: list[Vector]) -> Vector:
-            found = [
-                all_parts(f, case, inputs, cotangents, tangents, nested=_for_reverse_mode(f, case))
-                for f in formulas
-            ]
-            return [arrays[part] for arrays in found for part in parts]
-
-        varied = [self.types[i] for i in case.wrt]
+        parts, varied = tuple(case.parts()), [self.types[i] for i in case.wrt]
         cotangents = [varied if k else self.outputs for k in range(len(case.cotangents))]
-        jaxpr = jax.make_jaxpr(everything)(self.types, cotangents, [varied] * len(case.tangents))
-        program = flatten(jaxpr)
+
+        def traced(formula: Callable[..., Any]) -> Jaxpr:
+            function = partial(all_parts, formula, _for_reverse_mode(formula, case), case)
+            return jax.make_jaxpr(function)(self.types, cotangents, [varied] * len(case.tangents))
+
+        first = Rewriter(self._program, textbook=not case.strict)
+        jaxprs = [traced(first)]
+        if first.departures:  # Otherwise that trace is already the stable one.
+            jaxprs.insert(0, traced(Rewriter(self._program)))
+        if not case.strict:
+            given = [Rewriter(read(self._trace(f)), textbook=True) for f in self.op.formulas]
+            jaxprs += [*map(traced, given), *map(traced, others)]
+        program = flatten(*jaxprs)
         elementwise = self.elementwise and _is_elementwise(program)
         if not elementwise and self.types and self.types[0].shape != case.inputs[0].shape:
             raise ValueError(f"{self.op.name} is declared elementwise, but its derivative is not")
@@ -214,7 +210,7 @@ class Definition:
 
 def _for_reverse_mode(formula: Callable[..., Any], case: Case) -> Callable[..., Any]:
     if case.order > 1 and isinstance(formula, Rewriter):
-        return Rewriter(formula.program, textbook=formula.textbook, nested=True)
+        return replace(formula, nested=True)
     return formula
 
 

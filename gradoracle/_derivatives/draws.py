@@ -81,15 +81,10 @@ def _run_on_bits(*operands: Array, twin: Equation, types: Sequence[Any]) -> list
     return _run(twin, types, *values)
 
 
-def _batch(operands: Sequence[Array], axes: Any, **params: Any) -> Any:
-    results = jax.vmap(partial(_run_on_bits, **params), tuple(axes))(*operands)
-    return results, [0] * len(results)
-
-
 # One opaque step, so that JAX itself draws, in the candidate's dtype. Its floating operands travel
 # as bits, since the error interpreter would otherwise perturb them.
 _drawn = jax_compat.new_primitive(
-    "drawn", _run_on_bits, lambda *_, twin, types: list(types), _batch, many=True
+    "drawn", _run_on_bits, lambda *_, twin, types: list(types), many=True
 )
 
 

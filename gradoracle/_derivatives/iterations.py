@@ -35,10 +35,9 @@ def comparisons(program: Program) -> tuple[int, int]:
     for step in program.steps:
         if step.name in _COMPARISONS and (compared := derived & floats & set(step.inputs)):
             total, decisions = total + 1, decisions + bool(compared - used - set(program.inputs))
-        inner = [step.params["body"]] if step.name == "scan" else step.params.get("branches", ())
-        for own, own_decisions in map(comparisons, inner):
-            turns = step.params.get("length", 1)
-            total, decisions = total + turns * own, decisions + turns * own_decisions
+    for body, turns in program.inner:
+        own, own_decisions = comparisons(body)
+        total, decisions = total + turns * own, decisions + turns * own_decisions
     return total, decisions
 
 

@@ -27,14 +27,13 @@ def wide_type(shape: tuple[int, ...], dtype: np.dtype) -> Type:
 
 def all_parts(
     formula: Callable[..., Vector],
+    nested: Callable[..., Vector],
     case: Case,
     inputs: Vector,
     cotangents: Sequence[Vector],
     tangents: Sequence[Vector],
-    *,
-    nested: Callable[..., Vector],
-) -> dict[Part, Array]:
-    """The outputs and their derivatives. There is one cotangent or tangent for each order.
+) -> list[Array]:
+    """The arrays of a case's parts, in order. There is one cotangent or tangent for each order.
 
     `nested` is the same formula, written for reverse mode.
     """
@@ -52,7 +51,7 @@ def all_parts(
         parts = _values(function(varied))
     for place, i in enumerate(case.wrt if tangents else ()):
         parts.update(_forward(function, place, i, tangents, varied)[1])
-    return parts
+    return [parts[part] for part in case.parts()]
 
 
 def _values(outputs: Vector) -> dict[Part, Array]:

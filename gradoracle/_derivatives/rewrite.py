@@ -1,7 +1,7 @@
 """Run a traced definition again, with our derivative rules in place of JAX's."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,12 +36,12 @@ from gradoracle._graph.types import Array, Equation, Jaxpr
 _WITH_OWN_RULE = {*CUSTOM_CALLS, "custom_linear_solve"}
 
 
-def read(jaxpr: Jaxpr, forward_only: bool = False) -> Program:
+def read(jaxpr: Jaxpr, *, forward_only: bool = False) -> Program:
     """Flatten a definition. A call stays one step if it has a derivative rule, ours or its own.
 
     With `forward_only`, the rules that the definition's author wrote are dropped.
     """
-    return flatten(jaxpr, _has_library_rule if forward_only else _has_rule, recognise=True)
+    return flatten(jaxpr, keep=_has_library_rule if forward_only else _has_rule, recognise=True)
 
 
 def _has_library_rule(eqn: Equation) -> bool:
@@ -81,35 +81,53 @@ def _key(step: Step) -> str:
     return f"{name}()" if name else step.name
 
 
+def _attempt(rule: Rule, step: Step, operands: list[Array]) -> list[Array]:
+    """A rule's results, or none if it does not cover these operands."""
+    if not jnp.issubdtype(step.types[0].dtype, jnp.inexact):
+        return []
+    if library_name(step.primitive, step.params):
+        constants = operands[: step.params.get("num_consts", 0)]
+        if not all(isinstance(x, np.ndarray) for x in constants):
+            return []
+        tables = tuple(np.asarray(x).tobytes() for x in constants)
+        if not library_calls.computes(callee(step.params), rule, tables):
+            return []
+        result = rule(*operands[len(tables) :])
+    else:
+        result = rule(*operands, **step.params)
+    if result is NotImplemented:
+        return []
+    results = result if isinstance(result, list | tuple) else [result]
+    return [
+        jnp.broadcast_to(jnp.asarray(y, t.dtype), t.shape)
+        for y, t in zip(results, step.types, strict=True)
+    ]
+
+
+@dataclass(frozen=True, eq=False)
 class Rewriter:
     """A program as a function that JAX differentiates by our rules (see `rules.registry`)."""
 
-    def __init__(self, program: Program, *, textbook: bool = False, nested: bool = False) -> None:
-        """`nested` is for reverse mode beyond order 1, and rules out forward mode."""
-        self.program, self.textbook, self.nested = program, textbook, nested
-        self.tables = [STABLE]
-        if textbook:
-            composed = [COMPOSED] if len(program.steps) > 1 else []
-            self.tables = [*composed, TEXTBOOK, STABLE]
-        self.differs = False
-        """Whether a textbook rule has been used."""
+    program: Program
+    textbook: bool = False
+    nested: bool = False
+    """Whether it is for reverse mode beyond order 1, which rules out forward mode."""
+    departures: set[str] = field(default_factory=set)
+    """The steps for which it, or a copy of it, has used another rule than the stable one."""
 
     def __call__(self, *inputs: Array) -> list[Array]:
         return self.run(self.program, inputs)
 
     def run(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
         """The program's outputs."""
-        values = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
+        program = softmax.as_single_steps(program, inputs)
+        values = program.constants | dict(zip(program.inputs, inputs))
         nodes = {slot: Node(value=value) for slot, value in values.items()}
         for step in program.steps:
             operands = tuple(nodes[slot] for slot in step.inputs)
             node = Node(_key(step), operands, step.params)
-            if (rewritten := softmax.rewrite(node, step.types, self.textbook)) is not None:
-                results: list[Array] = [rewritten]
-                self.differs |= self.textbook
-            else:
-                results = self.apply(step, [x.value for x in operands])
-                results[0] = roots.through_zero(node, results[0])
+            results = self.apply(step, [x.value for x in operands])
+            results[0] = roots.through_zero(node, results[0])
             for slot, result in zip(step.outputs, results, strict=True):
                 nodes[slot] = replace(node, value=result)
         return [nodes[slot].value for slot in program.outputs]
@@ -124,42 +142,26 @@ class Rewriter:
             return [lax.select_n(operands[0], *cases) for cases in zip(*branches)]
         if step.name == "convert_element_type" and isinstance(operands[0], np.ndarray):
             return [operands[0].astype(step.params["new_dtype"])]
-        name, key, tables = library_name(step.primitive, step.params), _key(step), self.tables
+        key, tables = _key(step), [STABLE]
         dtypes = [jnp.result_type(x) for x in operands] + [t.dtype for t in step.types]
         if key not in COMPLEX and any(jnp.issubdtype(t, jnp.complexfloating) for t in dtypes):
             tables = [OF_COMPLEX]
             if self.textbook and key in OF_COMPLEX and not key.endswith("()"):
-                tables, self.differs = [], True
+                tables = []
+                self.departures.add(key)
+        elif self.textbook:
+            is_composed = len(self.program.steps) > 1
+            tables = [COMPOSED, TEXTBOOK, STABLE] if is_composed else [TEXTBOOK, STABLE]
         for table in tables:
-            if key in table and (results := self.attempt(table[key], step, name, operands)):
-                self.differs |= table is not STABLE and table is not OF_COMPLEX
+            if key in table and (results := _attempt(table[key], step, operands)):
+                if table is TEXTBOOK or table is COMPOSED:
+                    self.departures.add(key)
                 return results
         if approximates(step.primitive, step.params):
             return _without_reference(step, operands)
-        if name and step.name not in CUSTOM_CALLS:
+        if library_name(step.primitive, step.params) and step.name not in CUSTOM_CALLS:
             return self.run(read(callee(step.params)), operands)
         return bind(step, *operands)
-
-    def attempt(
-        self, rule: Rule, step: Step, name: str | None, operands: list[Array]
-    ) -> list[Array]:
-        """A rule's results, or none if it does not cover these operands."""
-        if not jnp.issubdtype(step.types[0].dtype, jnp.inexact):
-            return []
-        constants = operands[: step.params.get("num_consts", 0)]
-        if not all(isinstance(x, np.ndarray) for x in constants):
-            return []
-        tables = tuple(np.asarray(x).tobytes() for x in constants)
-        if name and not library_calls.computes(callee(step.params), rule, tables):
-            return []
-        result = rule(*operands[len(tables) :]) if name else rule(*operands, **step.params)
-        if result is NotImplemented:
-            return []
-        results = result if isinstance(result, list | tuple) else [result]
-        return [
-            jnp.broadcast_to(jnp.asarray(y, t.dtype), t.shape)
-            for y, t in zip(results, step.types, strict=True)
-        ]
 
     def scan(
         self, operands: list[Array], body: Program, consts: int, carry: int, **options: Any

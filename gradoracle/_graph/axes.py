@@ -107,9 +107,7 @@ class Dimensions:
         blocked.update(dimension for slot in body.constants for dimension in inner.of(slot))
         for before, after in zip(body.inputs[consts:rows], body.outputs):
             for axis in range(len(inner.shapes[before])):
-                inner._same.add((before, axis))
-                inner._same.add((after, axis))
-                inner._same.merge((before, axis), (after, axis))
+                inner._same.merge(inner._root((before, axis)), inner._root((after, axis)))
         blocked = set(map(inner._root, blocked))
         for axes in map(inner.of, inner.shapes):  # As in the outer product of a row with itself.
             blocked.update(dimension for dimension in axes if axes.count(dimension) > 1)

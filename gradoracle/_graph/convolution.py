@@ -21,8 +21,8 @@ def suits(xp: Namespace, step: Step, left: Array, right: Array) -> bool:
     """Whether `convolve` should run a step. A compiled program gains only if it has groups."""
     slices = min(map(math.prod, _sizes(step, left.shape, right.shape)))
     grouped = step.params["feature_group_count"] * step.params["batch_group_count"] > 1
-    most = _MAX_HOST_SLICES if xp is np else _MAX_COMPILED_SLICES * grouped
-    return bool(left.size and right.size) and 0 < slices <= most
+    most = _MAX_HOST_SLICES if xp is np else _MAX_COMPILED_SLICES
+    return bool(left.size and right.size) and (xp is np or grouped) and 0 < slices <= most
 
 
 def _sizes(step: Step, left: Any, right: Any) -> tuple[list[int], list[int]]:

@@ -61,7 +61,7 @@ def working_on(device: str | None = None) -> Iterator[None]:
         stack.enter_context(own_settings())
         stack.enter_context(_persistent_cache())
         if device:
-            stack.enter_context(jax.default_device(find_device(device, "the oracle")))
+            stack.enter_context(jax.default_device(_handle(device)))
         yield
 
 
@@ -102,14 +102,13 @@ def put(array: Any, device: str) -> jax.Array:
     with working_on():  # Outside 64-bit mode, JAX would narrow float64 without a word.
         if isinstance(array, np.ndarray | np.generic):
             if array.size > 1 and not any(array.strides):
-                first = array.flat[0]
-                return jax.device_put(call(device, _full, first, shape=array.shape), _found(device))
+                array = call(device, _full, array.flat[0], shape=array.shape)
         elif not isinstance(array, jax.Array):
             array = jax.dlpack.from_dlpack(array)
-        return jax.device_put(array, _found(device))
+        return jax.device_put(array, _handle(device))
 
 
-def _found(device: str) -> Any:
+def _handle(device: str) -> Any:
     return find_device(device, "the oracle")
 
 
@@ -151,7 +150,7 @@ def reduce_together(arrays: list[Array], largest: list[bool]) -> list[Array]:
 
 def memory_on(device: str) -> tuple[int, int] | None:
     """How many more bytes JAX may use on a GPU, and how many of those it holds. None for a CPU."""
-    found = _found(device).memory_stats() or {}
+    found = _handle(device).memory_stats() or {}
     if "bytes_limit" not in found:
         return None
     used = found["bytes_in_use"]

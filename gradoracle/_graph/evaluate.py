@@ -76,10 +76,14 @@ def evaluate_stacked(
         rows = [[x[k] if flag else x for x, flag in zip(values, stacked)] for k in range(count)]
         return list(map(np.stack, zip(*(evaluate(np, step, *row) for row in rows))))
     types = tuple((x.shape, x.dtype) for x in values)
-    program = _vectorised(step.primitive, tuple(step.params.items()), types, axes)
+    return run(_vectorised(step.primitive, tuple(step.params.items()), types, axes), values)
+
+
+def run(program: Program, values: Sequence[Array]) -> list[Array]:
+    """The outputs of a program without loops, in NumPy."""
     slots = program.constants | dict(zip(program.inputs, values))
-    for own in program.steps:
-        slots.update(zip(own.outputs, evaluate(np, own, *(slots[slot] for slot in own.inputs))))
+    for step in program.steps:
+        slots.update(zip(step.outputs, evaluate(np, step, *(slots[slot] for slot in step.inputs))))
     return [slots[slot] for slot in program.outputs]
 
 

@@ -244,18 +244,29 @@ def apply(primitive: core.Primitive, params: dict[str, Any], *operands: Any) -> 
 
 
 def new_primitive(
-    name: str, compute: Callable, types_of: Callable, batch: Callable, *, many: bool = False
+    name: str,
+    compute: Callable,
+    types_of: Callable,
+    batch: Callable | None = None,
+    *,
+    many: bool = False,
 ) -> core.Primitive:
     """A primitive that works eagerly, under `jit` and, through `batch`, under `vmap`.
 
     `types_of` maps the operands' types to the result's, or if there are `many`, to a list.
+    Without `batch`, `vmap` maps `compute` itself.
     """
+
+    def mapped(operands: Sequence[Any], axes: Any, **params: Any) -> Any:
+        result = jax.vmap(partial(compute, **params), tuple(axes))(*operands)
+        return result, [0] * len(result) if many else 0
+
     primitive = own_primitive(name)
     primitive.multiple_results = many
     primitive.def_impl(compute)
     primitive.def_abstract_eval(lambda *ts, **p: jax.tree.map(_abstract, types_of(*ts, **p)))
     mlir.register_lowering(primitive, mlir.lower_fun(compute, multiple_results=many))
-    batching.primitive_batchers[primitive] = batch
+    batching.primitive_batchers[primitive] = batch or mapped
     return primitive
 
 

@@ -59,9 +59,7 @@ def forward_of(
     function, *_, rule = params["subfuns"]
     source, jaxpr, closure = function.debug_info.func_src_info, None, list[Any]()
     place = rule.debug_info.func_src_info
-    if (
-        inside_jax(source) and "/jax/_src/" not in place
-    ):  # A user's rule for one of JAX's functions.
+    if inside_jax(source) and "/jax/_src/" not in place:  # A user's rule for a function of JAX's.
         source = f"{source.partition(' at ')[0]} at {place.partition(' at ')[2]}"
     try:
         closed = jax.make_jaxpr(lambda *xs: function.call_wrapped(*xs))(*values)

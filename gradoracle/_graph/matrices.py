@@ -42,11 +42,7 @@ def lapack(xp: Namespace, name: str, a: Array, *operands: Array, **options: Any)
     def nan_if_not_finite(y: Array) -> Array:
         return xp.where(xp.reshape(finite, finite.shape + (1,) * (y.ndim - finite.ndim)), y, np.nan)
 
-    return (
-        tuple(map(nan_if_not_finite, result))
-        if isinstance(result, tuple)
-        else nan_if_not_finite(result)
-    )
+    return jax.tree.map(nan_if_not_finite, result)
 
 
 def decompose(xp: Namespace, a: Array, hermitian: bool) -> tuple[Array, Array, Array]:

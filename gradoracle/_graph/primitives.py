@@ -4,7 +4,7 @@ The error interpreter (see `_rounding`) runs a program and tracks σ, the size o
 rounding error. A kink is a point where the two sides have different slopes, as |x| has at 0.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,23 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from gradoracle._graph.jax_compat import new_primitive
 from gradoracle._graph.types import Array, ArrayLike, Namespace, Type
 
 
-def _primitive(name: str, implementation: Callable[..., Any], *, many: bool = False) -> Primitive:
-    def types_of(*types: Type, **params: Any) -> Any:
-        structs = [Type(t.shape, t.dtype) for t in types]
-        return jax.eval_shape(partial(implementation, **params), *structs)
-
-    def batch(operands: Sequence[Array], axes: Any, **params: Any) -> Any:
-        result = jax.vmap(partial(implementation, **params), tuple(axes))(*operands)
-        return result, [0] * len(result) if many else 0
-
-    return new_primitive(name, implementation, types_of, batch, many=many)
+def _common(*types: Type, **_: Any) -> Type:
+    """The type of an elementwise result, given operands of one dtype."""
+    return Type(np.broadcast_shapes(*(t.shape for t in types)), types[0].dtype)
 
 
 def _detached(*operands: ArrayLike) -> list[jax.Array]:
@@ -54,14 +46,22 @@ def compute_division(xp: Namespace, a: Array, b: Array, floor: bool) -> list[Arr
     return [xp.round((a - remainder) / b), remainder]
 
 
-_side = _primitive("side", lambda a, b, kink: compute_side(jnp, a, b).astype(a.dtype))
-_share = _primitive("share", lambda x, axes: compute_share(jnp, x, axes).astype(x.dtype))
-_division = _primitive("division", partial(compute_division, jnp), many=True)
-_switch = _primitive("switch", lambda a, b, equal: a == b if equal else a > b)
-_exact = _primitive("exact", lambda x: x)
-_accumulated = _primitive("accumulated", lambda x, extra: x)
-_stored = _primitive("stored", lambda x, offset: x)
-_atom = _primitive("atom", lambda *operands, atom: atom.on_device(*operands))
+_side = new_primitive("side", lambda a, b, kink: compute_side(jnp, a, b).astype(a.dtype), _common)
+_share = new_primitive(
+    "share", lambda x, axes: compute_share(jnp, x, axes).astype(x.dtype), _common
+)
+_division = new_primitive(
+    "division", partial(compute_division, jnp), lambda a, b, floor: [_common(a, b)] * 2, many=True
+)
+_switch = new_primitive(
+    "switch",
+    lambda a, b, equal: a == b if equal else a > b,
+    lambda a, b, equal: Type(_common(a, b).shape, bool),
+)
+_exact = new_primitive("exact", lambda x: x, _common)
+_accumulated = new_primitive("accumulated", lambda x, extra: x, lambda x, extra: x)
+_stored = new_primitive("stored", lambda x, offset: x, lambda x, offset: x)
+_atom = new_primitive("atom", lambda *operands, atom: atom.on_device(*operands), _common)
 ad.defjvp(_accumulated, lambda tangent, x, extra: tangent, None)
 ad.defjvp(_stored, lambda tangent, x, offset: tangent, None)
 

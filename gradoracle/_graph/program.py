@@ -161,16 +161,17 @@ def _frozen(value: Any) -> Hashable:
 
 
 def flatten(
-    jaxpr: Jaxpr, keep: Callable[[Equation], bool] | None = None, *, recognise: bool = False
+    *jaxprs: Jaxpr, keep: Callable[[Equation], bool] | None = None, recognise: bool = False
 ) -> Program:
-    """Read a jaxpr. A call stays one step if `keep` says so, and is otherwise inlined.
+    """Read a jaxpr, or several that take the same inputs, as one program with all their outputs.
 
-    Inlining drops a call's custom derivative rule, so keep such calls if the program is to be
-    differentiated. With `recognise`, the functions that `patterns` knows become one step each.
+    A call is inlined, which drops its custom derivative rule, unless `keep` says that it stays one
+    step. With `recognise`, the functions that `patterns` knows become one step each.
     """
     reader = _JaxprReader(keep, recognise)
-    inputs = [reader.fresh() for _ in jax_compat.unpack(jaxpr)[0].invars]
-    return reader.program(inputs, reader.inline(jaxpr, inputs))
+    inputs = [reader.fresh() for _ in jax_compat.unpack(jaxprs[0])[0].invars]
+    outputs = [slot for jaxpr in jaxprs for slot in reader.inline(jaxpr, inputs)]
+    return reader.program(inputs, outputs)
 
 
 class Builder:

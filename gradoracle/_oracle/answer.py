@@ -1,6 +1,6 @@
 """The oracle's entry points: `oracle` for `compare`, and `values` for `reference`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -43,8 +43,8 @@ def oracle(
     Raise now if the definition has no derivative, or needs more memory than the budget. Without
     `second_set`, as for the recorded calls of a model, it gives no `Answers.broadcast`.
     """
-    problem = Problem.of(definition.derivatives(case), case, *device)
-    problem = replace(problem, is_one_of_many=not second_set)
+    derivatives = definition.derivatives(case)
+    problem = Problem(derivatives, case, case.claimed, *device, is_one_of_many=not second_set)
     probe = case.broadcast_probe() if case.cotangents and second_set else None
     if effort.is_large(problem):
         with _oracle_settings():
@@ -100,11 +100,8 @@ def whole(problem: Problem, probe: Case | None = None) -> Answers:
         return found.device
 
     device, *_ = map_blocks(problem, work, passes.block_size(problem))
-    first, second = (
-        _with_drifts(main.expected(), _slopes(problem)),
-        broadcast.expected() if probe else None,
-    )
-    return Answers(first, _with_values(second, first), device)
+    first = _with_drifts(main.expected(), _slopes(problem))
+    return Answers(first, _with_values(broadcast.expected(), first) if probe else None, device)
 
 
 @_oracle_settings()
@@ -121,12 +118,9 @@ def _slopes(problem: Problem) -> dict[Part, Drifts]:
     some = Problem(derivatives, replace(case, device=None), problem.precision)
     (found,) = passes.run([some], passes.Options(with_runs=True))
     slopes = {}
-    for part, own in found.readings.items():
-        if (
-            part in parts
-            and own.drifts
-            and (energy := np.sum(abs(signal(np, own.value, own.sigma)) ** 2))
-        ):
+    for part in parts:
+        own = found.readings[part]
+        if own.drifts and (energy := np.sum(abs(signal(np, own.value, own.sigma)) ** 2)):
             slopes[part] = Drifts((own.drifts.along[0] / energy,), are_slopes=True)
     return slopes
 
@@ -136,10 +130,10 @@ def _with_drifts(expected: Expected, drifts: dict[Part, Drifts]) -> Expected:
     return replace(expected, targets=targets)
 
 
-def _with_values(second: Expected | None, main: Expected) -> Expected | None:
+def _with_values(second: Expected, main: Expected) -> Expected:
     """The second set's targets, with the outputs, which no cotangent changes."""
     values = {part: target for part, target in main.targets.items() if not part.order}
-    return second and replace(second, targets=values | second.targets)
+    return replace(second, targets=values | second.targets)
 
 
 def _problems(problem: Problem, probe: Case | None) -> list[Problem]:
@@ -152,20 +146,25 @@ def _problems(problem: Problem, probe: Case | None) -> list[Problem]:
     return [problem, replace(problem, case=probe)]
 
 
+def _both_sets(
+    problems: Sequence[Problem], found: list[passes.Pass], probe: Case | None
+) -> tuple[Expected, Expected | None]:
+    """The targets of both sets. The second is None if it was not run and cannot be rescaled."""
+    main, *second = targets.expected(problems, found)
+    if second:
+        return main, second[0]
+    return main, targets.rescaled(problems[0], main, found[0], probe) if probe else None
+
+
 @_oracle_settings()
 def _answer(problem: Problem, probe: Case | None) -> Answers:
     problems, found = passes.settle(_problems(problem, probe), flips=True)
-    main, *second = targets.expected(problems, found)
+    main, second = _both_sets(problems, found, probe)
     if probe and not second:
-        if rescaled := targets.rescaled(problem, main, found[0], probe):
-            second = [rescaled]
-        else:
-            second = targets.expected(*passes.settle([replace(problem, case=probe)], flips=True))
-            second = [_with_drifts(second[0], {})]
+        (alone,) = targets.expected(*passes.settle([replace(problem, case=probe)], flips=True))
+        second = _with_drifts(alone, {})
     provisional = problem.care is not Care.THOROUGH and effort.is_large(problem)
-    return Answers(
-        main, _with_values(second[0], main) if second else None, found[0].device, provisional
-    )
+    return Answers(main, second and _with_values(second, main), found[0].device, provisional)
 
 
 def _in_blocks(problem: Problem, probe: Case | None, question: Question) -> Iterator[Answers]:
@@ -201,18 +200,10 @@ def _in_pieces(problem: Problem, probe: Case | None, question: Question) -> Iter
                 return
             if not all(map(targets.stands_alone, problems, found)):
                 break
-            main, *second = targets.expected(problems, found)
+            main, second = _both_sets(problems, found, probe)
             if probe and not second:
-                if not (rescaled := targets.rescaled(problem, main, found[0], probe)):
-                    break
-                second = [rescaled]
-        yield Answers(
-            main,
-            second[0] if second else None,
-            found[0].device,
-            not question.thorough,
-            partial=True,
-        )
+                break
+        yield Answers(main, second, found[0].device, not question.thorough, partial=True)
     running.close()
     yield _answer(problem, probe)
 
@@ -224,8 +215,8 @@ def values(derivatives: Derivatives, case: Case, device: Device = CPU) -> dict[P
     def determine(problem: Problem) -> dict[Part, np.ndarray]:
         return _determined(problem, passes.settle([problem], flips=False)[1][0])
 
-    problem = Problem.of(derivatives.unrounded, case.map_arrays(widen), *device)
-    problem = replace(problem, care=Care.PRECISE)
+    wide = case.map_arrays(widen)
+    problem = Problem(derivatives.unrounded, wide, wide.claimed, *device, care=Care.PRECISE)
     if not problem.derivatives.elementwise:
         return determine(problem)
     pieces = map_blocks(problem, lambda _, block: determine(block), passes.block_size(problem))

@@ -34,14 +34,12 @@ class Recipe(NamedTuple):
     """What to put into the program."""
 
     arithmetic: Arithmetic
-    formulas: tuple[int | None, int | None] = (None, None)
-    """The slice of the formulas to compute. The first gives the value."""
+    first_formula: int = 0
+    """The formula that gives the value. Those before it are not computed."""
     measured: bool = True
     """Whether results get their σ. Otherwise they come out as the interpreter left them."""
     smooth: bool = False
     zero_vectors: bool = False
-    every_part: bool = False
-    """Whether to compute also the parts that have another arithmetic."""
     parts: frozenset[Part] | None = None
     """If given, no other parts are computed."""
     any_precision: bool = False
@@ -68,14 +66,11 @@ class Assembly(NamedTuple):
 
 def assemble(problems: Sequence[Problem], recipe: Recipe) -> Assembly:
     """The program for problems that differ only in their cotangents."""
-    sources = tuple(p.sources(recipe.arithmetic, recipe.zero_vectors) for p in problems)
+    sources = tuple(
+        p.sources(recipe.arithmetic, zero_vectors=recipe.zero_vectors) for p in problems
+    )
     wanted = tuple(
-        tuple(
-            part
-            for part in p.parts()
-            if recipe.every_part or p.arithmetic(part) == recipe.arithmetic
-            if recipe.parts is None or part in recipe.parts
-        )
+        tuple(part for part in p.parts() if recipe.parts is None or part in recipe.parts)
         for p in problems
     )
     cache, key = problems[0].derivatives.cache, (recipe, sources, wanted)
@@ -133,7 +128,7 @@ def _assemble(
     results: list[dict[Part, tuple[int, ...]]] = []
     for parts, slots in zip(wanted, loaded):
         chosen = {
-            part: list(dict.fromkeys(derivatives.formulas(part)[slice(*recipe.formulas)]))
+            part: list(dict.fromkeys(derivatives.formulas(part)[recipe.first_formula :]))
             for part in parts
         }
         slots |= constants
@@ -221,7 +216,7 @@ def room_for_algebra(problem: Problem) -> tuple[dict[Part, tuple[int, ...]], int
             for part, slot in zip(derivatives.parts, program.outputs)
         }
         if has_normwise_steps(program):  # Its batch axes cannot be told, but a matrix's rows can.
-            axes = {part: own[-1:] * (len(own) > 1) for part, own in axes.items()}
+            axes = {part: own[-1:] if len(own) > 1 else () for part, own in axes.items()}
         values = [derivatives.formulas(part)[-1] for part in derivatives.parts if not part.order]
         derivatives.cache["room"] = axes, min(_depth(program.only(values)), thresholds.MAX_DEPTH)
     return derivatives.cache["room"]

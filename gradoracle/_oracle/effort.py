@@ -21,7 +21,7 @@ class Effort(NamedTuple):
     interpreter: ErrorInterpreter
     device: str | None
     """Where JAX computes, or None for NumPy."""
-    formulas: tuple[int | None, int | None] = (None, None)
+    first_formula: int = 0
     smooth: bool = False
     """Whether the runs are so few that σ has to be smoothed."""
 
@@ -45,10 +45,8 @@ def choose(problem: Problem, arithmetic: Arithmetic, *, track_zeros: bool = Fals
         budget = 0  # In float32, even the widest σ of a few runs hides no fault that matters.
     affordable = budget // max(program.size.elements, 1) // 2 * 2  # Even, for `run_groups`.
     count = int(np.clip(affordable, least, MAX_RUNS)) if large else MAX_RUNS
-    plain = FLOAT64 not in (
-        arithmetic.declared.compute,
-        arithmetic.target,
-    ) and not has_normwise_steps(program)
+    is_wide = FLOAT64 in (arithmetic.declared.compute, arithmetic.target)
+    plain = not is_wide and not has_normwise_steps(program)
     quick = plain and large and problem.care is Care.QUICK
     narrow = quick and arithmetic.target.is_half and _suits_float32(problem)
     interpreter = SampledInterpreter(
@@ -62,8 +60,8 @@ def choose(problem: Problem, arithmetic: Arithmetic, *, track_zeros: bool = Fals
     # XLA's float64 functions are less accurate than NumPy's, which a CPU has no reason to accept.
     pays = (plain or problem.device != "cpu") and _compiling_pays(program, count)
     device = _device(problem, arithmetic, pays=pays and not derivatives.elementwise)
-    formulas = int(quick and len(program.outputs) > len(derivatives.parts)), None
-    return Effort(interpreter, device, formulas, smooth=count < MAX_RUNS)
+    has_textbook = len(program.outputs) > len(derivatives.parts)
+    return Effort(interpreter, device, 1 if quick and has_textbook else 0, smooth=count < MAX_RUNS)
 
 
 def _compiling_pays(program: Program, runs: int) -> bool:

@@ -69,12 +69,8 @@ class Executor:
 
     def bytes_needed(self, program: Program, shapes: tuple[Shape, ...]) -> int:
         """Estimate the memory that a program takes, with its results handed on in pieces."""
-        copies = self.runs + 2
-        return (
-            self._most_elements(program, shapes)
-            * copies
-            * np.dtype(self.interpreter.dtype).itemsize
-        )
+        itemsize = np.dtype(self.interpreter.dtype).itemsize
+        return self._most_elements(program, shapes) * (self.runs + 2) * itemsize
 
     def _most_elements(self, program: Program, shapes: tuple[Shape, ...]) -> int:
         if not (stages := self._stages(program, shapes)):
@@ -114,19 +110,17 @@ class Executor:
                 piece = yield from self._tiles(stage, known, streamed, first)
             else:
                 given = [known[slot] for slot in stage.program.inputs]
-                piece = self._for_part(stage.program, given)._whole(stage.program, given)
+                piece = self._part(stage.program, given)
             known = {slot: x for slot, x in (known | piece.outputs).items() if slot in later}
             yield piece._replace(outputs={s: y for s, y in piece.outputs.items() if s in final})
 
-    def _for_part(self, program: Program, inputs: list[Tracked]) -> "Executor":
+    def _part(self, program: Program, inputs: list[Tracked]) -> Piece:
         """NumPy runs a small part of a program, such as the last steps of a loss."""
-        small = (
-            program.size.elements <= constants.MIN_COMPILED_PART and "scan" not in program.names()
-        )
-        if small and all(x.value.size <= arrays.SMALL for x in inputs):
-            inputs[:] = jax.device_get(inputs)
-            return replace(self, device=None)
-        return self
+        is_short = program.size.elements <= constants.MIN_COMPILED_PART
+        has_small_inputs = all(x.value.size <= arrays.SMALL for x in inputs)
+        if is_short and has_small_inputs and "scan" not in program.names():
+            return replace(self, device=None)._whole(program, jax.device_get(inputs))
+        return self._whole(program, inputs)
 
     def _tiles(
         self,
@@ -199,13 +193,9 @@ class Executor:
             own.arithmetic = arithmetic.with_numbers(numbers)
             return interpret(own, program, inputs, elementwise)
 
-        settings = [getattr(interpreter, field.name) for field in fields(interpreter)]
-        key = (
-            program.key,
-            elementwise,
-            self.device,
-            *(s for s in settings if isinstance(s, Hashable)),
-        )
+        settings = (getattr(interpreter, field.name) for field in fields(interpreter))
+        hashable = (setting for setting in settings if isinstance(setting, Hashable))
+        key = (program.key, elementwise, self.device, *hashable)
         if not (place := _compiled(key)):
             place.append(devices.jit(run, self.device or "cpu"))
         return place[0]

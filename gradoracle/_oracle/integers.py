@@ -97,10 +97,8 @@ def _are_equal(xp: Any, a: Array, b: Array) -> Array:
 def _range(xp: Any, value: Array, change: dict[str, Array], *, ranks: bool) -> tuple[Array, Array]:
     change = {name: array.reshape(value.shape) for name, array in change.items()}
     spread = xp.floor(ELEMENT_SIGMAS * change["sigma"] + 0.5)
-    low, high = (
-        change.get("low", change["value"] - spread),
-        change.get("high", change["value"] + spread),
-    )
+    low = change.get("low", change["value"] - spread)
+    high = change.get("high", change["value"] + spread)
     # What lies between two valid results of a ranking need not be valid.
     free = ~xp.isfinite(high - low) | (ranks & (high - low > 1)) | change.get("no_reference", False)
     return xp.where(free, -np.inf, value + low), xp.where(free, np.inf, value + high)
@@ -126,11 +124,10 @@ def _solve(
         case, order=0, cotangents=(), tangents=(), wrt=wrt, outputs=len(derived.outputs)
     )
     plain = replace(plain, inputs=inputs, elementwise=derived.elementwise)
-    problem = Problem.of(derived.derivatives(plain), plain, case.device or "cpu")
-    problem = replace(problem, care=Care.THOROUGH if more else Care.PRECISE)
+    precision, care = case.claimed, Care.THOROUGH if more else Care.PRECISE
     if exaggeration > 1:
-        format = coarsest(filter(None, [case.claimed.compute, case.format_of(plain.parts()[0])]))
-        rough = replace(format, unit=exaggeration * format.unit)
-        problem = replace(problem, precision=case.claimed._replace(compute=rough))
+        format = coarsest(filter(None, [precision.compute, case.format_of(plain.parts()[0])]))
+        precision = precision._replace(compute=replace(format, unit=exaggeration * format.unit))
+    problem = Problem(derived.derivatives(plain), plain, precision, case.device or "cpu", care=care)
     found = whole(problem).main.targets
     return [found[part] for part in plain.parts()]

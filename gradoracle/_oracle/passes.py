@@ -73,19 +73,19 @@ def _programs(problems: Sequence[Problem], options: Options) -> Iterator[tuple[E
     """Yield a program and its executor for each arithmetic among the parts."""
     first = problems[0]
     # A quick pass has the same program whatever is in doubt, so that it is compiled only once.
-    parts = options.doubts if first.care is Care.THOROUGH else None
+    parts = options.doubts if options.doubts and first.care is Care.THOROUGH else first.parts()
     for arithmetic in dict.fromkeys(map(first.arithmetic, options.doubts or first.parts())):
-        interpreter, device, formulas, smooth = effort.choose(
+        interpreter, device, first_formula, smooth = effort.choose(
             first, arithmetic, track_zeros=options.track_zeros
         )
         if isinstance(interpreter, SampledInterpreter):
             interpreter.flip = options.flip
         recipe = Recipe(
             arithmetic,
-            formulas,
+            first_formula,
             smooth=smooth,
             zero_vectors=options.zero_vectors,
-            parts=frozenset(parts) if parts else None,
+            parts=frozenset(part for part in parts if first.arithmetic(part) == arithmetic),
             any_precision=bool(device) and interpreter.provisional,
             with_runs=options.with_runs or not first.derivatives.elementwise,
         )
@@ -111,22 +111,19 @@ def pieces(problems: Sequence[Problem], options: Options) -> Generator[list[Pass
     first = problems[0]
     for executor, assembly in _programs(problems, options):
         places = {
-            slot: options.doubts[part]
+            slot: place
             for results in assembly.results
-            for part in results.keys() & (options.doubts or {})
-            for slot in results[part]
-            if options.doubts
+            for part, place in (options.doubts or {}).items()
+            for slot in results.get(part, ())
         }
         given = assembly.arguments(problems)
         if executor.elementwise and executor.device and not first.case.device:
             padded = next(size for size in _PADDED_SIZES if size >= given[0].size)
             given = [np.pad(array, (0, padded - array.size), "edge") for array in given]
         for piece in executor.pieces(assembly.program, given, places):
-            met = (
-                jax.device_get([m._replace(opened=None) for m in piece.met])
-                if executor.device
-                else piece.met
-            )
+            met = piece.met
+            if executor.device:
+                met = jax.device_get([m._replace(opened=None) for m in met])
             shared = Pass(
                 device=executor.device or "cpu",
                 is_open=not options.flip and any(any(m.branches) for m in met),
@@ -205,13 +202,7 @@ def read(
 
     In NumPy the interpreter itself runs, so that the caller can look at it afterwards.
     """
-    recipe = Recipe(
-        interpreter.arithmetic,
-        formulas=(None, None),
-        measured=interpreter.track_error,
-        zero_vectors=True,
-        every_part=True,
-    )
+    recipe = Recipe(interpreter.arithmetic, measured=interpreter.track_error, zero_vectors=True)
     assembly = assemble([problem], recipe)
     program, given = assembly.program, assembly.arguments([problem])
     if device:

@@ -13,6 +13,8 @@ from gradoracle._rounding import ELEMENTWISE, Arithmetic
 from gradoracle._rounding.boundary import Source
 from gradoracle._rounding.estimate import has_normwise_steps
 
+_RESHAPES = {"broadcast_in_dim", "reshape", "squeeze"}
+
 
 class Care(IntEnum):
     """How much time a large problem is given. A small one is always treated thoroughly."""
@@ -39,13 +41,6 @@ class Problem:
     care: Care = Care.THOROUGH
     is_one_of_many: bool = False
     """Whether it is one module of a model, which cannot spend a whole budget of runs on each."""
-
-    @classmethod
-    def of(
-        cls, derivatives: Derivatives, case: Case, device: str = "cpu", pinned: bool = False
-    ) -> "Problem":
-        """Make the problem for a case, in the precision that the case names."""
-        return cls(derivatives, case, case.claimed, device, pinned)
 
     @property
     def is_sampled(self) -> bool:
@@ -94,11 +89,7 @@ class Problem:
             if step.name == "reduce_sum" and step.outputs[0] in program.spread_again:
                 if len(step.types[0].shape) + len(step.params["axes"]) - 1 in step.params["axes"]:
                     return True
-            elif step.name in ELEMENTWISE or step.name in (
-                "broadcast_in_dim",
-                "reshape",
-                "squeeze",
-            ):
+            elif step.name in ELEMENTWISE or step.name in _RESHAPES:
                 reached.update(step.inputs)
         return False
 
@@ -107,10 +98,10 @@ class Problem:
         vectors = (*self.case.cotangents, *self.case.tangents)
         return [*self.case.inputs, *(v for entry in vectors for v in entry)]
 
-    def sources(self, arithmetic: Arithmetic, zero_vectors: bool) -> tuple[Source, ...]:
+    def sources(self, arithmetic: Arithmetic, *, zero_vectors: bool) -> tuple[Source, ...]:
         """Describe each argument. With `zero_vectors`, zeros in cotangents are structural."""
         case, count = self.case, len(self.case.inputs)
-        heads = range(count, count + case.outputs * bool(case.cotangents))
+        heads = range(count, count + case.outputs) if case.cotangents else ()
 
         def source(k: int, array: Array) -> Source:
             if not is_floating(array.dtype):

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradoracle._core.arrays import Array
 from gradoracle._derivatives.rewrite import Rewriter
-from gradoracle._graph.evaluate import evaluate
+from gradoracle._graph import evaluate
 from gradoracle._graph.program import Program, Step, bind
 
 RANKINGS = {"argmax", "argmin", "sort", "top_k"}
@@ -86,7 +86,8 @@ def _reordered(
     """Find a ranking of shuffled scores, whose indices `gather` looks up in the shuffle's table."""
     slot = gather.inputs[1]
     while (step := makers.get(slot)) and step.name in ("reshape", "select_n"):
-        slot = step.inputs[step.name == "select_n"]  # `take_along_axis` wraps negative indices.
+        # `take_along_axis` wraps negative indices.
+        slot = step.inputs[1 if step.name == "select_n" else 0]
     if not (inner := find(program, slot)) or not (shuffle := makers.get(inner.source.inputs[0])):
         return None
     is_alike = gather.params["dimension_numbers"].start_index_map == (inner.axis,)
@@ -104,10 +105,7 @@ def _constant(program: Program, slot: int) -> np.ndarray | None:
     own = program.only([slot])
     if set(program.inputs) & {slot, *(k for step in own.steps for k in step.inputs)}:
         return None
-    values = dict(own.constants)
-    for step in own.steps:
-        values.update(zip(step.outputs, evaluate(np, step, *(values[k] for k in step.inputs))))
-    return np.asarray(values[slot])
+    return np.asarray(evaluate.run(own, ())[0])
 
 
 def _inverse(table: np.ndarray | None, axis: int) -> np.ndarray | None:

@@ -9,7 +9,7 @@ from gradoracle._core.answers import Drifts, row_sums, run_groups, signal, slice
 from gradoracle._core.arrays import Array, Place, Shape
 from gradoracle._core.blocks import block_size, blocks
 from gradoracle._core.thresholds import ELEMENT_SIGMAS
-from gradoracle._oracle.tiles import paste
+from gradoracle._oracle.tiles import cut_runs, paste
 
 
 class Overview(NamedTuple):
@@ -51,11 +51,7 @@ class Reading(NamedTuple):
             given = (
                 x if x is None else arrays.cut(x, block) for x in (self.value, self.sigma, beside)
             )
-            own = (
-                runs
-                if runs is None or not block
-                else arrays.cut(runs, (slice(0, len(runs)), *block))
-            )
+            own = None if runs is None else cut_runs(runs, block)
             (lost, *sizes), along, rows = arrays.measure(_overview, *given, own)
             overview += Overview(not lost, *map(float, sizes))
             if along:

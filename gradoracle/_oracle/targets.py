@@ -168,11 +168,8 @@ def _masks(
 ) -> Any:
     """Find a target's masks, where it overflows, and where the function has no value."""
     negligible, enough, largest = sizes
-    value, bound, outside = (
-        given["value"],
-        thresholds.ELEMENT_SIGMAS * given["sigma"],
-        given["outside"],
-    )
+    value, outside = given["value"], given["outside"]
+    bound = thresholds.ELEMENT_SIGMAS * given["sigma"]
     size = xp.maximum(abs(given["low"]), abs(given["high"])) if "low" in given else abs(value)
     none = xp.zeros(value.shape, bool)
 
@@ -229,10 +226,8 @@ def rescaled(problem: Problem, main: Expected, found: Pass, probe: Case) -> Expe
         if not all(x is None for x in (target.no_reference, target.may_be_nonfinite, target.low)):
             return None
         if part.order:
-            if (
-                not found.readings[part].overview.largest
-                < format.largest / constants.MAX_RESCALE**2
-            ):
+            most = format.largest / constants.MAX_RESCALE**2
+            if not found.readings[part].overview.largest < most:
                 return None
             error = FLOAT64.unit if format is FLOAT64 else 0.0
             value, sigma = arrays.run(

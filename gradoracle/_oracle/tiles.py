@@ -18,8 +18,13 @@ def cut(x: Tracked, place: Place) -> Tracked:
     sigma, zero = (
         None if a is None else arrays.cut(_like(a, x.value), place) for a in (x.sigma, x.zero)
     )
-    runs = None if x.runs is None else arrays.cut(x.runs, (slice(0, len(x.runs)), *place))
+    runs = None if x.runs is None else cut_runs(x.runs, place)
     return replace(x, value=arrays.cut(x.value, place), sigma=sigma, runs=runs, zero=zero)
+
+
+def cut_runs(runs: Array, place: Place) -> Array:
+    """The same tile of every run."""
+    return arrays.cut(runs, (slice(0, len(runs)), *place))
 
 
 def _like(array: Array, value: Array) -> Array:

@@ -34,6 +34,13 @@ def test_saturation_keeps_relative_accuracy(name, op, gap):
     np.testing.assert_allclose([found.grad(k)[0] for k in (1, 2, 3)], right, rtol=1e-12)
 
 
+def test_the_log_of_the_size_of_a_complex_sum_is_no_logsumexp():
+    z = np.array([1 + 2j, 0.5 - 1j])
+    found = gradoracle.reference(lambda z: jnp.log(abs(jnp.sum(jnp.exp(z)))), [z])
+    np.testing.assert_allclose(found.value, np.log(abs(np.exp(z).sum())))
+    np.testing.assert_allclose(found.grad().real, (np.exp(z) / np.exp(z).sum()).real)
+
+
 def test_cross_entropy_of_a_confident_right_answer():
     found = gradoracle.reference("cross_entropy", [[[50.0, 0.0]], [0]])
     tail = np.exp(-50.0)

@@ -14,7 +14,7 @@ from gradoracle._rounding import Tracked
 
 def lowered_for_cuda(op, inputs, order=1, **settings):
     case, definition, _ = prepare(resolve(op), inputs, order=order)
-    problem = Problem.of(definition.derivatives(case), case, "cuda")
+    problem = Problem(definition.derivatives(case), case, case.claimed, "cuda")
     arithmetic = problem.arithmetic(case.parts()[0])
     interpreter = effort.choose(problem, arithmetic).interpreter
     vars(interpreter).update(settings, xp=jax.numpy)

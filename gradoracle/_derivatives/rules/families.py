@@ -37,6 +37,12 @@ def on_host(function: Callable[..., Any], roundings: float = _DERIVATIVE_ROUNDIN
     return lambda k, *operands: atom(k)(*map(accumulated, operands))
 
 
+def from_library(function: Rule, roundings: float = 16.0) -> Rule:
+    """A host function whose last argument counts as rounded once, for the sake of its roots."""
+    atom = Atom(function, roundings=roundings)
+    return lambda *operands: atom(*operands[:-1], accumulated(operands[-1]))
+
+
 def by_cases(condition: np.ndarray, inside: Rule, outside: Rule, *arrays: np.ndarray) -> np.ndarray:
     """`np.where` for costly functions: each is given only its own elements."""
     result = np.empty(np.shape(condition))

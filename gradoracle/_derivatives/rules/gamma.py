@@ -9,7 +9,7 @@ import numpy as np
 import scipy.special
 from jax import Array, lax
 
-from gradoracle._derivatives.rules.families import by_cases, family, on_host
+from gradoracle._derivatives.rules.families import by_cases, family, from_library, on_host
 from gradoracle._derivatives.rules.registry import (
     OF_COMPLEX,
     STABLE,
@@ -61,8 +61,7 @@ def _log_gamma(k: int, x: Array) -> Array:
 
 
 lgamma, digamma = _log_gamma(0), _log_gamma(1)
-_gamma = Atom(scipy.special.gamma, roundings=8.0)
-STABLE["gamma()"] = with_slopes(lambda x: _gamma(accumulated(x)), lambda x, y: y * digamma(x))
+STABLE["gamma()"] = with_slopes(from_library(scipy.special.gamma, 8.0), lambda x, y: y * digamma(x))
 
 
 def _zeta_along_s(k: int, s: np.ndarray, q: np.ndarray) -> np.ndarray:
@@ -86,15 +85,13 @@ def _zeta_along_s(k: int, s: np.ndarray, q: np.ndarray) -> np.ndarray:
 @cache
 def _zeta(k: int) -> Rule:
     """The kth derivative of ζ(s, q) in s. Its derivatives in s and in q are sums of the same."""
-    atom = Atom(lambda s, q: _zeta_along_s(k, *np.broadcast_arrays(s, q)), roundings=8.0)
+    value = from_library(lambda s, q: _zeta_along_s(k, *np.broadcast_arrays(s, q)), 8.0)
 
     def along_q(s: Array, q: Array, _: Array) -> Array:
         slope = -s * nan_where(~above(s, 1.0)) * _zeta(k)(s + 1, q)
         return slope - k * _zeta(k - 1)(s + 1, q) if k else slope
 
-    return with_slopes(
-        lambda s, q: atom(s, accumulated(q)), lambda s, q, _: _zeta(k + 1)(s, q), along_q
-    )
+    return with_slopes(value, lambda s, q, _: _zeta(k + 1)(s, q), along_q)
 
 
 def _increment_value(k: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:

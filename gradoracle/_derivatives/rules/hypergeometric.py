@@ -8,8 +8,8 @@ import scipy.special
 from jax import lax
 
 from gradoracle._derivatives.rules.elementary import quotient
+from gradoracle._derivatives.rules.families import from_library
 from gradoracle._derivatives.rules.registry import STABLE, Rule, undetermined, with_slopes
-from gradoracle._graph.primitives import Atom, accumulated
 
 
 def _checked_hyp2f1(a: np.ndarray, b: np.ndarray, c: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -19,18 +19,15 @@ def _checked_hyp2f1(a: np.ndarray, b: np.ndarray, c: np.ndarray, x: np.ndarray) 
     return np.where(abs(sum(terms)) > 1e-12 * abs(c * f0), np.nan, f0)
 
 
-_expi, _exp1 = (Atom(f, roundings=16.0) for f in (scipy.special.expi, scipy.special.exp1))
-_hyp1f1, _hyp2f1 = (Atom(f, roundings=64.0) for f in (scipy.special.hyp1f1, _checked_hyp2f1))
-
-expi = with_slopes(lambda x: _expi(accumulated(x)), lambda x, _: quotient(lax.exp(x), x))
-exp1 = with_slopes(lambda x: _exp1(accumulated(x)), lambda x, _: -quotient(lax.exp(-x), x))
+expi = with_slopes(from_library(scipy.special.expi), lambda x, _: quotient(lax.exp(x), x))
+exp1 = with_slopes(from_library(scipy.special.exp1), lambda x, _: -quotient(lax.exp(-x), x))
 hyp1f1: Rule = with_slopes(
-    lambda a, b, x: _hyp1f1(a, b, accumulated(x)),
+    from_library(scipy.special.hyp1f1, 64.0),
     *[undetermined] * 2,
     lambda a, b, x, _: a / b * hyp1f1(a + 1, b + 1, x),
 )
 hyp2f1: Rule = with_slopes(
-    lambda a, b, c, x: _hyp2f1(a, b, c, accumulated(x)),
+    from_library(_checked_hyp2f1, 64.0),
     *[undetermined] * 3,
     lambda a, b, c, x, _: a * b / c * hyp2f1(a + 1, b + 1, c + 1, x),
 )

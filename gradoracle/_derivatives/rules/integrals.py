@@ -12,7 +12,7 @@ import scipy.special
 from jax import Array, lax
 
 from gradoracle._derivatives.rules.elementary import quotient
-from gradoracle._derivatives.rules.families import by_cases, family, on_host
+from gradoracle._derivatives.rules.families import by_cases, family, from_library, on_host
 from gradoracle._derivatives.rules.gamma import betaln
 from gradoracle._derivatives.rules.registry import (
     OF_COMPLEX,
@@ -28,12 +28,6 @@ from gradoracle._graph.primitives import Atom, above, accumulated, exact
 
 _FAR = 9.0
 """From this magnitude on, the asymptotic series of Dawson's integral has every digit."""
-
-
-def _library(function: Rule, roundings: float = 16.0) -> Rule:
-    """A SciPy function whose last argument counts as rounded once, for the sake of its roots."""
-    atom = Atom(function, roundings=roundings)
-    return lambda *operands: atom(*operands[:-1], accumulated(operands[-1]))
 
 
 def _beta_density(a: Array, b: Array, x: Array, _: Array) -> Array:
@@ -55,13 +49,13 @@ _expn_atom = Atom(_expn_value, roundings=16.0)
 _expn: Rule = with_slopes(
     lambda n, x: _expn_atom(exact(n), accumulated(x)), None, lambda n, x, _: -_expn(n - 1, x)
 )
-_si = with_slopes(_library(lambda x: scipy.special.sici(x)[0]), lambda x, _: sinc(x / math.pi))
+_si = with_slopes(from_library(lambda x: scipy.special.sici(x)[0]), lambda x, _: sinc(x / math.pi))
 _ci = with_slopes(
-    _library(lambda x: scipy.special.sici(x)[1]), lambda x, _: quotient(lax.cos(x), x)
+    from_library(lambda x: scipy.special.sici(x)[1]), lambda x, _: quotient(lax.cos(x), x)
 )
 _fresnel = [
     with_slopes(
-        _library(lambda x, k=k: scipy.special.fresnel(x)[k]),
+        from_library(lambda x, k=k: scipy.special.fresnel(x)[k]),
         lambda x, _, wave=wave: wave(math.pi / 2 * (x * x)),
     )
     for k, wave in enumerate((lax.sin, lax.cos))
@@ -85,7 +79,7 @@ def _dawson_derivative(k: int, x: np.ndarray) -> np.ndarray:
 
 
 _dawson, _asymptotic = on_host(_dawson_derivative), on_host(_dawson_far)
-_wofz = _library(scipy.special.wofz, 64.0)
+_wofz = from_library(scipy.special.wofz, 64.0)
 
 
 def _recurrent(k: int, z: Array, value: Array, constant: complex) -> Array:

@@ -1,14 +1,18 @@
 """Softmax, log-softmax and log-sum-exp, which leave no name in a jaxpr and are found by pattern."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from gradoracle._derivatives.rules.registry import with_tangent
+from gradoracle._derivatives.rules.registry import STABLE, TEXTBOOK, Rule, with_tangent
 from gradoracle._graph.matching import Match, Node, match, op
 from gradoracle._graph.primitives import above, accumulated, exact, stored
-from gradoracle._graph.types import ArrayLike, Type
+from gradoracle._graph.program import Program, Step
+from gradoracle._graph.types import ArrayLike
 
 Axes = tuple[int, ...]
 
@@ -25,24 +29,43 @@ _PATTERNS = {
 }
 
 
-def rewrite(node: Node, types: Sequence[Type], textbook: bool) -> Array | None:
-    """If a step ends one of the three functions, its result under our rule for that function."""
+class _Value(NamedTuple):
+    """What a node stands for."""
+
+    slot: int
+    shape: tuple[int, ...]
+    dtype: Any = None
+
+
+def as_single_steps(program: Program, inputs: Sequence[Any]) -> Program:
+    """The program with one step for each of the three functions, in place of its parts."""
+    given = program.constants | dict(zip(program.inputs, inputs, strict=True))
+    nodes = {slot: Node(value=_Value(slot, np.shape(x))) for slot, x in given.items()}
+    steps = []
+    for step in program.steps:
+        operands = tuple(nodes[slot] for slot in step.inputs)
+        for slot, t in zip(step.outputs, step.types):
+            nodes[slot] = Node(step.name, operands, step.params, _Value(slot, t.shape, t.dtype))
+        steps.append(_matched(step, nodes[step.outputs[0]]))
+    return replace(program, steps=tuple(steps)).only(program.outputs)
+
+
+def _matched(step: Step, node: Node) -> Step:
+    """The step for the whole function that this step ends, or else the step itself."""
     for kind, pattern in _PATTERNS.items():
         found = match(pattern, node)
-        if found and types[0].dtype.kind == "f" and _lines_up(found, kind == "logsumexp"):
+        if found and found[_EXP].value.dtype.kind == "f" and _lines_up(found, kind == "logsumexp"):
             axes = found[_SUM].params["axes"]
-            x, shift = _split_shift(found[_SCORES], axes)
-            if kind == "logsumexp":
-                y = _logsumexp(found[_SCORES].value, shift, axes, textbook)
-            else:
-                y = (softmax if kind == "softmax" else log_softmax)(x, axes, textbook)
-            return y.reshape(types[0].shape)
-    return None
+            x, *shift = _split_shift(found[_SCORES], axes)
+            inputs = (found[_SCORES].value.slot, *shift) if kind == "logsumexp" else (x,)
+            params = {"axes": axes, "shape": step.types[0].shape}
+            return step._replace(name=f"matched {kind}", params=params, inputs=inputs)
+    return step
 
 
 def _lines_up(found: Match, may_drop_axes: bool) -> bool:
     """Whether the sum has terms, and each total broadcasts against its own terms."""
-    shape, axes = jnp.shape(found[_EXP].value), found[_SUM].params["axes"]
+    shape, axes = found[_EXP].value.shape, found[_SUM].params["axes"]
     others = tuple(k for k in range(len(shape)) if k not in axes)
     if 0 in shape or _BROADCAST not in found:
         return 0 not in shape and (may_drop_axes or not others)
@@ -51,14 +74,17 @@ def _lines_up(found: Match, may_drop_axes: bool) -> bool:
     return tuple(params["broadcast_dimensions"]) == others and list(params["shape"]) == keepdims
 
 
-def _split_shift(scores: Node, axes: Axes) -> tuple[Array, ArrayLike]:
-    """The scores as x − shift, where the shift is detached and constant along the axes, or 0."""
+def _split_shift(scores: Node, axes: Axes) -> list[int]:
+    """The slots of x and of a shift that is constant along the axes, if the scores are x − shift.
+
+    Otherwise that of the scores alone.
+    """
     if found := match(op("sub", _UNSHIFTED, _SHIFT), scores):
         x, shift = found[_UNSHIFTED].value, found[_SHIFT].value
-        is_constant = not jnp.ndim(shift) or all(shift.shape[k] == 1 for k in axes)
-        if is_constant and jnp.shape(x) == jnp.shape(scores.value):
-            return x, lax.stop_gradient(shift)
-    return scores.value, 0.0
+        is_constant = not shift.shape or all(shift.shape[k] == 1 for k in axes)
+        if is_constant and x.shape == scores.value.shape:
+            return [x.slot, shift.slot]
+    return [scores.value.slot]
 
 
 def _sum(x: Array, axes: Axes) -> Array:
@@ -94,7 +120,7 @@ def _log_total(shifted: Array, peak: ArrayLike, axes: Axes, textbook: bool) -> A
     return jnp.where(jnp.any(dominant, axes, keepdims=True), top + rest, lax.log(total))
 
 
-def softmax(x: Array, axes: Axes, textbook: bool) -> Array:
+def _softmax(x: Array, *, axes: Axes, textbook: bool = False) -> Array:
     """exp(x) / Σ exp(x)."""
 
     def value(x: Array) -> Array:
@@ -110,7 +136,7 @@ def softmax(x: Array, axes: Axes, textbook: bool) -> Array:
     return with_tangent(value, tangent)(x)
 
 
-def log_softmax(x: Array, axes: Axes, textbook: bool) -> Array:
+def _log_softmax(x: Array, *, axes: Axes, textbook: bool) -> Array:
     """x − log Σ exp(x)."""
 
     def value(x: Array) -> Array:
@@ -118,14 +144,14 @@ def log_softmax(x: Array, axes: Axes, textbook: bool) -> Array:
         return x - peak - _log_total(x - peak, peak, axes, textbook)
 
     def tangent(y: Array, operands: Sequence[Array], tangents: Sequence[Array]) -> Array:
-        probabilities = lax.exp(y) if textbook else softmax(operands[0], axes, False)
+        probabilities = lax.exp(y) if textbook else _softmax(operands[0], axes=axes)
         t = _anchored(tangents[0], probabilities, axes, textbook)
         return t - _sum(probabilities * t, axes)
 
     return with_tangent(value, tangent)(x)
 
 
-def _logsumexp(z: Array, shift: ArrayLike, axes: Axes, textbook: bool) -> Array:
+def _logsumexp(z: Array, shift: Array | None = None, *, axes: Axes, textbook: bool) -> Array:
     def value(z: Array, _: Array) -> Array:
         peak = _peak(z, axes)
         return peak + _log_total(z - peak, 0.0, axes, textbook)
@@ -133,7 +159,20 @@ def _logsumexp(z: Array, shift: ArrayLike, axes: Axes, textbook: bool) -> Array:
     def tangent(y: Array, operands: Sequence[Array], tangents: Sequence[Array]) -> Array:
         z, shift = operands
         # The textbook takes exp(x − output), from the output as it was rounded.
-        probabilities = lax.exp(z - stored(y, shift)) if textbook else softmax(z, axes, False)
+        probabilities = lax.exp(z - stored(y, shift)) if textbook else _softmax(z, axes=axes)
         return _sum(probabilities * tangents[0], axes)
 
-    return with_tangent(value, tangent)(z, shift)
+    return with_tangent(value, tangent)(z, 0.0 if shift is None else lax.stop_gradient(shift))
+
+
+def _rule(function: Rule, *, textbook: bool) -> Rule:
+    return lambda *xs, axes, shape: function(*xs, axes=axes, textbook=textbook).reshape(shape)
+
+
+_FUNCTIONS: dict[str, Rule] = {
+    "matched log_softmax": _log_softmax,
+    "matched logsumexp": _logsumexp,
+    "matched softmax": _softmax,
+}
+STABLE |= {name: _rule(function, textbook=False) for name, function in _FUNCTIONS.items()}
+TEXTBOOK |= {name: _rule(function, textbook=True) for name, function in _FUNCTIONS.items()}

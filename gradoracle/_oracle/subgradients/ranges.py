@@ -12,9 +12,8 @@ from gradoracle._core.case import Part
 from gradoracle._core.formats import widen
 from gradoracle._core.thresholds import ELEMENT_SIGMAS, FLOAT64_ROOM
 from gradoracle._oracle.problem import Problem
+from gradoracle._oracle.rankings import RANKINGS
 from gradoracle._oracle.subgradients import sampling, ties
-
-_RANKING = {"argmax", "argmin", "sort", "top_k"}
 
 
 def open_kinks(
@@ -70,12 +69,8 @@ def _range(
     untested: bool,
 ) -> Any:
     """Return a target's fields with its range, what is now `known`, and where it varies."""
-    value, several, jumps, on_kink = (
-        target["value"],
-        spread["several"],
-        known["jumps"],
-        known["on_kink"],
-    )
+    value, several = target["value"], spread["several"]
+    jumps, on_kink = known["jumps"], known["on_kink"]
     low, high = xp.minimum(spread["low"], value.real), xp.maximum(spread["high"], value.real)
     size = xp.maximum(abs(low), abs(high))
     varies = high - low > FLOAT64_ROOM * size
@@ -131,7 +126,7 @@ def _tie(
     labels = np.concatenate([widen(case.inputs[i]).ravel() for i in case.wrt])
     low, high, unchecked = joined("low"), joined("high"), joined("unchecked")
     varies = high > low
-    if survey.has_large_tie and problem.derivatives.program.names() & _RANKING:
+    if survey.has_large_tie and problem.derivatives.program.names() & RANKINGS:
         # Sampling can miss members of a large tie, so equal inputs share one range.
         label = np.unique(labels, return_inverse=True)[1]
         least, most = np.full(len(labels), np.inf), np.full(len(labels), -np.inf)

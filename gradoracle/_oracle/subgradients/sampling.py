@@ -55,9 +55,7 @@ def survey(problem: Problem, found: Pass) -> tuple[Index, Survey] | None:
         return ..., _survey(problem, found.track_zeros, found.device)
     case = problem.case.on_host()
     problem = replace(problem, case=case, pinned=False, care=Care.PRECISE)
-    if not problem.derivatives.elementwise:
-        return ..., _survey(problem, found.track_zeros, None)
-    if case.inputs[0].ndim != 1:
+    if not problem.derivatives.elementwise or case.inputs[0].ndim != 1:
         return ..., _survey(problem, found.track_zeros, None)
     index = np.flatnonzero(found.opened)
     return index, _survey(problem.subset(index), found.track_zeros, None)
@@ -80,7 +78,13 @@ def _survey(problem: Problem, track_zeros: bool, device: str | None) -> Survey:
     for choice in choices:
         interpreter = replace(base.fresh(), branch_choice=choice)
         if choice.index > 1:  # The extremes have shown σ, so the others need only values.
-            interpreter = ErrorInterpreter(arithmetic, np, False, track_zeros, choice, base.margins)
+            interpreter = ErrorInterpreter(
+                arithmetic,
+                track_error=False,
+                track_zeros=track_zeros,
+                branch_choice=choice,
+                margins=base.margins,
+            )
         samples.append(read(problem, interpreter, device)[0])
     largest_tie = max(base.tie_sizes, default=0)
     # In a large tie, samples 0 and 1 let all members win, or none: bounds, but not valid answers.

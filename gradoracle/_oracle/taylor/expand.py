@@ -50,8 +50,9 @@ def _expand(
     nodes = list(graph.nodes.values())
 
     def cotangent(size: int) -> list[Term]:
-        slots = [tape.fresh() if weighted else tape.one for _ in range(size)]
-        arguments.extend(slots * weighted)
+        if not weighted:
+            return [Term(1.0, tape.one)] * size
+        arguments.extend(slots := [tape.fresh() for _ in range(size)])
         return [Term(1.0, slot) for slot in slots]
 
     parts = {Part(0, "reverse", "value", output=k): y.slot for k, y in enumerate(outputs)}

@@ -1,7 +1,7 @@
 """Run a case in Taylor mode: broadcast it, evaluate it in blocks, and sum the gradients back."""
 
 from dataclasses import replace
-from typing import Any
+from itertools import repeat
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def values(definition: Definition, case: Case, device: Device = CPU) -> dict[Par
     for part in derivatives.parts:
         like = case.inputs[part.wrt or 0] if part.order else definition.outputs[part.output or 0]
         found[part] = np.empty(spread.inputs[0].size, complex if like.dtype.kind == "c" else float)
-    problem, screen = Problem.of(derivatives, spread), Screen(derivatives.program)
+    problem, screen = Problem(derivatives, spread, spread.claimed), Screen(derivatives.program)
     trusted = np.zeros(spread.inputs[0].size, bool)
     if not device.pinned:
         for place, block in blocks(problem, size):
@@ -70,9 +70,7 @@ def _with_roots(problem: Problem, found: dict[Part, np.ndarray]) -> dict[Part, n
         for part, (value, _, sigma, *_) in result.readings.items():
             if part.order > 1:
                 lower = [abs(found[part._replace(order=part.order - 1, wrt=i)]) for i in case.wrt]
-                vector: Any = (
-                    case.cotangents[part.order - 1] if case.cotangents else [1.0] * len(lower)
-                )
+                vector = case.cotangents[part.order - 1] if case.cotangents else repeat(1.0)
                 scale = sum(gradient * abs(v) for gradient, v in zip(lower, vector))
                 root = ELEMENT_SIGMAS * sigma < _NEGLIGIBLE * scale
                 root = root & ~result.opened if result.is_open else root

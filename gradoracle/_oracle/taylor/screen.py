@@ -51,7 +51,7 @@ class Screen:
         """The program's outputs, and where they can be trusted."""
         interpreter = ErrorInterpreter(Arithmetic.of(FLOAT64, strict=True))
         with np.errstate(all="ignore"):
-            sources = problem.sources(interpreter.arithmetic, False)
+            sources = problem.sources(interpreter.arithmetic, zero_vectors=False)
             arguments = [load(interpreter, *pair) for pair in zip(problem.arrays(), sources)]
             leaves = interpreter.run(self.head, arguments)
             pairs = [(x.value, _magnitude(x.value, x.sigma)) for x in leaves]
