@@ -119,7 +119,7 @@ def test_no_unknown_custom_rule_hides_the_softmax_family(function, custom_jvp):
         )
 
     with jax.softmax_custom_jvp(custom_jvp):
-        names = flatten(jax.make_jaxpr(lambda x: function(x))(X), is_unknown).names()
+        names = flatten(jax.make_jaxpr(lambda x: function(x))(X), keep=is_unknown).names()
     assert {"exp", "reduce_sum"} <= names and not names & jax_compat.CUSTOM_CALLS
 
 
