@@ -3,6 +3,7 @@
 The result is a `Program`: a list of steps that read and write slots, which are numbered values.
 """
 
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -154,10 +155,15 @@ def _frozen(value: Any) -> Hashable:
     if isinstance(value, Program):
         return value.key
     if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.tobytes()
+        return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
     if isinstance(value, dict | list | tuple):
         return tuple(map(_frozen, value.items() if isinstance(value, dict) else value))
     return value if isinstance(value, Hashable) else object()
+
+
+def _may_change(value: Any) -> bool:
+    """Whether something can write to an array's memory."""
+    return isinstance(value, np.ndarray) and (value.flags.writeable or _may_change(value.base))
 
 
 def flatten(
@@ -188,8 +194,9 @@ class Builder:
         """The slot of a constant."""
         key: Hashable = id(value)  # NumPy cannot hold a random key, whose dtype is "extended".
         if dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
-            value = np.array(value, dtype)  # A copy: the caller's array may change.
-            key = (value.dtype, value.shape, value.tobytes())
+            # The caller may change an array later. What cannot change is shared, as weights are.
+            value = np.array(value, dtype, copy=_may_change(value) or None)
+            key = _frozen(value)
         if key not in self._known:
             self._known[key] = (self.fresh(),)
             self.constants[self._known[key][0]] = value

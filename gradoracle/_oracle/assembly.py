@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 
 from gradoracle._core import thresholds
 from gradoracle._core.arrays import Array
+from gradoracle._core.blocks import BLOCK, blocks
 from gradoracle._core.case import Part
 from gradoracle._core.formats import BFLOAT16, FLOAT32, FLOAT64, is_floating
 from gradoracle._graph.axes import SUMS, Dimensions
@@ -178,10 +179,11 @@ def _spread_ramp(builder: Builder, step: Step) -> tuple[Step, list[int]]:
 def _constant(array: np.ndarray, arithmetic: Arithmetic) -> Source:
     if not is_floating(array.dtype):
         return Source()
-    known = facts(array)
-    stored = next((f for f in (BFLOAT16, FLOAT32) if np.all(known.unit >= f.unit)), _UNROUNDED)
+    unit = min(facts(array[place]).unit.min(initial=0.5) for place in blocks(array.shape, BLOCK))
+    stored = next((f for f in (BFLOAT16, FLOAT32) if unit >= f.unit), _UNROUNDED)
     narrowed = stored is not BFLOAT16 and arithmetic.working().unit > stored.unit
-    return Source(stored, structural=True, dyadic=known.dyadic, narrowed=narrowed)
+    dyadic = array.dtype.kind == "f" and bool(unit == 0.5)
+    return Source(stored, structural=True, dyadic=dyadic, narrowed=narrowed)
 
 
 def _only_multiplied(program: Program, slot: int) -> bool:

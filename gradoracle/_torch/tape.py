@@ -59,7 +59,9 @@ class Constant:
     def array(self) -> np.ndarray:
         wide = torch.complex128 if self._tensor.is_complex() else torch.float64
         on_host = self._tensor.cpu()
-        return (on_host.to(wide) if self.floating else on_host).numpy(force=True)
+        array = (on_host.to(wide) if self.floating else on_host).numpy(force=True)
+        array.flags.writeable = False  # So that every program can share it.
+        return array
 
     @cached_property
     def _text(self) -> str:

@@ -34,6 +34,8 @@ _MANY_DECISIONS = 8
 """A bisection makes at least this many. A large problem with fewer is not brought to the host."""
 _SINGLY, _SINGLY_IF_OPAQUE = 64, 1024
 """Up to this many elements are measured one by one, at 10 to 100 calls each."""
+_RESIDUE = 128
+"""In σ. Fifty steps of bisection leave this much where the solution has no gradient."""
 _STEP = 3e-5
 """The relative step of a first look. It leaves the usual guards around 0, of up to 1e-6."""
 _OTHER_VALUE = 1e-4
@@ -146,7 +148,9 @@ class Witness:
         """Widen the failing results' targets by the error of an iteration that stops early."""
         failing = [r for r in self.results if r in doubts]
         most = max(MAX_TOLERANCE, self.box.most_tolerance)
-        if not failing or not error < 8 * most:
+        if not error < 8 * most:
+            return self._without_residue(failing)
+        if not failing:
             return {}
         estimate, may_be_more = self.box.tolerance()
         widened = {}
@@ -164,6 +168,16 @@ class Witness:
                     extra = np.maximum(extra, (size + floor) * limit)
                 widened[result] = replace(target, sigma=target.sigma + extra, drifts=None)
         return widened
+
+    def _without_residue(self, failing: list[Result]) -> dict[Result, Target]:
+        """Let 0 stand for a gradient that is only what an iteration has left of it."""
+        if not (self.known.is_small and failing and all(r.part.order for r in failing)):
+            return {}
+        known = {result: self.revised.get(result) or self.known(result) for result in failing}
+        is_noise = all(np.all(abs(t.value) <= _RESIDUE * t.sigma) for t in known.values())
+        if not (is_noise and self.box.tolerance()[0]):
+            return {}
+        return {r: replace(t, sigma=t.sigma + abs(t.value), drifts=None) for r, t in known.items()}
 
     @cached_property
     def _values(self) -> list[np.ndarray] | None:

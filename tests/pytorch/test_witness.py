@@ -142,6 +142,21 @@ def test_sparsemax_by_bisection():
     assert_right(kernel(forward, backward), leaf(4, 6))
 
 
+@pytest.mark.slow
+def test_what_a_bisection_leaves_of_a_constant_is_no_missing_gradient():
+    def forward(x):  # Shares of at most 1 that sum to their count, so each is 1.
+        low, step = x.amin(-1, keepdim=True) - 1, (x.amax(-1) - x.amin(-1))[:, None]
+        for _ in range(48):
+            step = step / 2
+            shares = (x - (low + step)).clamp(0, 1)
+            low = torch.where(shares.sum(-1, keepdim=True) >= 2, low + step, low)
+        return shares
+
+    x = torch.tensor([[0.3, 1.4]], dtype=torch.float64, requires_grad=True)
+    assert not check(kernel(forward, lambda g, y, x: 0 * g), x).findings
+    assert check(kernel(forward, lambda g, y, x: g / 1000), x).verdict == "wrong"
+
+
 def until_small(x, tolerance, tanh=torch.tanh):
     y = 0 * x
     while abs(tanh(0.6 * y + x) - y).max() > tolerance:
