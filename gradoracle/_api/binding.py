@@ -1,6 +1,5 @@
 """Reduce a call with modules or pytrees to one on a flat list of arrays, which the rest expects."""
 
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -39,14 +38,6 @@ class Binding:
         report = report if report.ok else report._with_notes(*self.notes)
         if not self.names:
             return report
-
-        names = {f"input {k}": name for k, name in enumerate(self.names)}
-
-        def reworded(text: str) -> str:  # A kernel's own message may name any input.
-            return re.sub(r"\binput \d+\b", lambda match: names.get(match[0], match[0]), text)
-
-        findings = tuple(replace(f, detail=reworded(f.detail)) for f in report.findings)
-        report = replace(report, findings=findings, notes=tuple(map(reworded, report.notes)))
         # The printed call of `compare` cannot repeat a call that had another form.
         advice = report.reproducer and f"# Repeat the same call with seed={report.seed}."
         return replace(report, reproducer=advice)._with_names(self.names)

@@ -1,6 +1,7 @@
 """`Report`: the result of a comparison, with its verdict and a finding for each failure."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
@@ -246,7 +247,14 @@ class Report:
 
     def _with_names(self, names: Sequence[str]) -> "Report":
         """The same report, in which inputs go by these names instead of their positions."""
-        return self._with_parts(
+        by_position = {f"input {k}": name for k, name in enumerate(names)}
+
+        def named(text: str) -> str:  # A kernel's own message may name any input.
+            return re.sub(r"\binput \d+\b", lambda match: by_position.get(match[0], match[0]), text)
+
+        findings = (replace(f, detail=named(f.detail), where=named(f.where)) for f in self.findings)
+        report = replace(self, findings=tuple(findings), notes=tuple(map(named, self.notes)))
+        return report._with_parts(
             lambda part: part if part.wrt is None else replace(part, name=names[part.wrt])
         )
 

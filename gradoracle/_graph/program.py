@@ -6,6 +6,7 @@ The result is a `Program`: a list of steps that read and write slots, which are 
 import hashlib
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -66,6 +67,15 @@ class Program:
     def last_readers(self) -> set[tuple[int, ...]]:
         """The outputs of each step after which none of its inputs is read again."""
         return {s.outputs for s, dead in zip(self.steps, self.last_uses) if dead >= set(s.inputs)}
+
+    @cached_property
+    def readers(self) -> dict[int, list[Step]]:
+        """For each slot, the steps that read it."""
+        readers = defaultdict(list)
+        for step in self.steps:
+            for slot in step.inputs:
+                readers[slot].append(step)
+        return readers
 
     @cached_property
     def spread_again(self) -> set[int]:

@@ -23,6 +23,7 @@ from gradoracle._rounding.arithmetic import Arithmetic, either
 from gradoracle._rounding.boundary import smoothed
 from gradoracle._rounding.branches import BRANCHES
 from gradoracle._rounding.choices import BranchChoice
+from gradoracle._rounding.corrections import ADDITIONS, is_correction
 from gradoracle._rounding.estimate import is_normwise
 from gradoracle._rounding.interpreter import (
     CONTROL,
@@ -42,7 +43,6 @@ from gradoracle._rounding.tracked import (
     scaled,
 )
 
-_ADDITIONS = ("add", "add_any", "sub")
 _REORDERINGS = ("copy", "neg", "reshape", "rev", "squeeze", "stop_gradient", "transpose")
 """Steps that neither copy nor combine elements, so that an error need not be drawn for them."""
 _SEEDS = np.random.default_rng(0).integers(2**32, size=thresholds.MAX_RUNS, dtype=np.uint32) | 1
@@ -125,14 +125,15 @@ class SampledInterpreter(ErrorInterpreter):
                 self._add_repeated_rounding(step, y, operands)
                 if step.name in ("dot_general", "reduce_sum") and (y.active or y.derivative):
                     self._lose_small_terms(step, y, operands)
-            if y.active and y.derivative and self._is_correction(step, program):
+            is_free = y.active and y.derivative and not self.arithmetic.strict
+            if is_free and is_correction(step, operands[0].value.size, program):
                 y.sigma = self.sigma_of(y)
         return results
 
     def _add_repeated_rounding(self, step: Step, y: Tracked, operands: list[Tracked]) -> None:
         """Add those errors of an eager kernel that do not average out."""
         xp, slot = self.xp, ~step.outputs[0]
-        if step.name in _ADDITIONS and y.active:
+        if step.name in ADDITIONS and y.active:
             # The steps of an ODE add nearly the same term each time, or one so small that it is
             # lost. So the mean of the runs is really rounded. Adding 0 is exact.
             y.sigma = reduce(xp.minimum, (abs(x.value) for x in operands), y.sigma)
@@ -208,16 +209,6 @@ class SampledInterpreter(ErrorInterpreter):
         known = xp.maximum(self._known_error(x.value, unrounded), before)
         error = either(unit >= FLOAT16.unit, known, before + x.sigma)
         return self.held(xp.where(xp.isinf(x.value), 0.0, error))
-
-    def _is_correction(self, step: Step, program: Program) -> bool:
-        """Whether a sum in a derivative is spread over many elements again.
-
-        Autodiff's sum cancels the errors of its own terms. A kernel's need not: FlashAttention
-        takes softmax's from the output, and a variance leaves its own out, since it is 0. So such
-        a sum gets a second, independent error, as large as its first.
-        """
-        is_sum = step.name == "reduce_sum" and not self.arithmetic.strict
-        return is_sum and step.outputs[0] in program.spread_again
 
     def mark(self, key: Hashable, near: Array, margin: Array) -> None:
         super().mark(key, near, margin)

@@ -1,6 +1,5 @@
 """Judge results that were recorded, with no probes and no second set of cotangents."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +15,6 @@ from gradoracle._core.answers import Oracle, Question
 from gradoracle._core.arrays import Array
 from gradoracle._core.case import Part
 from gradoracle._core.op import Specialized, Untraceable
-from gradoracle._core.report import Report
 from gradoracle._torch import from_torch
 from gradoracle._torch.tape import dtype_name
 from gradoracle._watch.judged import Judged, conclude
@@ -97,15 +95,4 @@ def judge(
     observed = results.Results(case, oracle.shapes, "torch", lambda: defined.narrowings)
     arrays = {part: None if y is None else array(y) for part, y in got.items()}
     judged = conclude(observed, arrays, oracle._replace(ask=ask), definition)
-    return judged._replace(report=_named(judged.report, names))
-
-
-def _named(report: Report, names: Sequence[str]) -> Report:
-    """A report in which inputs go by their names, in its notes and findings too."""
-
-    def named(text: str) -> str:
-        return re.sub(r"\binput (\d+)", lambda found: names[int(found[1])], text)
-
-    findings = [replace(x, detail=named(x.detail), where=named(x.where)) for x in report.findings]
-    report = replace(report, findings=tuple(findings), notes=tuple(map(named, report.notes)))
-    return report._with_names(names)
+    return judged._replace(report=judged.report._with_names(names))

@@ -231,6 +231,25 @@ def test_a_long_product_may_drop_the_tail_of_a_softmax(side):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("rolled", [True, False])
+def test_the_bound_of_a_crf_does_not_double_at_every_step(rolled):
+    moves = 4 * randn(3, 3, seed=1)
+
+    def definition(scores):
+        def advance(alpha, row):
+            return jax.nn.logsumexp(alpha[:, None] + moves.numpy(), 0) + row, None
+
+        if rolled:
+            return jax.lax.scan(advance, scores[0], scores[1:])[0]
+        return reduce(lambda alpha, row: advance(alpha, row)[0], scores)
+
+    def sound(scores):
+        return reduce(lambda alpha, row: (alpha[:, None] + moves).logsumexp(0) + row, scores)
+
+    assert_tells_apart(definition, [20 * randn(70, 3)], sound, 0, 1.01)
+
+
+@pytest.mark.slow
 def test_a_ctc_loss_may_use_the_forward_backward_algorithm():
     """With confident predictions one path dominates, and autodiff would be far more accurate."""
     torch.manual_seed(0)
