@@ -1,10 +1,12 @@
 """Measure some elements of a derivative by differences, and make a `Target` of them.
 
-A few elements are measured one by one. Many are dealt into groups, and each group is measured along
-one direction with random signs. The errors of a group then add up as independent ones would, even
-if they are not, and a fault of any shape shows once its norm exceeds theirs.
+The elements are dealt into groups, and each group is measured along one direction with random
+signs. The errors of a group then add up as independent ones would, even if they are not, and a
+fault of any shape shows once its norm exceeds theirs. Unless the elements are too many, those that
+their group does not confirm are then measured one by one.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,8 @@ TORCH_RTOL, TORCH_ATOL = 1e-3, 1e-5
 """What PyTorch's gradcheck allows in each element."""
 _USELESS = 5e-4
 """An element whose differences have this relative σ is unchecked, so that 1% never passes."""
+_CONFIRMED = 64
+"""A group may leave this many times the error that would be enough for one element alone."""
 _ROUNDINGS = 64
 """The least σ of a kernel of 32 bits or more, in roundings of the largest element."""
 
@@ -87,40 +91,61 @@ class Measured(NamedTuple):
     errors: np.ndarray
 
 
-def measure(lines: Lines, part: Part, got: np.ndarray, chosen: np.ndarray, most: int) -> Measured:
-    """Measure the chosen elements, one by one if there are at most `most`.
+def measure(
+    lines: Lines, part: Part, usual: np.ndarray, claimed: np.ndarray, chosen: np.ndarray, most: int
+) -> Measured:
+    """Measure the chosen elements, and give each its own slope if there are at most `most`.
 
-    `got` is a result of the usual size, which says how small an error is good enough.
+    `claimed` is the candidate's answer. `usual` is a result of the usual size, which says how small
+    an error is good enough.
     """
-    index, origin = np.flatnonzero(_for_reals(chosen, got)), lines.origin(part)
-    drawn = reals(draw_direction(lines, part, got, chosen))[index]
+    index, origin = np.flatnonzero(_for_reals(chosen, usual)), lines.origin(part)
+    drawn, size = reals(draw_direction(lines, part, usual, chosen))[index], typical(usual)
     is_single, random = len(index) <= most, np.random.default_rng([lines.case.seed, 4])
-    count = len(index) if is_single else GROUPS
-    group = np.arange(count) if is_single else random.permutation(len(index)) % count
-    steps = np.ones(count) if is_single else drawn
     # A solver's result jumps by its tolerance, so that smaller steps only do worse.
-    enough = DISAGREEMENT if lines.box.is_solver and lines.box.problem == TOO_LONG else ENOUGH
+    is_solver = lines.box.is_solver and lines.box.problem == TOO_LONG
+    enough = DISAGREEMENT if is_solver else ENOUGH
 
-    def along(members: np.ndarray, entries: np.ndarray) -> tuple[float, float]:
-        flat = np.zeros(reals(got).size)
+    def along(members: np.ndarray, entries: np.ndarray, x: float = 1.0) -> tuple[float, float]:
+        flat = np.zeros(reals(usual).size)
         flat[index[members]] = entries
-        is_alone = is_single and len(entries) == 1 and origin is not None
-        x = float(reals(origin)[index[members]][0]) if is_alone else 1.0  # type: ignore[arg-type]
-        size = typical(got) * np.linalg.norm(entries)
-        return slope(lines.line({part: _like(flat, got)}, x), float(size), enough)
+        line = lines.line({part: _like(flat, usual)}, x)
+        return slope(line, float(size * np.linalg.norm(entries)), enough)
 
-    found = np.array([along(group == k, steps[group == k]) for k in range(count)]).reshape(-1, 2)
-    slopes, errors = found.T
+    def in_groups(count: int) -> Measured:
+        group = random.permutation(len(index)) % count
+        slopes, errors = np.transpose([along(group == k, drawn[group == k]) for k in range(count)])
+        return Measured(index, group, drawn, slopes, errors)
+
+    if is_single:
+        slopes, errors = reals(claimed)[index], np.full(len(index), np.inf)
+        if len(index) > 2:
+            errors = _confirmed(in_groups(math.ceil(len(index) / GROUPS)), slopes)
+        sharp = _CONFIRMED * enough * np.maximum(abs(slopes), size)
+        sharp = np.minimum(sharp, (TORCH_RTOL * abs(slopes) + TORCH_ATOL) / ELEMENT_SIGMAS)
+        for k in np.flatnonzero(~(errors <= sharp)):
+            x = 1.0 if origin is None else float(reals(origin)[index[k]])
+            slopes[k], errors[k] = along(np.array([k]), np.ones(1), x)
+        found = Measured(index, np.arange(len(index)), np.ones(len(index)), slopes, errors)
+    else:
+        found = in_groups(GROUPS)
+    _, group, steps, slopes, errors = found
     # Slopes that are not linear in the direction, as at a tie in a median, are no gradient.
     if (usable := np.isfinite(slopes + errors)).sum() > 1:
-        factors = drawn if is_single else random.uniform(-1, 1, count)
-        members = usable[group]
-        total, error = along(members, (steps * factors[group])[members])
+        factors = random.uniform(-1, 1, len(slopes)) * (drawn if is_single else 1)
+        total, error = along(usable[group], (steps * factors[group])[usable[group]])
         terms = (factors * slopes)[usable]
         allowed = 2 * (error + abs(factors * errors)[usable].sum())
         if abs(total - terms.sum()) > allowed + DISAGREEMENT * np.linalg.norm(terms):
-            errors = np.full(count, np.inf)
-    return Measured(index, group, steps, slopes, errors)
+            return found._replace(errors=np.full(len(slopes), np.inf))
+    return found
+
+
+def _confirmed(groups: Measured, claimed: np.ndarray) -> np.ndarray:
+    """How far each claimed element can be off, if its group's slope agrees with the claim."""
+    _, group, steps, slopes, errors = groups
+    apart = abs(np.bincount(group, claimed * steps) - slopes)
+    return np.where(apart <= errors, apart + errors, np.inf)[group] / abs(steps)
 
 
 def target(measured: Measured, got: np.ndarray, known: Target, format: Format) -> Target:

@@ -33,7 +33,7 @@ MAX_TOLERANCE = targets.TORCH_RTOL
 _MANY_DECISIONS = 8
 """A bisection makes at least this many. A large problem with fewer is not brought to the host."""
 _SINGLY, _SINGLY_IF_OPAQUE = 64, 1024
-"""Up to this many elements are measured one by one, at 10 to 100 calls each."""
+"""Up to this many elements may be measured one by one, at 10 to 100 calls each."""
 _RESIDUE = 128
 """In σ. Fifty steps of bisection leave this much where the solution has no gradient."""
 _STEP = 3e-5
@@ -377,8 +377,8 @@ class Witness:
     def _measure(self, result: Result, chosen: np.ndarray) -> targets.Measured:
         most = _SINGLY_IF_OPAQUE if self.box.is_opaque else _SINGLY
         most = targets.GROUPS if self.box.problem == TOO_LONG else most
-        got = self._got(self.plain.get(result.part, result))
-        return targets.measure(self._lines_for(result), result.part, got, chosen, most)
+        usual, lines = self._got(self.plain.get(result.part, result)), self._lines_for(result)
+        return targets.measure(lines, result.part, usual, self._got(result), chosen, most)
 
     def _target(self, result: Result, known: Target) -> Target:
         part, measured = result.part, self._measured[result.part, result.is_second_set]

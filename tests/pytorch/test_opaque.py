@@ -216,3 +216,23 @@ def test_a_callback_in_jax():
     assert check(2, np.float64).ok and check(2.001, np.float64).verdict == "wrong"
     with pytest.raises(ValueError, match=r"pure_callback.*reference="):
         check(2, np.float32)
+
+
+def test_groups_confirm_a_sound_gradient_and_hide_no_element():
+    x = (randn(200).double() * torch.logspace(-2, 2, 200)).requires_grad_()
+    calls = []
+
+    def check(errors):
+        def forward(x):
+            calls.append(1)
+            return SQUARES["numpy"](x)
+
+        square = kernel(forward, lambda g, y, x: 2 * x * g * (1 + errors))
+        return gradoracle.gradcheck(square, (x,), raise_exception=False)
+
+    sound = check(0)
+    assert sound.ok and sound.power < 1e-6, sound
+    assert len(calls) < 10 * len(x)  # Each element alone takes ten calls.
+    for k in 0, 100, 199:
+        report = check(1e-4 * (torch.arange(200) == k))
+        assert [finding.index for finding in report.findings] == [(k,)], report
