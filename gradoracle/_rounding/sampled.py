@@ -123,8 +123,8 @@ class SampledInterpreter(ErrorInterpreter):
             y.is_total = not y.derivative and _is_total(step, y, operands)
             if y.sigma is not None and y.value.dtype.kind == "f" and not self.arithmetic.is_float64:
                 self._add_repeated_rounding(step, y, operands)
-                if step.name in ("dot_general", "reduce_sum") and (y.active or y.derivative):
-                    self._lose_small_terms(step, y, operands)
+            if step.name in ("dot_general", "reduce_sum") and (y.active or y.derivative):
+                self._lose_small_terms(step, y, operands)
             is_free = y.active and y.derivative and not self.arithmetic.strict
             if is_free and is_correction(step, operands[0].value.size, program):
                 y.sigma = self.sigma_of(y)
@@ -158,6 +158,8 @@ class SampledInterpreter(ErrorInterpreter):
 
     def _lose_small_terms(self, step: Step, y: Tracked, operands: list[Tracked]) -> None:
         """Take from the runs what a long sum or a long matrix product may drop."""
+        if self.arithmetic.is_float64 or not is_inexact(y.value):
+            return
         unit = self.arithmetic.accumulator(self.arithmetic.working(y.format)).unit
         values, lost = [x.value.astype(y.value.dtype, copy=False) for x in operands], None
         if step.name == "reduce_sum" and not y.derivative:

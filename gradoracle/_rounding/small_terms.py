@@ -41,9 +41,13 @@ def lost_in_product(xp: Namespace, step: Step, a: Array, b: Array, unit: float) 
     What is cut from one operand counts only with the other's mean, since the rest has mixed signs.
     """
     of_a, of_b = map(tuple, step.params["dimension_numbers"][0])
-    if step.tiles * math.prod(a.shape[axis] for axis in of_a) <= thresholds.LONG_SUM:
+    count = step.tiles * math.prod(a.shape[axis] for axis in of_a)
+    if count <= thresholds.LONG_SUM:
         return None
     mean_a, mean_b = (_finite(xp, xp.mean(*side, keepdims=True)) for side in ((a, of_a), (b, of_b)))
     (left,) = evaluate(xp, step, _cut(xp, a, of_a, unit), mean_b)
     (right,) = evaluate(xp, step, mean_a, _cut(xp, b, of_b, unit))
-    return (left + right) * step.tiles  # The tile with the largest term stands for all.
+    lost = (left + right) * step.tiles  # The tile with the largest term stands for all.
+    # A large element drowns nothing if its partner is 0, so the terms themselves set a limit.
+    (squares,) = evaluate(xp, step, abs(a) ** 2, abs(b) ** 2)
+    return _finite(xp, lost * xp.minimum(count * unit * xp.sqrt(squares) / abs(lost), 1))

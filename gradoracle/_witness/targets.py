@@ -123,7 +123,7 @@ def measure(
             errors = _confirmed(in_groups(math.ceil(len(index) / GROUPS)), slopes)
         sharp = _CONFIRMED * enough * np.maximum(abs(slopes), size)
         sharp = np.minimum(sharp, (TORCH_RTOL * abs(slopes) + TORCH_ATOL) / ELEMENT_SIGMAS)
-        for k in np.flatnonzero(~(errors <= sharp)):
+        for k in np.flatnonzero(~(np.isfinite(errors) & (errors <= sharp))):
             x = 1.0 if origin is None else float(reals(origin)[index[k]])
             slopes[k], errors[k] = along(np.array([k]), np.ones(1), x)
         found = Measured(index, np.arange(len(index)), np.ones(len(index)), slopes, errors)

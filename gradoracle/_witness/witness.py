@@ -171,7 +171,9 @@ class Witness:
 
     def _without_residue(self, failing: list[Result]) -> dict[Result, Target]:
         """Let 0 stand for a gradient that is only what an iteration has left of it."""
-        if not (self.known.is_small and failing and all(r.part.order for r in failing)):
+        # In 16 bits any gradient is within a hundred σ of 0.
+        fine = all(r.part.order and self._format(r.part).unit <= FLOAT32.unit for r in failing)
+        if not (self.known.is_small and failing and fine):
             return {}
         known = {result: self.revised.get(result) or self.known(result) for result in failing}
         is_noise = all(np.all(abs(t.value) <= _RESIDUE * t.sigma) for t in known.values())

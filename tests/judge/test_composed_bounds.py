@@ -230,6 +230,26 @@ def test_a_long_product_may_drop_the_tail_of_a_softmax(side):
     assert_tells_apart(from_torch(definition), [p], sound, 0, 1.0001)
 
 
+def test_a_large_element_whose_partner_is_zero_widens_no_product():
+    torch.manual_seed(0)
+    x, weight = torch.rand(2, 8192), torch.rand(8192, 2)
+    x[:, 0], weight[0] = 1e9, 0
+
+    def definition(x):
+        return (x @ weight) ** 2
+
+    assert_tells_apart(from_torch(definition), [x], definition, 0, 1.001)
+
+
+def test_a_long_complex_sum_may_drop_small_terms():
+    x = torch.full((20_000, 2), 2e-8, dtype=torch.complex64)
+    x[0] = 1
+    in_turn = kernel(
+        lambda x: torch.from_numpy(x.numpy(force=True).sum(0)), lambda g, y, x: g.expand_as(x)
+    )
+    assert compare(from_torch(lambda x: x.sum(0)), [x], candidate=in_turn).ok
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("rolled", [True, False])
 def test_the_bound_of_a_crf_does_not_double_at_every_step(rolled):

@@ -233,6 +233,6 @@ def test_groups_confirm_a_sound_gradient_and_hide_no_element():
     sound = check(0)
     assert sound.ok and sound.power < 1e-6, sound
     assert len(calls) < 10 * len(x)  # Each element alone takes ten calls.
-    for k in 0, 100, 199:
-        report = check(1e-4 * (torch.arange(200) == k))
+    for k, error in (0, 1e-4), (100, 1e-4), (199, 1e-4), (3, np.inf):
+        report = check(torch.where(torch.arange(200) == k, error, 0.0).double())
         assert [finding.index for finding in report.findings] == [(k,)], report

@@ -157,6 +157,14 @@ def test_what_a_bisection_leaves_of_a_constant_is_no_missing_gradient():
     assert check(kernel(forward, lambda g, y, x: g / 1000), x).verdict == "wrong"
 
 
+def test_a_bfloat16_gradient_is_not_taken_for_what_an_iteration_leaves():
+    def forward(x):
+        return fixed_count(x, 1e-3)
+
+    negated = kernel(forward, lambda g, y, x: -g / (1 / (1 - y * y) - 0.6))
+    assert check(negated, leaf(8, dtype=torch.bfloat16)).verdict == "wrong"
+
+
 def until_small(x, tolerance, tanh=torch.tanh):
     y = 0 * x
     while abs(tanh(0.6 * y + x) - y).max() > tolerance:
