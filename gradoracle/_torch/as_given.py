@@ -50,6 +50,9 @@ def lending(tensors: dict[int, Any]) -> Iterator[Callable[[Function], Function]]
                 if id(x) not in others:
                     others[id(x)] = with_hooks(inputs[k], hooks[k]).view_as(inputs[k])
                     given[k] = x
+            for node in filter(None, (other.grad_fn for other in others.values())):
+                # A backward pass of the next order starts from the gradients, not from the outputs.
+                node.register_prehook(partial(before_backward, hook=partial(lend_all, others)))
             lend_all(others, None)
             return before_backward(function(*given, **params), partial(lend_all, others))
 

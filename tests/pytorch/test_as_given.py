@@ -121,3 +121,37 @@ def test_grad_outputs_leave_out_an_output_without_a_gradient():
     arguments = lambda x: (x.detach(), x.sin()), leaf(4), (leaf(4, seed=1),)
     assert torch.autograd.gradgradcheck(*arguments)
     assert gradoracle.gradgradcheck(*arguments).ok
+
+
+def test_a_double_backward_reads_the_parameter_of_its_own_forward():
+    """A solver may keep the module, and not its tensors. Each forward here has its own module."""
+
+    class Slope(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, module, weight):
+            ctx.module = module
+            return weight.cos()
+
+        @staticmethod
+        def backward(ctx, g):
+            return None, -g * ctx.module.weight.sin()
+
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, module, weight):
+            ctx.module = module
+            return weight.sin()
+
+        @staticmethod
+        def backward(ctx, g):
+            return None, g * Slope.apply(ctx.module, ctx.module.weight)
+
+    def function(weight):
+        module = torch.nn.Module()
+        module.weight = weight
+        return Sine.apply(module, weight)
+
+    weight = torch.nn.Parameter(torch.tensor([0.3, 1.2], dtype=torch.float64))
+    assert torch.autograd.gradgradcheck(function, (weight,))
+    report = check(function, weight, order=2)
+    assert report.ok, report
