@@ -121,7 +121,7 @@ def measure(
         slopes, errors = reals(claimed)[index], np.full(len(index), np.inf)
         if len(index) > 2:
             errors = _confirmed(in_groups(math.ceil(len(index) / GROUPS)), slopes)
-        sharp = _CONFIRMED * enough * np.maximum(abs(slopes), size)
+        sharp = _CONFIRMED * enough * np.maximum(abs(slopes), size or 1.0)
         sharp = np.minimum(sharp, (TORCH_RTOL * abs(slopes) + TORCH_ATOL) / ELEMENT_SIGMAS)
         for k in np.flatnonzero(~(np.isfinite(errors) & (errors <= sharp))):
             x = 1.0 if origin is None else float(reals(origin)[index[k]])

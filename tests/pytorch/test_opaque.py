@@ -236,3 +236,20 @@ def test_groups_confirm_a_sound_gradient_and_hide_no_element():
     for k, error in (0, 1e-4), (100, 1e-4), (199, 1e-4), (3, np.inf):
         report = check(torch.where(torch.arange(200) == k, error, 0.0).double())
         assert [finding.index for finding in report.findings] == [(k,)], report
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-20])
+def test_groups_confirm_a_zero_only_where_it_is_right(scale):
+    x, calls = randn(200).double().requires_grad_(), []
+
+    def check(power):
+        def forward(x):
+            calls.append(1)
+            return torch.from_numpy(scale * x.numpy(force=True)[:1] ** power)
+
+        constant = kernel(forward, lambda g, y, x: 0 * g * x)
+        return gradoracle.gradcheck(constant, (x,), raise_exception=False)
+
+    assert check(0).ok
+    assert len(calls) < 20 * len(x)
+    assert check(2).verdict == "wrong"
