@@ -1,4 +1,4 @@
-"""The faults of Triton libraries in docs/faults-found.toml, each shown without gradoracle."""
+"""The faults of other libraries in docs/faults-found.toml, each shown without gradoracle."""
 
 import pytest
 

@@ -16,8 +16,8 @@ import pytest
 
 DATA = Path(__file__).parents[2] / "docs/faults-found.toml"
 FAULTS = tomllib.loads(DATA.read_text("utf-8"))
-KERNEL_LIBRARIES = ("liger_kernel", "fla")
-"""These need Triton, so tests/real_kernels runs their reproducers."""
+KERNEL_LIBRARIES = ("liger_kernel", "fla", "xitorch")
+"""The `test` extra lacks these, so tests/real_kernels runs their reproducers."""
 
 _RUN_EACH = """
 import json, sys
