@@ -49,5 +49,5 @@ def lost_in_product(xp: Namespace, step: Step, a: Array, b: Array, unit: float) 
     (right,) = evaluate(xp, step, mean_a, _cut(xp, b, of_b, unit))
     lost = (left + right) * step.tiles  # The tile with the largest term stands for all.
     # A large element drowns nothing if its partner is 0, so the terms themselves set a limit.
-    (squares,) = evaluate(xp, step, abs(a) ** 2, abs(b) ** 2)
+    (squares,) = evaluate(xp, step, xp.abs(a) ** 2, xp.abs(b) ** 2)
     return _finite(xp, lost * xp.minimum(count * unit * xp.sqrt(squares) / abs(lost), 1))
