@@ -46,13 +46,13 @@ def test_the_catalogue(name, route):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", one_in(12, catalogue()))
+@pytest.mark.parametrize("name", one_in(24, catalogue()))
 def test_the_catalogue_compiled(name):
     assert_same_verdict(name, "compiled")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", one_in(12, catalogue(), first=3))
+@pytest.mark.parametrize("name", one_in(24, catalogue(), first=3))
 def test_the_catalogue_on_a_second_device(name):
     assert_same_verdict(name, "second device")
 

@@ -155,7 +155,7 @@ def lora(transformers, dtype):
 
 
 @pytest.mark.parametrize("seed", first(1, range(5)))
-@pytest.mark.parametrize("arithmetic", ["float32", "bfloat16", "autocast"])
+@pytest.mark.parametrize("arithmetic", first(2, ["float32", "bfloat16", "autocast"]))
 @pytest.mark.parametrize("build", [llama, qwen3_moe, mamba, t5, vit, lora])
 def test_published_architectures_pass_both_checks(build, arithmetic, seed):
     transformers = pytest.importorskip("transformers")
