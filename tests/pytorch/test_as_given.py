@@ -126,30 +126,21 @@ def test_grad_outputs_leave_out_an_output_without_a_gradient():
 def test_a_double_backward_reads_the_parameter_of_its_own_forward():
     """A solver may keep the module, and not its tensors. Each forward here has its own module."""
 
-    class Slope(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, module, weight):
-            ctx.module = module
-            return weight.cos()
-
-        @staticmethod
-        def backward(ctx, g):
-            return None, -g * ctx.module.weight.sin()
-
     class Sine(torch.autograd.Function):
         @staticmethod
-        def forward(ctx, module, weight):
-            ctx.module = module
-            return weight.sin()
+        def forward(ctx, module, weight, phase):
+            ctx.module, ctx.phase = module, phase
+            return (weight + phase).sin()
 
         @staticmethod
         def backward(ctx, g):
-            return None, g * Slope.apply(ctx.module, ctx.module.weight)
+            slope = Sine.apply(ctx.module, ctx.module.weight, ctx.phase + torch.pi / 2)
+            return None, g * slope, None
 
     def function(weight):
         module = torch.nn.Module()
         module.weight = weight
-        return Sine.apply(module, weight)
+        return Sine.apply(module, weight, 0.0)
 
     weight = torch.nn.Parameter(torch.tensor([0.3, 1.2], dtype=torch.float64))
     assert torch.autograd.gradgradcheck(function, (weight,))
